@@ -1,0 +1,215 @@
+"""The callback protocol."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+
+class RunContext(NamedTuple):
+    trainer: Any
+
+
+class RunValues(NamedTuple):
+    """`results` has the values that `_before_run` named, in the same order."""
+
+    results: Any
+
+    @classmethod
+    def of(cls, names: str | Sequence[str] | None, fetched: dict[str, Any]) -> "RunValues":
+        if names is None:
+            return _NOTHING
+        if not fetched and names:
+            raise RuntimeError(f"A callback asks for {names!r}, but run_step() did not call minimize().")
+        return cls(fetched[names] if isinstance(names, str) else [fetched[name] for name in names])
+
+
+_NOTHING = RunValues(None)
+
+
+class Callback:
+    """Override the hooks whose names start with an underscore. They run only in the chief, in this order:
+
+        _setup_graph, _before_train
+        for each epoch:
+            _before_epoch
+            for each step: _before_run, (the step), _after_run, _trigger_step
+            _after_epoch, _trigger_epoch (which by default calls _trigger)
+        _after_train
+
+    There is no `__init__` to call.
+    """
+
+    trainer: Any
+    _chief_only = True
+    _trigger_is_quick = False  # see `works_on_trigger`
+
+    @property
+    def epoch_num(self) -> int:
+        return self.trainer.epoch_num
+
+    @property
+    def global_step(self) -> int:
+        return self.trainer.global_step
+
+    @property
+    def local_step(self) -> int:
+        return self.trainer.local_step
+
+    @property
+    def chief_only(self) -> bool:
+        return self._chief_only
+
+    @chief_only.setter
+    def chief_only(self, value: bool) -> None:
+        self._chief_only = value
+
+    def set_chief_only(self, v: bool = True) -> "Callback":
+        """Kept for Tensorpack's scripts. There is one chief, and it runs every callback."""
+        self._chief_only = v
+        return self
+
+    def setup_graph(self, trainer: Any) -> None:
+        self.trainer = trainer
+        if _overrides(self, "state_dict") and not _overrides(self, "load_state_dict"):
+            raise TypeError(
+                f"{self} has state_dict() but no load_state_dict(state). Add it, or resuming would lose the state."
+            )
+        self._setup_graph()
+
+    def before_train(self) -> None:
+        self._before_train()
+
+    def before_epoch(self) -> None:
+        self._before_epoch()
+
+    def before_run(self, ctx: RunContext) -> Any:
+        return self._before_run(ctx)
+
+    def after_run(self, ctx: RunContext, values: RunValues) -> None:
+        self._after_run(ctx, values)
+
+    def trigger_step(self) -> None:
+        self._trigger_step()
+
+    def after_epoch(self) -> None:
+        self._after_epoch()
+
+    def trigger_epoch(self) -> None:
+        self._trigger_epoch()
+
+    def trigger(self) -> None:
+        self._trigger()
+
+    def after_train(self) -> None:
+        self._after_train()
+
+    def _setup_graph(self) -> None:
+        pass
+
+    def _before_train(self) -> None:
+        pass
+
+    def _before_epoch(self) -> None:
+        pass
+
+    def _before_run(self, ctx: RunContext) -> Any:
+        """May return the names of inputs and outputs, whose values `_after_run` then gets."""
+
+    def _after_run(self, ctx: RunContext, values: RunValues) -> None:
+        pass
+
+    def _trigger_step(self) -> None:
+        pass
+
+    def _after_epoch(self) -> None:
+        pass
+
+    def _trigger_epoch(self) -> None:
+        self.trigger()
+
+    def _trigger(self) -> None:
+        """The callback's action, which PeriodicTrigger can schedule."""
+
+    def _after_train(self) -> None:
+        pass
+
+    def state_dict(self) -> Any:
+        """What goes into checkpoints: tensors, arrays, numbers, strings, and containers of them."""
+        return {}
+
+    def load_state_dict(self, state: Any) -> None:
+        pass
+
+    def works_on_trigger(self) -> bool:
+        """Whether this epoch's trigger may take long or fail. A ModelSaver listed later then saves first as well."""
+        return not self._trigger_is_quick and (_overrides(self, "_trigger") or _overrides(self, "_trigger_epoch"))
+
+    def __str__(self) -> str:
+        return type(self).__name__
+
+
+class ProxyCallback(Callback):
+    """Passes every hook on to `cb`."""
+
+    def __init__(self, cb: Callback) -> None:
+        if not isinstance(cb, Callback):
+            raise TypeError(f"{type(self).__name__} wraps an instance of a Callback, not {cb!r}.")
+        self.cb = cb
+
+    def _setup_graph(self) -> None:
+        self.cb.setup_graph(self.trainer)
+
+    def _before_train(self) -> None:
+        self.cb.before_train()
+
+    def _before_epoch(self) -> None:
+        self.cb.before_epoch()
+
+    def _before_run(self, ctx: RunContext) -> Any:
+        return self.cb.before_run(ctx)
+
+    def _after_run(self, ctx: RunContext, values: RunValues) -> None:
+        self.cb.after_run(ctx, values)
+
+    def _trigger_step(self) -> None:
+        self.cb.trigger_step()
+
+    def _after_epoch(self) -> None:
+        self.cb.after_epoch()
+
+    def _trigger_epoch(self) -> None:
+        self.cb.trigger_epoch()
+
+    def _trigger(self) -> None:
+        self.cb.trigger()
+
+    def _after_train(self) -> None:
+        self.cb.after_train()
+
+    def state_dict(self) -> Any:
+        return self.cb.state_dict()
+
+    def load_state_dict(self, state: Any) -> None:
+        self.cb.load_state_dict(state)
+
+    def works_on_trigger(self) -> bool:
+        return self.cb.works_on_trigger()
+
+
+def innermost(callback: Callback) -> Callback:
+    return innermost(callback.cb) if isinstance(callback, ProxyCallback) else callback
+
+
+def keys_for(callbacks: Sequence[Callback]) -> list[str]:
+    """A name for each callback's state that survives adding or removing callbacks of other classes."""
+    seen: collections.Counter[str] = collections.Counter()
+    keys = []
+    for callback in callbacks:
+        name = type(innermost(callback)).__name__
+        seen[name] += 1
+        keys.append(name if seen[name] == 1 else f"{name}#{seen[name]}")
+    return keys
+
+
+def _overrides(callback: Callback, name: str) -> bool:
+    return getattr(getattr(callback, name), "__func__", None) is not getattr(Callback, name)

@@ -1,0 +1,104 @@
+"""Validation."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+from towerflow.callbacks.base import Callback, RunContext, RunValues
+from towerflow.callbacks.inferencers import Inferencer
+from towerflow.dataflow.base import length_of, separate_copy, stages
+from towerflow.dataflow.stage import as_dataflow, can_rewind, release
+from towerflow.dataflow.transforms import BatchData
+from towerflow.towers.evaluation import Evaluation
+from towerflow.towers.placement import count_towers
+from towerflow.utils import checks, logger
+
+
+class InferenceRunner(Callback):
+    """On each trigger, runs one pass of `input` through the model in eval mode, and logs the inferencers' stats.
+
+    `device` counts among the trainer's devices. `tower_name` names this validation in error messages.
+    """
+
+    def __init__(
+        self,
+        input: Any,
+        infs: Inferencer | Sequence[Inferencer],
+        tower_name: str = "InferenceTower",
+        tower_func: None = None,
+        device: int = 0,
+    ) -> None:
+        if tower_func is not None:
+            raise ValueError("There is no graph for tower_func to build. Branch on self.training in forward instead.")
+        self.infs: list[Any] = list(infs) if isinstance(infs, (list, tuple)) else [infs]
+        for inferencer in self.infs:
+            if not isinstance(inferencer, Inferencer):
+                raise TypeError(
+                    f"infs must hold instances of Inferencer, such as ScalarStats('loss'), not {inferencer!r}."
+                )
+        self._flow = as_dataflow(input)
+        self._tower_name = tower_name
+        self._device = checks.whole_number("device", device, minimum=-1)
+
+    def _ranks(self, devices: int) -> Sequence[int]:
+        if self._device == -1 and not self.trainer.placement.on_cpus:
+            raise ValueError("device=-1 asks for the CPU, but the model is on a GPU. Leave device out.")
+        return [max(self._device, 0) % devices]
+
+    def _setup_graph(self) -> None:
+        if self.trainer.feed and {*map(id, stages(self._flow))} & {*map(id, stages(self.trainer.feed.flow))}:
+            self._flow = separate_copy(self._flow)  # or restarting it would move the training data too
+        ranks = self._ranks(len(self.trainer.placement.devices))
+        self._evaluation = Evaluation(self.trainer, self._flow, ranks, self._tower_name)
+        self._tried = False
+        for stage in stages(self._flow):
+            drops = isinstance(stage, BatchData) and not stage.remainder
+            if drops and (dropped := (length_of(stage.ds) or 0) % stage.batch_size):  # type: ignore[attr-defined]
+                logger.warning("Validation leaves out %d samples. Use BatchData(..., remainder=True).", dropped)
+        for inferencer in self.infs:
+            inferencer.trainer = self.trainer
+
+    def _fetches(self) -> tuple[list[list[str]], list[str]]:
+        wanted = [[names] if isinstance(names, str) else list(names) for names in (i._get_fetches() for i in self.infs)]
+        return wanted, list(dict.fromkeys(name for names in wanted for name in names))
+
+    def _after_run(self, ctx: RunContext, values: RunValues) -> None:
+        """Try one batch at the first step, so that a mistake shows now and not an epoch later."""
+        if not self._tried and can_rewind(self._flow):
+            self._tried = True
+            list(self._evaluation.run(self._fetches()[1], most_batches=1))
+
+    def _trigger(self) -> None:
+        self._tried = True
+        for inferencer in self.infs:
+            inferencer._before_inference()
+        wanted, names = self._fetches()
+        with contextlib.closing(self._evaluation.run(names)) as results:
+            for values in results:
+                by_name = dict(zip(names, values, strict=True))
+                for inferencer, own in zip(self.infs, wanted, strict=True):
+                    inferencer._on_fetches([by_name[name] for name in own])
+        for inferencer in self.infs:
+            for name, value in (inferencer._after_inference() or {}).items():
+                self.trainer.monitors.put_scalar(name, value)
+
+    def _after_train(self) -> None:
+        release(self._flow)
+
+
+class DataParallelInferenceRunner(InferenceRunner):
+    """Like InferenceRunner, with the batches dealt out over the devices: all of them, or at most `gpus`."""
+
+    def __init__(
+        self,
+        input: Any,
+        infs: Inferencer | Sequence[Inferencer],
+        gpus: int | Sequence[int] | None = None,
+        tower_name: str = "InferenceTower",
+        tower_func: None = None,
+    ) -> None:
+        super().__init__(input, infs, tower_name, tower_func)
+        self._most_devices = None if gpus is None else count_towers(gpus)[0]
+
+    def _ranks(self, devices: int) -> Sequence[int]:
+        return range(devices)[: self._most_devices]

@@ -1,0 +1,199 @@
+"""Where stats go: the history, `stats.json` and the log."""
+
+import array
+import json
+import math
+import re
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tabulate import tabulate
+
+from towerflow.callbacks.base import Callback
+from towerflow.utils import checks, files, logger
+
+
+class MonitorBase(Callback):
+    """A callback that is also told of every stat. Monitors run after all other callbacks."""
+
+    def process_scalar(self, name: str, val: float) -> None:
+        pass
+
+    def process_image(self, name: str, val: Any) -> None:
+        pass
+
+
+class Monitors:
+    """`trainer.monitors`. Any thread may put stats."""
+
+    def __init__(self, members: Sequence[MonitorBase], get_step: Callable[[], int]) -> None:
+        self.members = list(members)
+        self.listeners: list[Callable[[str, float], None]] = []
+        self._get_step = get_step
+        self._history: dict[str, tuple[array.array[int], array.array[float]]] = {}
+        self._lock = threading.Lock()
+
+    def put_scalar(self, name: str, val: Any) -> None:
+        try:
+            value = float(val.item() if hasattr(val, "item") else val)
+        except (TypeError, ValueError, RuntimeError):
+            raise TypeError(f"The stat {name!r} must be one number, not {val!r:.60}.") from None
+        with self._lock:
+            steps, values = self._history.setdefault(name, (array.array("q"), array.array("d")))
+            steps.append(self._get_step())
+            values.append(value)
+        for listener in (*(monitor.process_scalar for monitor in self.members), *self.listeners):
+            listener(name, value)
+
+    def put_image(self, name: str, val: Any) -> None:
+        takers = [m for m in self.members if type(m).process_image is not MonitorBase.process_image]
+        if not takers and not vars(self).get("_warned"):
+            self._warned = True
+            logger.warning("No monitor takes images, so %r is dropped. Add one that defines process_image.", name)
+        for monitor in takers:
+            monitor.process_image(name, val)
+
+    def get_latest(self, name: str) -> float:
+        if name not in self._history:
+            raise KeyError(f"There is no stat {name!r} yet. {checks.suggest(name, self._history)}")
+        return self._history[name][1][-1]
+
+    def get_history(self, name: str) -> list[tuple[int, float]]:
+        with self._lock:
+            return list(zip(*self._history.get(name, ((), ())), strict=True))
+
+    def state_dict(self) -> dict[str, Any]:
+        with self._lock:
+            return {name: (np.array(steps), np.array(values)) for name, (steps, values) in self._history.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        with self._lock:
+            self._history = {
+                name: (array.array("q", steps.tolist()), array.array("d", values.tolist()))
+                for name, (steps, values) in state.items()
+            }
+
+
+class _Collector(MonitorBase):
+    """Gathers stats until a trigger. Those of an epoch's last step join the epoch's."""
+
+    def _setup_graph(self) -> None:
+        self._pending: dict[str, float] = {}
+
+    def process_scalar(self, name: str, val: float) -> None:
+        vars(self).setdefault("_pending", {})[name] = val
+
+    def _take(self) -> dict[str, float]:
+        pending, self._pending = self._pending, {}
+        return pending
+
+    def _is_last_step(self) -> bool:
+        return self.local_step == self.trainer.steps_per_epoch - 1
+
+    def state_dict(self) -> Any:
+        return {"pending": dict(self._pending)}
+
+    def load_state_dict(self, state: Any) -> None:
+        self._pending = state["pending"]
+
+
+class JSONWriter(_Collector):
+    """Writes `stats.json`: a list with a flat dict for each step or epoch that had stats."""
+
+    FILENAME = "stats.json"
+    _MID_EPOCH_SECONDS = 5  # between writes, each of which is of the whole file
+
+    def _setup_graph(self) -> None:
+        super()._setup_graph()
+        folder = logger.get_logger_dir()
+        self._path = Path(folder, self.FILENAME) if folder else None
+        self._records: list[str] = []
+        self._written: int | None = 0
+        self._written_at = time.monotonic()
+
+    def _before_train(self) -> None:
+        if self._path is None or self.trainer.resuming or not self._path.exists():
+            return
+        try:
+            old = json.loads(self._path.read_text("utf-8-sig"))
+            continues = old[-1]["epoch_num"] + 1 == self.trainer.starting_epoch
+        except (ValueError, LookupError, TypeError):
+            continues = False
+        if continues:
+            self._records = [json.dumps(record) for record in old]
+        else:
+            logger.info("An earlier run's stats are now in %s.", self._path.rename(files.stamped(self._path)))
+
+    def _record(self) -> None:
+        stats = {name: value if math.isfinite(value) else None for name, value in self._take().items()}
+        if stats and self._path:
+            self._records.append(json.dumps({**stats, "epoch_num": self.epoch_num, "global_step": self.global_step}))
+
+    def _write(self) -> None:
+        if self._path and self._written != len(self._records):
+            try:
+                with files.replacing(self._path, durable=False) as file:
+                    file.write(("[\n" + ",\n".join(self._records) + "\n]\n").encode())
+                self._written = len(self._records)
+            except OSError as error:
+                logger.error("Could not write %s: %s. Free some space; it will be tried again.", self._path, error)
+            self._written_at = time.monotonic()
+
+    def _trigger_step(self) -> None:
+        if self._pending and not self._is_last_step():
+            self._record()
+            if time.monotonic() - self._written_at > self._MID_EPOCH_SECONDS:
+                self._write()
+
+    def _trigger(self) -> None:
+        self._record()
+        self._write()
+
+    _after_train = _trigger
+
+    def state_dict(self) -> Any:
+        return {**super().state_dict(), "records": "\n".join(self._records)}
+
+    def load_state_dict(self, state: Any) -> None:
+        super().load_state_dict(state)
+        self._records, self._written = state["records"].splitlines(), None
+        self._write()  # drops the stats that came after the checkpoint
+
+
+class ScalarPrinter(_Collector):
+    """Logs a table of the stats. `whitelist` and `blacklist` hold regular expressions for their names."""
+
+    def __init__(
+        self,
+        enable_step: bool = False,
+        enable_epoch: bool = True,
+        whitelist: Sequence[str] | None = None,
+        blacklist: Sequence[str] | None = None,
+    ) -> None:
+        self._enable_step, self._enable_epoch = enable_step, enable_epoch
+        self._whitelist, self._blacklist = (
+            [re.compile(pattern) for pattern in ([patterns] if isinstance(patterns, str) else patterns)]
+            for patterns in ([""] if whitelist is None else whitelist, blacklist or [])
+        )
+
+    def _trigger_step(self) -> None:
+        if self._enable_step and not (self._enable_epoch and self._is_last_step()):
+            self._trigger()
+
+    def _trigger_epoch(self) -> None:
+        if self._enable_epoch:
+            self._trigger()
+
+    def _trigger(self) -> None:
+        rows = [
+            (name, f"{value:.5g}")
+            for name, value in sorted(self._take().items())
+            if any(p.search(name) for p in self._whitelist) and not any(p.search(name) for p in self._blacklist)
+        ]
+        if rows:
+            table = tabulate(rows, ("stat", "value"), disable_numparse=True)
+            logger.info("Epoch %d, step %d:\n%s", self.epoch_num, self.global_step, table)

@@ -1,0 +1,190 @@
+"""Callbacks that change hyper-parameters."""
+
+import bisect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from towerflow.callbacks.base import Callback
+from towerflow.utils import checks, logger
+
+
+class HyperParam:
+    """Something that a setter can read and write."""
+
+    readable_name: str
+    in_optimizer = False  # and so already in every checkpoint
+
+    def setup(self, trainer: Any) -> None:
+        self._all = trainer.hyperparameters
+
+    def get_value(self) -> Any:
+        raise NotImplementedError
+
+    def set_value(self, value: Any) -> None:
+        raise NotImplementedError
+
+    def identity(self) -> Any:
+        """Equal for two objects that stand for the same value."""
+        return id(self)
+
+
+class _NamedParam(HyperParam):
+    def __init__(self, name: str) -> None:
+        self.readable_name = name
+
+    def setup(self, trainer: Any) -> None:
+        super().setup(trainer)
+        self.get_value()  # an unknown name fails now
+        self.in_optimizer = self._all.is_optimizers(self.readable_name)
+
+    def get_value(self) -> Any:
+        return self._all.get(self.readable_name)
+
+    def set_value(self, value: Any) -> None:
+        self._all.set(self.readable_name, value)
+
+    def identity(self) -> Any:
+        return self.readable_name
+
+
+class ObjAttrParam(HyperParam):
+    """The attribute `attrname` of any object."""
+
+    def __init__(self, obj: Any, attrname: str, readable_name: str | None = None) -> None:
+        if not hasattr(obj, attrname):
+            known = [name for name in dir(obj) if not name.startswith("_")]
+            raise AttributeError(
+                f"{type(obj).__name__} has no attribute {attrname!r}. {checks.suggest(attrname, known)}"
+            )
+        self.obj, self.attrname = obj, attrname
+        self.readable_name = readable_name or attrname
+
+    def setup(self, trainer: Any) -> None:
+        super().setup(trainer)
+        self._all.check_reachable(self.obj)
+
+    def get_value(self) -> Any:
+        return getattr(self.obj, self.attrname)
+
+    def set_value(self, value: Any) -> None:
+        self._all.set_attribute(self.obj, self.attrname, value)
+
+    def identity(self) -> Any:
+        return id(self.obj), self.attrname
+
+
+class HyperParamSetter(Callback):
+    """Sets `param` to `_get_value_to_set()`, unless that is None, before training and on each trigger."""
+
+    _trigger_is_quick = True
+    _has_written = False
+
+    def __init__(self, param: str | HyperParam) -> None:
+        if not isinstance(param, (str, HyperParam)):
+            raise TypeError(f"param must be a name such as 'learning_rate', or an ObjAttrParam, not {param!r}.")
+        self.param = _NamedParam(param) if isinstance(param, str) else param
+
+    def setup_graph(self, trainer: Any) -> None:
+        self.param.setup(trainer)
+        self._has_written = False
+        super().setup_graph(trainer)
+
+    def _get_value_to_set(self) -> Any:
+        raise NotImplementedError
+
+    def get_current_value(self) -> Any:
+        value = self.param.get_value()
+        return value.tolist() if isinstance(value, torch.Tensor) else value
+
+    def _set(self, value: Any, quietly: bool = False) -> None:
+        if value is None:
+            return
+        if not quietly and value != self.get_current_value():
+            shown = f"{value:.6g}" if isinstance(value, float) else value
+            logger.info("After step %d, %s is %s.", self.global_step, self.param.readable_name, shown)
+        self.param.set_value(value)
+        self._has_written = True
+
+    def _before_train(self) -> None:
+        if not self.trainer.resuming:
+            self._set(self._get_value_to_set())
+
+    def _trigger(self) -> None:
+        self._set(self._get_value_to_set())
+
+    def state_dict(self) -> Any:
+        return {"value": self.get_current_value()} if self._has_written and not self.param.in_optimizer else {}
+
+    def load_state_dict(self, state: Any) -> None:
+        self._set(state.get("value"), quietly=True)
+
+
+class ScheduledHyperParamSetter(HyperParamSetter):
+    """Follows (epoch, value) pairs: `(30, v)` applies after epoch 30, and `(0, v)` from the start.
+
+    `interp="linear"` also sets values between the points. `step_based` counts `global_step` instead.
+    With `set_at_beginning`, a run that starts late first gets the value that the schedule has reached.
+    """
+
+    def __init__(
+        self,
+        param: str | HyperParam,
+        schedule: Sequence[tuple[int, float]],
+        interp: str | None = None,
+        step_based: bool = False,
+        set_at_beginning: bool = True,
+    ) -> None:
+        super().__init__(param)
+        checks.one_of("interp", interp, (None, "linear"))
+        try:
+            pairs = [(int(point), value) for point, value in schedule]
+        except (TypeError, ValueError):
+            pairs = []
+        if not pairs:
+            raise ValueError(f"schedule must list (epoch, value) pairs, such as [(30, 0.01)], not {schedule!r}.")
+        self.schedule = sorted(pairs, key=lambda pair: pair[0])
+        self._points = [point for point, _ in self.schedule]
+        self.interp, self._step_based, self._set_at_beginning = interp, step_based, set_at_beginning
+
+    def _now(self) -> int:
+        return self.global_step if self._step_based else self.epoch_num
+
+    def _value_at(self, now: int) -> Any:
+        after = bisect.bisect_right(self._points, now)
+        if after and self._points[after - 1] == now:
+            return self.schedule[after - 1][1]
+        if self.interp is None or after in (0, len(self._points)):
+            return None
+        (start, first), (stop, last) = self.schedule[after - 1 : after + 1]
+        return first + (last - first) * (now - start) / (stop - start)
+
+    def _get_value_to_set(self) -> Any:
+        return self._value_at(self._now())
+
+    def _before_train(self) -> None:
+        now = self._now()
+        if self.trainer.resuming or now < self._points[0]:
+            return
+        last_write = min(now, self._points[-1]) if self.interp else max(p for p in self._points if p <= now)
+        if last_write < now and not self._set_at_beginning:
+            if self._value_at(last_write) != self.get_current_value():
+                logger.warning(
+                    "%s is not at its scheduled value, %s.", self.param.readable_name, self._value_at(last_write)
+                )
+            return
+        # Of several schedules for one parameter, the one that wrote last holds, not the one listed last.
+        step = last_write * (1 if self._step_based else self.trainer.steps_per_epoch)
+        caught_up_to = self.trainer.hyperparameters.caught_up_to
+        if step >= caught_up_to.get(self.param.identity(), step):
+            caught_up_to[self.param.identity()] = step
+            self._set(self._get_value_to_set() if last_write == now else self._value_at(last_write))
+
+    def _trigger_step(self) -> None:
+        if self._step_based:
+            self._set(self._get_value_to_set(), quietly=self.global_step not in self._points)
+
+    def _trigger_epoch(self) -> None:
+        if not self._step_based:
+            self.trigger()

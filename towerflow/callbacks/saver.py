@@ -1,0 +1,217 @@
+"""Callbacks that write checkpoints."""
+
+import math
+import os
+import re
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from towerflow import checkpoint
+from towerflow.callbacks.base import Callback, innermost
+from towerflow.utils import checks, files, logger
+from towerflow.utils.errors import CheckpointError
+
+Folder = str | os.PathLike[str] | None
+
+
+class _Saver(Callback):
+    checkpoint_dir: Folder = None
+
+    def folder(self) -> Path:
+        folder = self.checkpoint_dir or logger.get_logger_dir()
+        if folder is None:
+            raise ValueError(
+                f"{self} has nowhere to save. Call logger.set_logger_dir(path), or give it checkpoint_dir."
+            )
+        return Path(folder).expanduser().absolute()
+
+    def setup_graph(self, trainer: Any) -> None:
+        self._folder = self.folder()
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._earlier: list[str] = []  # files of an earlier run, which are never overwritten or deleted
+        self._start_afresh(trainer)
+        super().setup_graph(trainer)
+
+    def _start_afresh(self, trainer: Any) -> None:
+        raise NotImplementedError
+
+    def _make_room_for(self, name: str) -> None:
+        if name in self._earlier:
+            self._earlier.remove(name)
+            if (path := self._folder / name).exists():
+                logger.info("An earlier run's %s is now %s.", name, path.rename(files.stamped(path)).name)
+
+    def _write(self, state: dict[str, Any], name: str, is_newest: bool, outdated: Sequence[str] = ()) -> None:
+        path, expected_finite = self._folder / name, self.trainer.model_extras.finite_at_launch
+
+        def write() -> None:
+            # The last update can ruin the weights before any loss shows it.
+            if ruined := [n for n, w in state["model"].items() if n in expected_finite and not w.isfinite().all()]:
+                raise CheckpointError(
+                    f"{path} was not written: at step {state['global_step']} the weights are not finite in "
+                    f"{checks.abridge(ruined)}. Earlier checkpoints are intact. Lower the learning rate, or look "
+                    "for an operation with an infinite gradient."
+                )
+            checkpoint.write(state, path, point_to=is_newest)
+            for old in outdated:
+                path.with_name(old).unlink(missing_ok=True)
+            logger.info("Saved %s.", path)
+
+        self.trainer.writer.submit(write)
+
+
+class ModelSaver(_Saver):
+    """Writes `model-<global_step>.pt` in the background; `trainer.writer.wait()` waits for it.
+
+    It keeps the newest `max_to_keep` (all, for None or 0), and one for every `keep_checkpoint_every_n_hours`.
+    """
+
+    def __init__(
+        self,
+        max_to_keep: int | None = 10,
+        keep_checkpoint_every_n_hours: float | None = 0.5,
+        checkpoint_dir: Folder = None,
+        var_collections: None = None,
+    ) -> None:
+        if var_collections is not None:
+            raise ValueError("PyTorch has no var_collections: a checkpoint holds the whole model. Leave it out.")
+        self._max_to_keep = checks.whole_number("max_to_keep", max_to_keep or 0, minimum=0)
+        hours = keep_checkpoint_every_n_hours
+        self._spare_every = 3600 * checks.positive_number("keep_checkpoint_every_n_hours", hours) if hours else math.inf
+        self.checkpoint_dir = checkpoint_dir
+
+    def _start_afresh(self, trainer: Any) -> None:
+        self._earlier = [path.name for path in checkpoint.numbered_in(self._folder).values()]
+        self._kept: list[tuple[str, float]] = []  # names and times, oldest first
+        self._outdated: list[str] = []
+        self._last_spared = time.time()
+
+    def _before_train(self) -> None:
+        if self._earlier and not self.trainer.resuming:
+            logger.warning(
+                "%s holds checkpoints, but this is a new run. AutoResumeTrainConfig would continue from them.",
+                self._folder,
+            )
+
+    def _trigger(self) -> None:
+        self.save()
+
+    def save(self) -> None:
+        self.trainer.when_resumable(self._save_now)
+
+    def _save_now(self) -> None:
+        name, now = checkpoint.name_for(self.global_step), time.time()
+        self._make_room_for(name)
+        self._kept = [*(entry for entry in self._kept if entry[0] != name), (name, now)]
+        # Named in the checkpoint until they are gone, as a kill may come between the write and their deletion.
+        self._outdated = [old for old in self._outdated if old != name and (self._folder / old).exists()]
+        while 0 < self._max_to_keep < len(self._kept):
+            old, saved_at = self._kept.pop(0)
+            if saved_at - self._last_spared >= self._spare_every:
+                self._last_spared = saved_at
+            else:
+                self._outdated.append(old)
+        self._write(self.trainer.checkpoint(), name, is_newest=True, outdated=list(self._outdated))
+
+    def _saves_checkpoints(self) -> bool:
+        """False for a subclass that writes files of its own instead."""
+        return type(self)._trigger is ModelSaver._trigger or bool(self._kept)
+
+    def _after_epoch(self) -> None:
+        """Save before the triggers too if a crash in one that comes earlier would cost the epoch."""
+        listed = self.trainer.callbacks
+        own = next((index for index, callback in enumerate(listed) if innermost(callback) is self), None)
+        if own is not None and self._saves_checkpoints() and listed[own].works_on_trigger():
+            earlier = (callback for callback in listed[:own] if not isinstance(innermost(callback), _Saver))
+            if any(callback.works_on_trigger() for callback in earlier):
+                self.save()
+
+    def save_at_end(self, always: bool) -> None:
+        """Record that the triggers after this one have run, or that the run was interrupted here."""
+        saved_this_step = bool(self._kept) and self._kept[-1][0] == checkpoint.name_for(self.global_step)
+        if saved_this_step or (always and self._saves_checkpoints()):
+            self._save_now()
+
+    def state_dict(self) -> Any:
+        return {"kept": self._kept, "outdated": self._outdated, "earlier": self._earlier, "spared": self._last_spared}
+
+    def load_state_dict(self, state: Any) -> None:
+        self._kept, self._outdated, self._earlier = state["kept"], state["outdated"], state["earlier"]
+        self._last_spared = state["spared"]
+
+
+class MinSaver(_Saver):
+    """Keeps `min-<stat>.pt`, the checkpoint with the lowest value of a stat, wherever it stands in the list."""
+
+    def __init__(
+        self, monitor_stat: str, reverse: bool = False, filename: str | None = None, checkpoint_dir: Folder = None
+    ) -> None:
+        self.monitor_stat, self.reverse, self.checkpoint_dir = monitor_stat, reverse, checkpoint_dir
+        name = filename or ("max-" if reverse else "min-") + re.sub(r'[\\/:*?"<>|]', "-", monitor_stat)
+        self.filename = name if name.endswith(".pt") else f"{name}.pt"
+
+    def _start_afresh(self, trainer: Any) -> None:
+        self.best: float | None = None
+        self._earlier = [self.filename]
+        self._triggered_at: int | None = None
+        self._scored: tuple[int, float] | None = None
+        self._candidate: dict[str, Any] | None = None
+        self._thread = threading.current_thread()
+        trainer.monitors.listeners.append(self._on_stat)
+
+    def _is_best(self, score: float) -> bool:
+        if self.best is None:
+            return not math.isnan(score)
+        return score > self.best if self.reverse else score < self.best
+
+    def _on_stat(self, name: str, score: float) -> None:
+        if name != self.monitor_stat or self.trainer.resuming:
+            return
+        self._scored, self._candidate = (self.global_step, score), None
+        if self._is_best(score) and threading.current_thread() is self._thread:
+            # Copied now, as another callback may change the weights before this one's turn.
+            self._candidate = self.trainer.checkpoint()
+            self._judge()
+
+    def _trigger(self) -> None:
+        self._triggered_at = self.global_step
+        if self._scored is None and self.epoch_num == self.trainer.starting_epoch + 1:
+            logger.warning("%s has not yet seen the stat %r. Check its name.", self, self.monitor_stat)
+        self._judge()
+
+    def _judge(self) -> None:
+        """Saves once this step has both a trigger and a best score, in either order."""
+        if self._scored is None or self._triggered_at != self.global_step:
+            return
+        step, score = self._scored
+        if step == self.global_step and self._is_best(score):
+            self.best = score
+            self._make_room_for(self.filename)
+            self._write(self._candidate or self.trainer.checkpoint(), self.filename, is_newest=False)
+        self._candidate = None
+
+    def _after_train(self) -> None:
+        self._candidate = None
+        if self._scored is None:
+            logger.warning("%s saved nothing: the run had no stat %r.", self, self.monitor_stat)
+
+    def state_dict(self) -> Any:
+        return {"best": self.best, "scored": self._scored, "triggered_at": self._triggered_at}
+
+    def load_state_dict(self, state: Any) -> None:
+        self.best, self._scored, self._triggered_at = state["best"], state["scored"], state["triggered_at"]
+        self._earlier = []
+
+
+class MaxSaver(MinSaver):
+    """Keeps `max-<stat>.pt`, the checkpoint with the highest value of a stat."""
+
+    def __init__(self, monitor_stat: str, filename: str | None = None, checkpoint_dir: Folder = None) -> None:
+        super().__init__(monitor_stat, True, filename, checkpoint_dir)
+
+
+def savers_among(callbacks: Sequence[Callback]) -> list[ModelSaver]:
+    return [inner for inner in map(innermost, callbacks) if isinstance(inner, ModelSaver)]

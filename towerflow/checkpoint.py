@@ -1,0 +1,155 @@
+"""Checkpoint files: written whole or not at all, sealed with a digest, and found again."""
+
+import collections
+import hashlib
+import re
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+
+from towerflow.utils import files, logger
+from towerflow.utils.errors import CheckpointError
+
+FORMAT_VERSION = 1
+POINTER = "checkpoint"
+# The seal is the zip archive's comment, which torch ignores: this prefix and a digest of all before it.
+_SEAL_PREFIX = b"towerflow-sha256:"
+_SEAL_BYTES = len(_SEAL_PREFIX) + 64
+
+
+class DamagedCheckpoint(CheckpointError):
+    pass
+
+
+def name_for(global_step: int) -> str:
+    return f"model-{global_step}.pt"
+
+
+def numbered_in(folder: Path) -> dict[int, Path]:
+    matches = ((re.fullmatch(r"model-(\d+)\.pt", path.name), path) for path in folder.glob("model-*.pt"))
+    return {int(match[1]): path for match, path in matches if match}
+
+
+def _seal(file: IO[bytes], size: int) -> bytes:
+    digest = hashlib.sha256()
+    file.seek(0)
+    while size > 0 and (chunk := file.read(min(size, 1 << 22))):
+        digest.update(chunk)
+        size -= len(chunk)
+    return _SEAL_PREFIX + digest.hexdigest().encode()
+
+
+def write(state: dict[str, Any], path: Path, point_to: bool = False) -> None:
+    try:
+        with files.replacing(path) as file:
+            torch.save(state, file)
+            size = file.seek(-2, 2) + file.write(_SEAL_BYTES.to_bytes(2, "little"))  # the comment's length
+            seal = _seal(file, size)
+            file.seek(size)
+            file.write(seal)
+        if point_to:
+            with files.replacing(path.with_name(POINTER)) as file:
+                file.write(f"{path.name}\n".encode())
+    except (OSError, RuntimeError) as error:
+        # torch hides a failed write behind a complaint about its position in the file.
+        cause = (
+            error.__context__ if isinstance(error.__context__, OSError) and isinstance(error, RuntimeError) else error
+        )
+        raise CheckpointError(
+            f"Could not write {path}: {cause}. Earlier checkpoints are intact. "
+            "Free some space or repair the folder, then run again."
+        ) from error
+
+
+def read(path: Path, need_seal: bool = True) -> Any:
+    """Load a file without running code from it. Without `need_seal`, plain weight files are welcome too."""
+    with open(path, "rb") as file:
+        size = max(file.seek(0, 2) - _SEAL_BYTES, 0)
+        file.seek(size)
+        seal = file.read()
+        sealed = seal.startswith(_SEAL_PREFIX)
+        if sealed and seal != _seal(file, size):
+            raise DamagedCheckpoint(f"{path} was altered after it was written: its checksum does not match.")
+        file.seek(0)
+        try:
+            state = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:
+            if sealed:  # whole, so an older one would be the wrong answer
+                raise CheckpointError(f"{path} is whole, but torch could not load it: {error}") from error
+            raise DamagedCheckpoint(
+                f"{path} is cut short, is no torch file, or holds objects that only running its code could load "
+                f"({type(error).__name__}). Use a file that holds only tensors and plain values."
+            ) from error
+    version = state.get("format_version") if isinstance(state, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise CheckpointError(
+            f"{path} has format version {version}, and this towerflow reads up to {FORMAT_VERSION}. Upgrade towerflow."
+        )
+    if need_seal and not sealed:
+        raise DamagedCheckpoint(f"{path} has no checksum, so it was cut short or saved by another program.")
+    return state
+
+
+def read_newest(folder: Path) -> tuple[Path, dict[str, Any]] | None:
+    """The checkpoint that the pointer names or, if that is damaged, the last whole one before it."""
+    found = numbered_in(folder)
+    pointer = folder / POINTER
+    named = pointer.read_text("utf-8-sig", "replace").replace("\0", "") if pointer.is_file() else ""
+    match = re.search(r"model-(\d+)", named)
+    newest = int(match[1]) if match else max(found, default=None)
+    if newest is None:
+        return None
+    problems = []
+    for step in sorted({newest, *(step for step in found if step < newest)}, reverse=True):
+        path = folder / name_for(step)
+        try:
+            return path, read(path)
+        except (DamagedCheckpoint, FileNotFoundError) as error:
+            problems.append(str(error))
+            logger.warning("%s Trying the checkpoint before it.", error)
+    raise CheckpointError(
+        f"No checkpoint in {folder} can be loaded. {' '.join(problems)} "
+        f"Restore one from a backup, or remove them and the file {POINTER!r} to start again."
+    )
+
+
+class BackgroundWriter:
+    """Runs writes in order while training goes on. After one fails, the rest are dropped."""
+
+    MOST_PENDING = 2  # each holds a copy of the weights
+
+    def __init__(self) -> None:
+        self._pending: collections.deque[Future[None]] = collections.deque()
+
+    def submit(self, job: Callable[[], None]) -> None:
+        while len(self._pending) >= self.MOST_PENDING:
+            self._pending.popleft().result()
+        previous = self._pending[-1] if self._pending else None
+        done: Future[None] = Future()
+
+        def run() -> None:
+            try:
+                if previous:
+                    previous.result()
+                job()
+            except BaseException as error:
+                done.set_exception(error)
+            else:
+                done.set_result(None)
+
+        self._pending.append(done)
+        # A daemon, unlike an executor's thread, lets a second Ctrl-C leave at once.
+        threading.Thread(target=run, name="towerflow-writer", daemon=True).start()
+
+    def check(self) -> None:
+        """Raise the error of a write that has failed."""
+        while self._pending and self._pending[0].done():
+            self._pending.popleft().result()
+
+    def wait(self) -> None:
+        while self._pending:
+            self._pending.popleft().result()

@@ -1,0 +1,1 @@
+"""Where worker processes start, and who watches them."""

@@ -1,0 +1,134 @@
+"""Workers on this machine. A failure anywhere stops them all, and reaches the chief as one TowerError."""
+
+import contextlib
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from towerflow.towers.group import serve
+from towerflow.towers.placement import Placement
+from towerflow.utils import logger, process
+from towerflow.utils.channel import PeerLost
+from towerflow.utils.errors import Interrupted, TowerError
+
+
+class LocalCluster:
+    def __init__(self, placement: Placement, timeout: float | None, on_signal: Callable[[int], None]) -> None:
+        self.children: list[process.Child] = []
+        self.failure: str | None = None
+        self.on_failure: Callable[[], None] = lambda: None
+        self._placement = placement
+        self._timeout = timeout
+        self._on_signal = on_signal
+        self._chief = threading.current_thread()
+        self._working_since: float | None = None
+        self._failing = threading.RLock()
+        self._over = threading.Event()  # failed, or closed
+        self._can_nudge = process.NUDGE_SIGNAL is not None and self._chief is threading.main_thread()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(process.listening(self._hear))
+            if self._can_nudge and process.NUDGE_SIGNAL:
+                previous = signal.signal(process.NUDGE_SIGNAL, self._on_nudge)
+                stack.callback(signal.signal, process.NUDGE_SIGNAL, previous or signal.SIG_DFL)
+            stack.callback(self.close)
+            for rank in range(1, len(self._placement.devices)):
+                self.children.append(process.Child(self._placement.name_of(rank), serve))
+            if self._timeout is not None:
+                threading.Thread(target=self._watch_the_clock, name="towerflow-watchdog", daemon=True).start()
+            yield
+
+    def close(self) -> None:
+        self._over.set()
+        for child in self.children:
+            child.kill()
+        for child in self.children:
+            child.stop()
+
+    def check(self) -> None:
+        if self.failure is not None:
+            raise TowerError(self.failure)
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """Around the chief's part of any work that the devices share. If it raises, they are out of step."""
+        self.check()
+        try:
+            try:
+                self._working_since = time.monotonic()
+                yield
+            finally:
+                self._working_since = None
+        except Interrupted:
+            raise
+        except PeerLost as error:
+            self._over.wait(5)  # for the lost process's watcher to give the cause
+            self.fail(f"The link between the devices failed: {error}")
+            raise TowerError(self.failure) from None
+        except TowerError as error:
+            self.fail(str(error))
+            if self.failure == str(error):
+                raise
+            raise TowerError(self.failure) from None
+        except BaseException as error:
+            self.fail(f"The devices were stopped by {error!r}.", log=False)
+            raise
+
+    def fail(self, message: str, log: bool = True) -> None:
+        """Only the first cause counts; what follows is its effect."""
+        with self._failing:
+            if self.failure is not None:
+                return
+            self.failure = message
+            if log:
+                logger.error("%s", message)
+            for child in self.children:
+                child.kill()
+            self._over.set()
+        self.on_failure()
+        if self._can_nudge and process.NUDGE_SIGNAL and threading.current_thread() is not self._chief:
+            signal.pthread_kill(self._chief.ident or 0, process.NUDGE_SIGNAL)
+
+    def _on_nudge(self, number: int, frame: object) -> None:
+        """Frees a chief that waits in a tower or for data. A callback is left to finish."""
+        if self._working_since is not None:
+            self.check()
+
+    def _hear(self, kind: str, detail: Any) -> None:
+        if kind == "signal":
+            self._on_signal(detail)
+        else:
+            self.fail(detail)
+
+    def _watch_the_clock(self) -> None:
+        assert self._timeout is not None
+        tick = min(self._timeout / 4, 1)
+        watched, waited = None, 0.0
+        # Ticks are counted, so that time for which the whole job was suspended is not.
+        while not self._over.wait(tick):
+            since = self._working_since
+            watched, waited = since, waited + tick if since is not None and since == watched else 0
+            starting = any(child.activity == "starting" for child in self.children)
+            if waited >= (max(self._timeout, 120) if starting else self._timeout):
+                self.fail(self._describe_stall())
+
+    def _describe_stall(self) -> str:
+        frame = sys._current_frames().get(self._chief.ident or 0)
+        devices = [(process.own_activity(), "".join(traceback.format_stack(frame)))]
+        devices += [(child.activity, child.stack()) for child in self.children]
+        # A device that waits for the others has no activity.
+        stuck = [rank for rank, (activity, stack) in enumerate(devices) if activity or not stack]
+        lines = [
+            f"No progress for {self._timeout:g} seconds. If a step can take that long, raise the trainer's timeout."
+        ]
+        for rank in stuck or range(len(devices)):
+            activity, stack = devices[rank]
+            lines.append(f"{self._placement.name_of(rank)} is stuck{f' while {activity}' if activity else ''}:")
+            lines.append(stack or "It does not answer; it may be suspended.")
+        return "\n".join(lines)

@@ -1,0 +1,134 @@
+"""What to train: a model, a dataflow and callbacks."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any
+
+import torch
+
+from towerflow.callbacks.base import Callback
+from towerflow.callbacks.monitors import MonitorBase
+from towerflow.dataflow.stage import as_dataflow
+from towerflow.model import ModelDesc
+from towerflow.sesscreate import NewSessionCreator, SessionConfig
+from towerflow.sessinit import SessionInit
+from towerflow.towers.replica import PRECISIONS
+from towerflow.utils import checks
+
+
+@dataclass(eq=False, repr=False)
+class TrainConfig:
+    """The fields are described in docs/training.md. They may be assigned until the launch."""
+
+    dataflow: Any = None
+    data: Any = None
+    model: ModelDesc = None  # type: ignore[assignment]
+    callbacks: Sequence[Callback] | None = None
+    extra_callbacks: Sequence[Callback] | None = None
+    monitors: Sequence[MonitorBase] | None = None
+    session_creator: NewSessionCreator | None = None
+    session_config: SessionConfig | None = None
+    session_init: SessionInit | None = None
+    starting_epoch: int = 1
+    steps_per_epoch: int | None = None
+    max_epoch: int = 99999
+    _: KW_ONLY
+    split_batch: bool = False
+    seed: int = None  # type: ignore[assignment]
+    precision: str = "fp32"
+    clip_grad_norm: float | None = None
+    compile: bool = False
+    channels_last: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.callbacks is None:
+            self.callbacks = []
+        self.check()
+
+    def check(self) -> None:
+        if self.seed is None:
+            self.seed = int(torch.randint(2**31, (), device="cpu"))
+        self.seed = checks.whole_number("seed", self.seed, minimum=0)
+        if not isinstance(self.model, ModelDesc):
+            raise TypeError(
+                f"model must be an instance of a ModelDesc subclass, not {self.model!r:.60}. "
+                "Use ModelDesc.wrap(module, loss, optimizer) for a plain torch module."
+            )
+        if self.dataflow is not None and self.data is not None:
+            raise ValueError("Give dataflow or data, not both.")
+        if self.source is not None:
+            as_dataflow(self.source)
+        elif self.steps_per_epoch != 0:
+            raise ValueError("The config has no data. Pass dataflow=..., or steps_per_epoch=0 to only validate.")
+        if self.session_creator is not None and self.session_config is not None:
+            raise ValueError("Give session_creator or session_config, not both.")
+        self._check_types()
+        self.starting_epoch = checks.whole_number("starting_epoch", self.starting_epoch)
+        self.max_epoch = checks.whole_number("max_epoch", self.max_epoch, minimum=0)
+        if self.steps_per_epoch is not None:
+            self.steps_per_epoch = checks.whole_number("steps_per_epoch", self.steps_per_epoch, minimum=0)
+        if self.clip_grad_norm is not None:
+            self.clip_grad_norm = checks.positive_number("clip_grad_norm", self.clip_grad_norm)
+        checks.one_of("precision", self.precision, PRECISIONS)
+        checks.one_of("split_batch", self.split_batch, (False, True))
+        checks.one_of("compile", self.compile, (False, True))
+        checks.one_of("channels_last", self.channels_last, (None, False, True))
+
+    def _check_types(self) -> None:
+        for name, kind in (("callbacks", Callback), ("extra_callbacks", Callback), ("monitors", MonitorBase)):
+            listed = getattr(self, name)
+            if not isinstance(listed, (list, tuple, type(None))):
+                raise TypeError(f"{name} must be a list, not {type(listed).__name__}.")
+            for item in listed or ():
+                if not isinstance(item, kind):
+                    raise TypeError(f"{name} must hold instances of {kind.__name__}, not {item!r}.")
+        for name, expected, maker in (
+            ("session_init", SessionInit, "SmartInit(path)"),
+            ("session_config", SessionConfig, "get_default_sess_config(fraction)"),
+            ("session_creator", NewSessionCreator, "sesscreate.NewSessionCreator(config=...)"),
+        ):
+            if not isinstance(getattr(self, name), (expected, type(None))):
+                raise TypeError(f"{name} must be made by {maker}, not be {getattr(self, name)!r:.60}.")
+
+    @property
+    def source(self) -> Any:
+        return self.data if self.dataflow is None else self.dataflow
+
+    @property
+    def gpu_memory_fraction(self) -> float | None:
+        session = self.session_creator.config if self.session_creator else self.session_config
+        return session.mem_fraction if session else None
+
+    def replace(self, **changes: Any) -> "TrainConfig":
+        """A config with the same seed and its own copy of the model as it now stands."""
+        names = [field.name for field in fields(self)]
+        for name in changes.keys() - {*names, *vars(self)}:
+            raise TypeError(f"A config has no field {name!r}. {checks.suggest(name, names)}")
+        other = copy.copy(self)
+        if changes.keys() & {"data", "dataflow"}:
+            other.data = other.dataflow = None
+        if "model" not in changes:
+            other.model = copy.deepcopy(self.model)
+        for name in ("callbacks", "extra_callbacks", "monitors"):
+            setattr(other, name, copy.copy(getattr(self, name)))
+        vars(other).update(changes)
+        other.check()
+        return other
+
+
+class AutoResumeTrainConfig(TrainConfig):
+    """Continues from the newest whole checkpoint, if there is one.
+
+    With `always_resume=False`, a `session_init` or a `starting_epoch` starts a new run instead.
+    """
+
+    def __init__(self, always_resume: bool = True, **kwargs: Any) -> None:
+        if not isinstance(always_resume, bool):
+            raise TypeError("AutoResumeTrainConfig takes TrainConfig's arguments by keyword: dataflow=...")
+        self.always_resume = always_resume
+        super().__init__(**kwargs)
+
+    @property
+    def resumes(self) -> bool:
+        return self.always_resume or not (self.session_init or self.starting_epoch != 1)

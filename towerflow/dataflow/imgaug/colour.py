@@ -1,0 +1,99 @@
+"""Colour steps. Each is one affine map of a pixel's channels, which OpenCV applies in a single pass."""
+
+from typing import Any
+
+import numpy as np
+
+from towerflow.dataflow.imgaug.base import ImageAugmentor
+from towerflow.dataflow.opencv import cv2
+
+_GREY_OF_RGB = np.array([0.299, 0.587, 0.114])
+
+
+class _Affine(ImageAugmentor):
+    """A uint8 image stays uint8 and is always clipped; any other is clipped if `clip` is set."""
+
+    clip: bool
+
+    def _draw(self, img: np.ndarray, channels: int) -> tuple[np.ndarray, Any]:
+        """The matrix and the offset."""
+        raise NotImplementedError
+
+    def _grey_weights(self, channels: int, rgb: bool) -> np.ndarray:
+        self._need_colour(channels)
+        return _GREY_OF_RGB if rgb else _GREY_OF_RGB[::-1]
+
+    def _need_colour(self, channels: int) -> None:
+        if channels != 3:
+            raise ValueError(f"{type(self).__name__} needs an HWC image with 3 channels, not {channels}.")
+
+    def augment(self, img: np.ndarray) -> np.ndarray:
+        channels = img.shape[2] if img.ndim == 3 else 1
+        affine = np.empty((channels, channels + 1))
+        affine[:, :-1], affine[:, -1] = self._draw(img, channels)
+        result = cv2().transform(img, affine).reshape(img.shape)
+        return np.clip(result, 0, 255, out=result) if self.clip and img.dtype != np.uint8 else result
+
+
+class BrightnessScale(_Affine):
+    """Multiplies by a factor drawn from `range`."""
+
+    def __init__(self, range: tuple[float, float], clip: bool = True) -> None:
+        self.range = range
+        self.clip = clip
+
+    def _draw(self, img: np.ndarray, channels: int) -> tuple[np.ndarray, Any]:
+        return np.eye(channels) * self.rng.uniform(*self.range), 0
+
+
+class Contrast(_Affine):
+    """Scales the distance from the mean grey or, if `rgb` is None, from each channel's mean."""
+
+    def __init__(self, factor_range: tuple[float, float], rgb: bool | None = None, clip: bool = True) -> None:
+        self.factor_range = factor_range
+        self.rgb = rgb
+        self.clip = clip
+
+    def _draw(self, img: np.ndarray, channels: int) -> tuple[np.ndarray, Any]:
+        factor = self.rng.uniform(*self.factor_range)
+        mean = np.array(cv2().mean(img)[:channels])
+        if self.rgb is not None and channels > 1:
+            mean = mean @ self._grey_weights(channels, self.rgb)
+        return np.eye(channels) * factor, mean * (1 - factor)
+
+
+class Saturation(_Affine):
+    """Scales each pixel's distance from its grey by a factor within `alpha` of 1."""
+
+    def __init__(self, alpha: float = 0.4, rgb: bool = True, clip: bool = True) -> None:
+        self.alpha = alpha
+        self.rgb = rgb
+        self.clip = clip
+
+    def _draw(self, img: np.ndarray, channels: int) -> tuple[np.ndarray, Any]:
+        factor = 1 + self.rng.uniform(-self.alpha, self.alpha)
+        return self._grey_weights(channels, self.rgb) * (1 - factor) + np.eye(3) * factor, 0
+
+
+class Lighting(_Affine):
+    """Adds noise along the principal components of the colours, as AlexNet does."""
+
+    def __init__(self, std: float, eigval: Any, eigvec: Any, clip: bool = True) -> None:
+        self.std = std
+        self.eigval = np.asarray(eigval, float).reshape(3)
+        self.eigvec = np.asarray(eigvec, float).reshape(3, 3)
+        self.clip = clip
+
+    def _draw(self, img: np.ndarray, channels: int) -> tuple[np.ndarray, Any]:
+        self._need_colour(channels)
+        return np.eye(3), self.eigvec @ (self.rng.normal(0, self.std, 3) * self.eigval)
+
+
+class ToFloat32(ImageAugmentor):
+    def augment(self, img: np.ndarray) -> np.ndarray:
+        return img.astype(np.float32)
+
+
+class ToUint8(ImageAugmentor):
+    def augment(self, img: np.ndarray) -> np.ndarray:
+        return np.clip(img, 0, 255).astype(np.uint8)

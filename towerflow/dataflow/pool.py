@@ -1,0 +1,104 @@
+"""Data processes that compute an indexed flow ahead of its reader."""
+
+import collections
+import contextlib
+import itertools
+import sys
+import traceback
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from towerflow.utils import linux, logger, process
+from towerflow.utils.channel import Channel, PeerLost
+from towerflow.utils.parcel import Parcel
+
+# Unanswered requests must fit in a socket's buffer, or both ends could wait to send.
+MOST_AHEAD_PER_PROCESS = 64
+
+
+@dataclass
+class Failure:
+    """An exception in a data process. It is raised at its datapoint's turn, as it would be without one."""
+
+    text: str
+
+    @classmethod
+    def current(cls) -> "Failure":
+        logger.warning("A data process could not make a datapoint: %r", sys.exc_info()[1])
+        return cls(traceback.format_exc())
+
+
+def receive_datapoint(child: process.Child) -> Any:
+    message = child.receive()
+    if isinstance(message, Failure):
+        raise RuntimeError(f"The dataflow failed in a data process:\n{message.text}")
+    return message
+
+
+def send_quietly(child: process.Child, message: Any) -> None:
+    with contextlib.suppress(PeerLost):  # the next receive says why
+        child.channel.send(message)
+
+
+def pack_flow(flow: Any) -> Parcel:
+    try:
+        return Parcel.pack(flow)
+    except Exception as error:
+        raise TypeError(
+            f"The dataflow cannot be sent to a data process: {error}. Open files and connections in "
+            "reset_state() rather than in __init__, or read it in a thread with QueueInput."
+        ) from error
+
+
+def open_flow(parcel: Parcel) -> Any:
+    """In a data process, where each process should keep to one core."""
+    flow = parcel.open(share=True)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
+    process.set_activity("reading data")
+    return flow
+
+
+class ReaderPool:
+    def __init__(self, flow: Any, processes: int, ahead: int) -> None:
+        parcel = flow if isinstance(flow, Parcel) else pack_flow(flow)
+        self._children: list[process.Child] = []
+        self.close = weakref.finalize(self, _stop, self._children)
+        self._children.extend(process.Child(f"Data process {n}", _serve) for n in range(processes))
+        for child in self._children:
+            send_quietly(child, parcel)
+        self._ahead = min(max(ahead, 2 * processes), MOST_AHEAD_PER_PROCESS * processes)
+        self._owed: collections.deque[process.Child] = collections.deque()
+
+    def answer(self, requests: Iterable[Any]) -> Iterator[Any]:
+        while self._owed:  # left by a pass that was abandoned
+            self._owed.popleft().receive()
+        owed = self._owed = collections.deque()
+        turns = zip(itertools.cycle(self._children), requests)
+        while owed is self._owed:
+            for child, request in itertools.islice(turns, self._ahead + 1 - len(owed)):
+                send_quietly(child, request)
+                owed.append(child)
+            if not owed:
+                return
+            yield receive_datapoint(owed.popleft())
+        raise RuntimeError("A flow with data processes serves one pass at a time. Build a second flow.")
+
+
+def _stop(children: list[process.Child]) -> None:
+    for child in children:
+        child.stop()
+
+
+def _serve(channel: Channel) -> None:
+    flow = open_flow(channel.receive())
+    with linux.keeping_freed_memory():
+        while True:
+            request = channel.receive()
+            try:
+                reply = Parcel.pack(flow._answer(request))
+            except Exception:
+                reply = Parcel.pack(Failure.current())
+            channel.send_parcel(reply)

@@ -1,0 +1,154 @@
+"""Flows over data that the program already holds or makes."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from towerflow.dataflow import datapoints
+from towerflow.dataflow.base import UnknownLength, place_of
+from towerflow.dataflow.stage import DataFromIterable, Stage
+from towerflow.utils import checks, seeding
+
+
+class Shuffled(Stage):
+    """An indexed source whose items come in a new order in each pass."""
+
+    shuffle: bool
+
+    def _item(self, number: int) -> Any:
+        raise NotImplementedError
+
+    def _order(self, lap: int) -> np.ndarray:
+        place = place_of(self)
+        if place.cache.get("order of") != (lap, len(self)):
+            # RandomState, because NumPy promises that its streams never change.
+            order = np.random.RandomState(seeding.derive(place.seed, "order", lap) >> 32).permutation(len(self))
+            place.cache.update({"order of": (lap, len(self)), "order": order})
+        return place.cache["order"]
+
+    def _read(self, lap: int, index: int) -> Any:
+        if self._runs_user_code:
+            seeding.seed_globals(seeding.derive(place_of(self).seed, lap, index))
+        return self._item(int(self._order(lap)[index]) if self.shuffle else index)
+
+
+class DataFromList(Shuffled):
+    """Yields the items of a list, each of which is a datapoint."""
+
+    def __init__(self, lst: Any, shuffle: bool = True) -> None:
+        self.lst = lst
+        self.shuffle = shuffle
+
+    def __len__(self) -> int:
+        return len(self.lst)
+
+    def _item(self, number: int) -> Any:
+        return copy.copy(self.lst[number])  # so that replacing a component leaves the list as it was
+
+
+class DataFromArrays(Shuffled):
+    """Yields `[a[i] for a in arrays]` for each row i."""
+
+    def __init__(self, *arrays: Any, shuffle: bool = True) -> None:
+        self.arrays = [np.asarray(array) for array in arrays]
+        self.shuffle = shuffle
+        if len({array.shape[:1] for array in self.arrays}) != 1 or self.arrays[0].ndim == 0:
+            raise ValueError(
+                "DataFromArrays needs arrays with the same number of rows, such as (images, labels), "
+                f"but their shapes are {[array.shape for array in self.arrays]}."
+            )
+
+    def __len__(self) -> int:
+        return len(self.arrays[0])
+
+    def _item(self, number: int) -> Any:
+        return datapoints.copy_arrays([array[number] for array in self.arrays])
+
+    def _read_batch(self, lap: int, rows: range) -> Any:
+        if any(array.dtype.kind not in "biufc" for array in self.arrays):
+            return super()._read_batch(lap, rows)
+        numbers = self._order(lap)[rows.start : rows.stop] if self.shuffle else np.arange(rows.start, rows.stop)
+        return [array[numbers] for array in self.arrays]
+
+
+class DataFromDataset(Shuffled):
+    """Yields the items of anything with `__len__` and `__getitem__`, such as a torch Dataset."""
+
+    _runs_user_code = True
+
+    def __init__(self, torch_dataset: Any, shuffle: bool = True) -> None:
+        if not hasattr(torch_dataset, "__len__") or not hasattr(torch_dataset, "__getitem__"):
+            raise TypeError(
+                f"{type(torch_dataset).__name__} lacks __len__ or __getitem__. "
+                "Pass an iterable dataset straight to BatchData."
+            )
+        self.dataset = torch_dataset
+        self.shuffle = shuffle
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def _item(self, number: int) -> Any:
+        item = self.dataset[number]
+        return list(item) if type(item) is tuple else item
+
+
+class _Calling:
+    def __init__(self, function: Any) -> None:
+        self.function = function
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.function())
+
+
+class DataFromGenerator(DataFromIterable):
+    """Yields from an iterable, or from a function that returns a new one for each pass."""
+
+    def __init__(self, gen: Any) -> None:
+        super().__init__(_Calling(gen) if callable(gen) else gen)
+
+    def __len__(self) -> int:
+        raise UnknownLength("DataFromGenerator has no length.")
+
+
+class DataFromQueue(DataFromGenerator):
+    """Yields what is put into a queue, without end."""
+
+    def __init__(self, queue: Any) -> None:
+        super().__init__(self._forever)
+        self.queue = queue
+        self._rewinds = False
+
+    def _forever(self) -> Iterator[Any]:
+        while True:
+            yield self.queue.get()
+
+
+class FakeData(Stage):
+    """Uniform noise, for measuring speed. `dtype` and `domain` may be lists, with an entry for each shape."""
+
+    def __init__(
+        self, shapes: Any, size: int = 1000, random: bool = True, dtype: Any = "float32", domain: Any = (0, 1)
+    ) -> None:
+        self.shapes = shapes
+        self._size = checks.whole_number("size", size, minimum=0)
+        self.random = random
+        self.dtype = dtype if isinstance(dtype, (list, tuple)) else [dtype] * len(shapes)
+        self.domain = domain if np.ndim(domain) == 2 else [domain] * len(shapes)
+        if not len(shapes) == len(self.dtype) == len(self.domain):
+            raise ValueError(f"FakeData has {len(shapes)} shapes, so give it as many dtypes and domains, or one.")
+
+    def __len__(self) -> int:
+        return self._size
+
+    def _read(self, lap: int, index: int) -> Any:
+        place = place_of(self)
+        if self.random or "point" not in place.cache:
+            rng = np.random.RandomState((seeding.derive(place.seed, lap, index) if self.random else place.seed) >> 32)
+            kinds = zip(self.shapes, self.dtype, self.domain, strict=True)
+            place.cache["point"] = [
+                np.asarray(rng.uniform(span[0], span[1], shape), dtype) for shape, dtype, span in kinds
+            ]
+        return list(place.cache["point"])

@@ -1,0 +1,142 @@
+"""A streamed flow, repeated without end, that can be stopped and continued."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from towerflow.dataflow import datapoints
+from towerflow.dataflow.base import DataFlow, place_of, set_seed
+from towerflow.dataflow.position import can_seek, position_of, seek
+from towerflow.dataflow.stage import can_rewind, one_pass
+from towerflow.utils import logger, seeding
+
+# Replaying every pass also rebuilds what a flow carries from pass to pass, so it is done while it is cheap.
+REPLAY_ALL_SECONDS = 10.0
+REPLAY_LIMIT_SECONDS = 300.0
+
+EMPTY_FLOW = (
+    "The dataflow is empty: a whole pass gave no datapoint. Check its source and its filters. "
+    "BatchData drops a batch that is not full, so use a smaller batch or remainder=True."
+)
+
+
+class BatchChanged(ValueError):
+    """Replaying showed that the flow's batches no longer have the saved size."""
+
+
+class Stream:
+    """`flow` must have been restarted. With `saved`, a `state_dict`, it continues where that one stood."""
+
+    def __init__(self, flow: DataFlow, saved: dict[str, Any] | None = None) -> None:
+        self._flow = flow
+        self._saved = saved  # not acted on until a datapoint is wanted
+        self._pass: Iterator[Any] | None = None
+        self._last: Any = None
+        self._state: dict[str, Any] = {
+            "seed": place_of(flow).given_seed,
+            "taken": 0,
+            "seconds": 0.0,
+            "pass_start": None,
+            "taken_in_pass": 0,
+            "seconds_in_pass": 0.0,
+            "row_counts": [],  # the first few different ones
+        }
+
+    def take(self, count: int) -> list[Any]:
+        """All `count` datapoints or, as far as `state_dict` can tell, none."""
+        saved, state, last = self._saved, dict(self._state), self._last
+        try:
+            if saved is not None:
+                self._saved = None
+                self._continue(saved)
+            early = [datapoints.copy_arrays(self._take_one()) for _ in range(count - 1)]
+            return [*early, self._take_one()]
+        except BaseException:
+            self._saved = saved or {**state, "position": None, "last": datapoints.fingerprint(last)}
+            raise
+
+    def _take_one(self) -> Any:
+        state, started = self._state, time.perf_counter()
+        self._last = self._next()
+        seconds = time.perf_counter() - started
+        for key, amount in (("taken", 1), ("taken_in_pass", 1), ("seconds", seconds), ("seconds_in_pass", seconds)):
+            state[key] += amount
+        if len(state["row_counts"]) < 3 and (rows := datapoints.count_rows(self._last)) not in state["row_counts"]:
+            state["row_counts"] = [*state["row_counts"], rows]
+        return self._last
+
+    def _next(self) -> Any:
+        for datapoint in self._pass or ():
+            return datapoint
+        self._state.update(pass_start=position_of(self._flow), taken_in_pass=0, seconds_in_pass=0.0)
+        self._pass = one_pass(self._flow)
+        for datapoint in self._pass:
+            return datapoint
+        if self._state["taken"] and not can_rewind(self._flow):
+            raise ValueError(
+                f"The dataflow ran out after {self._state['taken']} datapoints, and an iterator cannot start "
+                "again. Pass a list, a DataLoader, or DataFromGenerator(function)."
+            )
+        raise ValueError(EMPTY_FLOW)
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._saved is not None:
+            return self._saved
+        position = position_of(self._flow) if can_seek(self._flow) else None
+        return {**self._state, "position": position, "last": datapoints.fingerprint(self._last)}
+
+    def _continue(self, saved: dict[str, Any]) -> None:
+        if not saved["taken"]:
+            return
+        if saved["seed"] != self._state["seed"]:
+            self._reseed(saved["seed"])
+        if not can_rewind(self._flow):
+            problem: str | None = "its source cannot be rewound"
+        elif saved["position"] is not None and can_seek(self._flow):
+            problem = self._seek(saved["position"], mid_pass=True)
+            self._pass = one_pass(self._flow)
+        else:
+            problem = self._replay(saved)
+        if problem is None:
+            self._state = {key: saved[key] for key in self._state}
+            return
+        logger.warning(
+            "The dataflow cannot continue exactly where it stopped, because %s. It starts a new pass under a "
+            "new seed. To resume exactly, give it state_dict() and load_state_dict(), or make it indexed.",
+            problem,
+        )
+        self._reseed(seeding.derive(saved["seed"], "reseed", saved["taken"]))
+
+    def _reseed(self, seed: int) -> None:
+        set_seed(self._flow, seed)
+        self._pass = None
+        self._state.update(seed=seed, taken=0, seconds=0.0)
+
+    def _seek(self, position: dict[str, Any], mid_pass: bool) -> str | None:
+        if _outline(position) != _outline(position_of(self._flow)):
+            return "its stages have changed"
+        seek(self._flow, position, mid_pass)
+        return None
+
+    def _replay(self, saved: dict[str, Any]) -> str | None:
+        count = saved["taken"]
+        if saved["seconds"] > REPLAY_ALL_SECONDS:
+            count = saved["taken_in_pass"]
+            if problem := self._seek(saved["pass_start"], mid_pass=False):
+                return problem
+        logger.info("Replaying %d datapoints to find the place in the dataflow.", count)
+        deadline = time.monotonic() + REPLAY_LIMIT_SECONDS
+        for _ in range(count):
+            if time.monotonic() > deadline:
+                return f"replaying it takes over {REPLAY_LIMIT_SECONDS:.0f} seconds"
+            self._take_one()
+        if datapoints.fingerprint(self._last) == saved["last"]:
+            return None
+        before, now = saved["row_counts"], self._state["row_counts"]
+        if len(before) < 3 and len(now) < 3 and count > 1 and max(before) != max(now):
+            raise BatchChanged(f"its datapoints had {max(before)} rows and now have {max(now)}")
+        return "replaying it gave other datapoints"
+
+
+def _outline(position: dict[str, Any]) -> Any:
+    return "state" in position, "generator" in position, [_outline(inner) for inner in position["inputs"]]

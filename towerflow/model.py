@@ -1,0 +1,113 @@
+"""The model's side of the contract."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from towerflow.dataflow.datapoints import count_rows
+
+Optimizers = torch.optim.Optimizer | dict[str, torch.optim.Optimizer]
+
+
+class ModelDesc(torch.nn.Module):
+    """A module whose `forward` takes a datapoint's components and returns the loss.
+
+    It may instead return a dict with "loss" and other named values, which callbacks can fetch.
+    """
+
+    def optimizer(self) -> Optimizers:
+        """Build the optimizer, or a dict of them for a custom trainer. Each device calls this once."""
+        raise NotImplementedError(
+            f"{type(self).__name__} must define optimizer(), returning for example "
+            "torch.optim.SGD(self.parameters(), lr=0.1)."
+        )
+
+    def batch_weight(self, *args: Any, **kwargs: Any) -> float:
+        """This batch's weight in the mean over towers. Called like `forward`, on the host's batch."""
+        return count_rows([*args, *kwargs.values()])
+
+    def before_update(self) -> None:
+        """Runs once an update, before clipping, with the combined gradients in `.grad`."""
+
+    def _input_signature(self) -> inspect.Signature:
+        return inspect.signature(self.forward)
+
+    @staticmethod
+    def wrap(
+        module: torch.nn.Module,
+        loss: Callable[..., Any],
+        optimizer: Callable[[Iterator[torch.nn.Parameter]], Optimizers],
+        batch_weight: Callable[..., float] | None = None,
+    ) -> "ModelDesc":
+        """Train an unchanged module.
+
+        `loss(module, *inputs)` returns what `forward` would, `optimizer(parameters)` builds the
+        optimizer, and `batch_weight(*inputs)` weighs a batch. The weights keep their names.
+        """
+        return _Wrapped(module, loss, optimizer, batch_weight)
+
+
+class _Wrapped(ModelDesc):
+    """Shows the wrapped module's names, weights and attributes as its own."""
+
+    module: torch.nn.Module
+
+    def __init__(self, module: torch.nn.Module, loss: Any, optimizer: Any, batch_weight: Any) -> None:
+        super().__init__()
+        if not isinstance(module, torch.nn.Module):
+            raise TypeError(f"ModelDesc.wrap takes a torch.nn.Module, not {type(module).__name__}.")
+        if not callable(loss) or not callable(optimizer):
+            raise TypeError(
+                "ModelDesc.wrap takes functions: loss=lambda module, x, y: ..., and "
+                "optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0.1)."
+            )
+        self._functions = {"loss": loss, "optimizer": optimizer, "batch_weight": batch_weight}
+        self._modules["module"] = module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._functions["loss"](self.module, *args, **kwargs)
+
+    def optimizer(self) -> Optimizers:
+        return self._functions["optimizer"](self.module.parameters())
+
+    def batch_weight(self, *args: Any, **kwargs: Any) -> float:
+        return (self._functions["batch_weight"] or super().batch_weight)(*args, **kwargs)
+
+    def _input_signature(self) -> inspect.Signature:
+        signature = inspect.signature(self._functions["loss"])
+        parameters = list(signature.parameters.values())
+        takes_module_alone = parameters and parameters[0].kind is not inspect.Parameter.VAR_POSITIONAL
+        return signature.replace(parameters=parameters[1:]) if takes_module_alone else signature
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.named_modules(*args, **kwargs)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.load_state_dict(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        module = vars(self).get("_modules", {}).get("module")
+        if module is None or name.startswith("__"):
+            return super().__getattr__(name)
+        return module if name == "module" else getattr(module, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        module = vars(self).get("_modules", {}).get("module")
+        if module is None or name in vars(self) or name.startswith("_"):
+            super().__setattr__(name, value)
+        else:
+            setattr(module, name, value)
+
+
+def all_modules(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """`model.modules()`, and the wrapper, which leaves itself out."""
+    return list({id(module): module for module in (model, *model.modules())}.values())
+
+
+def overrides_before_update(model: ModelDesc) -> bool:
+    return getattr(model.before_update, "__func__", None) is not ModelDesc.before_update

@@ -1,0 +1,21 @@
+"""Tensorpack's session settings. Of these, PyTorch has only the cap on GPU memory."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class SessionConfig:
+    mem_fraction: float
+
+
+def get_default_sess_config(mem_fraction: float = 0.99) -> SessionConfig:
+    if not 0 < mem_fraction <= 1:
+        raise ValueError(f"mem_fraction must be above 0 and at most 1, not {mem_fraction!r}.")
+    return SessionConfig(float(mem_fraction))
+
+
+class NewSessionCreator:
+    def __init__(self, target: str = "", config: SessionConfig | None = None) -> None:
+        if target:
+            raise ValueError("target names a TensorFlow server, which towerflow does not have. Leave it out.")
+        self.config = config

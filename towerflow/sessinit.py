@@ -1,0 +1,175 @@
+"""Loading weights to start a new run."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from towerflow import checkpoint
+from towerflow.utils import checks, logger
+
+
+class SessionInit:
+    """Subclasses override `_run_init(sess)`, where `sess` is the model."""
+
+    def init(self, sess: torch.nn.Module) -> None:
+        self._setup_graph()
+        self._run_init(sess)
+
+    def _setup_graph(self) -> None:
+        pass
+
+    def _run_init(self, sess: torch.nn.Module) -> None:
+        pass
+
+    def _files(self) -> list[Path]:
+        """What it reads, which the launch must not delete."""
+        return []
+
+    def __bool__(self) -> bool:
+        return type(self) is not SessionInit
+
+
+class ChainInit(SessionInit):
+    """Runs several initialisers in turn."""
+
+    def __init__(self, sess_inits: Sequence[SessionInit]) -> None:
+        self.inits = list(sess_inits)
+
+    def _run_init(self, sess: torch.nn.Module) -> None:
+        for init in self.inits:
+            init.init(sess)
+
+    def _files(self) -> list[Path]:
+        return [path for init in self.inits for path in init._files()]
+
+
+class DictRestore(SessionInit):
+    """Loads a dict of tensors or arrays by name."""
+
+    def __init__(self, variable_dict: Mapping[str, Any], ignore_mismatch: bool = False) -> None:
+        self.weights = variable_dict
+        self.ignore_mismatch = ignore_mismatch
+
+    def _run_init(self, sess: torch.nn.Module) -> None:
+        _load_by_name(sess, _unwrap(self.weights), "the dict", self.ignore_mismatch)
+
+
+class SaverRestore(SessionInit):
+    """Loads the weights in a file, or in a log folder's newest checkpoint.
+
+    A saved `x` goes into `<prefix>.x`. `ignore` lists saved names to leave out.
+    """
+
+    ignore_mismatch = False
+
+    def __init__(
+        self, model_path: str | os.PathLike[str], prefix: str | None = None, ignore: Sequence[str] = ()
+    ) -> None:
+        path = Path(model_path).expanduser().absolute()
+        self.path = path if path.exists() else path.with_name(f"{path.name}.pt")
+        if not self.path.exists():
+            raise FileNotFoundError(
+                f"There is no file {path} to load. Give a .pt, .safetensors or .npz file, or a log folder."
+            )
+        self.prefix = f"{prefix.rstrip('./')}." if prefix else ""
+        self.ignore = {ignore} if isinstance(ignore, str) else set(ignore)
+
+    def _files(self) -> list[Path]:
+        return [self.path, *checkpoint.numbered_in(self.path).values()] if self.path.is_dir() else [self.path]
+
+    def _run_init(self, sess: torch.nn.Module) -> None:
+        saved = _unwrap(_read_weights(self.path))
+        if unknown := sorted(self.ignore - saved.keys()):
+            logger.warning("ignore lists names that %s does not have: %s", self.path, checks.abridge(unknown))
+        weights = {self.prefix + name: value for name, value in saved.items() if name not in self.ignore}
+        _load_by_name(sess, weights, str(self.path), self.ignore_mismatch)
+
+
+def SmartInit(obj: Any, *, ignore_mismatch: bool = False) -> SessionInit:
+    """The initialiser for a path, a dict of weights, a list of these, or nothing."""
+    if isinstance(obj, SessionInit):
+        return obj
+    if isinstance(obj, (str, os.PathLike)) and obj:
+        init = SaverRestore(obj)
+        init.ignore_mismatch = ignore_mismatch
+        return init
+    if isinstance(obj, Mapping) and obj:
+        return DictRestore(obj, ignore_mismatch)
+    if isinstance(obj, (list, tuple)) and obj:
+        return ChainInit([SmartInit(item, ignore_mismatch=ignore_mismatch) for item in obj])
+    if obj is None or obj is False or isinstance(obj, (str, Mapping, list, tuple)):
+        return SessionInit()
+    raise TypeError(f"SmartInit takes a path, a dict of weights or a list of them, not {type(obj).__name__}.")
+
+
+get_model_loader = SmartInit
+
+
+def _read_weights(path: Path) -> Any:
+    if path.is_dir() or path.name == checkpoint.POINTER:
+        newest = checkpoint.read_newest(path if path.is_dir() else path.parent)
+        if newest is None:
+            raise FileNotFoundError(f"{path} holds no checkpoint. Name the file of weights itself.")
+        return newest[1]
+    try:
+        if path.suffix.lower() == ".safetensors":
+            return checks.import_extra("safetensors.torch", "safetensors").load_file(path)
+        if path.suffix.lower() in (".npz", ".npy"):
+            with np.load(path) as arrays:
+                return dict(arrays)
+    except ImportError:
+        raise
+    except Exception as error:
+        raise ValueError(
+            f"{path} cannot be read as named arrays without running code from it ({error}). "
+            "Check that it is whole, or save the weights with np.savez(path, **weights)."
+        ) from error
+    return checkpoint.read(path, need_seal=False)
+
+
+def _unwrap(saved: Any) -> Mapping[str, Any]:
+    """Checkpoints keep the weights under a key; which one depends on who wrote them."""
+    if not isinstance(saved, Mapping):
+        raise TypeError(f"Expected a dict of weights by name, not a {type(saved).__name__}. Save a state_dict.")
+    keys = ("model", "state_dict", "model_state_dict")
+    return next((saved[key] for key in keys if isinstance(saved.get(key), Mapping)), saved)
+
+
+def _load_by_name(model: torch.nn.Module, saved: Mapping[str, Any], origin: str, ignore_mismatch: bool) -> None:
+    own = model.state_dict()
+    for wrapper in ("module.", "_orig_mod."):  # left by DistributedDataParallel and torch.compile
+        if not own.keys() & saved.keys():
+            saved = {name.removeprefix(wrapper): value for name, value in saved.items()}
+    weights = {
+        name: torch.as_tensor(value) if isinstance(own[name], torch.Tensor) else value
+        for name, value in saved.items()
+        if name in own
+    }
+    misfits = {
+        name: f"{name} is {tuple(value.shape)} there and {tuple(own[name].shape)} in the model"
+        for name, value in weights.items()
+        if isinstance(value, torch.Tensor) and value.shape != own[name].shape
+    }
+    if misfits and not ignore_mismatch:
+        raise ValueError(
+            f"Some shapes in {origin} do not fit: {checks.abridge(misfits.values())}. "
+            "Use the same architecture, or SmartInit(..., ignore_mismatch=True) to skip these."
+        )
+    if len(weights) == len(misfits):
+        raise ValueError(
+            f"No weight in {origin} matches the model. It has {checks.abridge(saved, 3)}; the model has "
+            f"{checks.abridge(own, 3)}. Rename them, or add a prefix with SaverRestore(path, prefix=...)."
+        )
+    model.load_state_dict({name: value for name, value in weights.items() if name not in misfits}, strict=False)
+    logger.info("Loaded %d of the model's %d tensors from %s.", len(weights) - len(misfits), len(own), origin)
+    for what, names in (
+        ("Skipped for their shapes", list(misfits.values())),
+        ("In the model but not loaded", [name for name in own if name not in saved]),
+        ("Not in the model", [name for name in saved if name not in own]),
+    ):
+        if names:
+            logger.warning("%s: %s", what, checks.abridge(names))

@@ -1,0 +1,1 @@
+"""Towers on devices: where they run, what they compute, and how their gradients meet."""

@@ -1,0 +1,42 @@
+"""Naming the tower at fault when something raises, dies or hangs."""
+
+import traceback
+from types import TracebackType
+
+import torch
+
+from towerflow.utils import process
+from towerflow.utils.channel import PeerLost
+from towerflow.utils.errors import StopTraining, TowerError
+
+
+class doing:
+    """`with doing("running tower 3 at step 7"):` turns an exception into a TowerError that says so."""
+
+    def __init__(self, activity: str) -> None:
+        self._activity = activity
+
+    def __enter__(self) -> None:
+        self._outer = process.own_activity()
+        process.set_activity(self._activity)
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        process.set_activity(self._outer)
+        if isinstance(error, Exception) and not isinstance(error, (TowerError, StopTraining, PeerLost)):
+            original = "".join(traceback.format_exception(error))
+            summary = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
+            raise TowerError(f"Failed while {self._activity}. {summary}{_advice(error)}\n\n{original}") from error
+
+
+def _advice(error: Exception) -> str:
+    text = str(error)
+    if isinstance(error, (MemoryError, torch.OutOfMemoryError)) or any(
+        phrase in text for phrase in ("out of memory", "can't allocate memory")
+    ):
+        return (
+            "\nThe device is out of memory. Use more towers: with split_batch=True they share the same batch "
+            "and take turns, so each needs less."
+        )
+    if "view size is not compatible" in text:
+        return "\nIf the model is in channels_last format, use reshape() for view(), or set channels_last=False."
+    return ""

@@ -1,0 +1,251 @@
+"""The transport on torch.distributed: NCCL between GPUs, gloo between CPUs."""
+
+import contextlib
+import datetime
+import functools
+import os
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from towerflow.towers.blame import doing
+from towerflow.towers.layout import restrided
+from towerflow.towers.transport import Transport, add, mark
+from towerflow.utils.channel import PeerLost
+
+BUCKET_BYTES = 25 << 20
+_MOST_PLANS = 4  # sets of buckets kept: one for each phase of a step
+# The chief's watchdog, which can name the device at fault, must always come first.
+_NEVER = datetime.timedelta(days=365)
+_SAME_SIZE_INTEGER = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@dataclass
+class _Bucket:
+    """Parameters whose gradients travel together, in one flat tensor."""
+
+    numbers: list[int]
+    owner: int | None
+    flat: torch.Tensor
+    views: list[torch.Tensor]
+
+
+@contextlib.contextmanager
+def _collective() -> Iterator[None]:
+    with doing(""):
+        try:
+            yield
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise PeerLost(f"torch.distributed failed: {error}") from error
+
+
+class Distributed(Transport):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        if dist.is_initialized():
+            raise RuntimeError(
+                "torch.distributed is already initialised in this process. The trainer starts its own workers, "
+                "so run the script with plain python and without init_process_group."
+            )
+        devices = self.placement.devices
+        # NCCL refuses two ranks on one card.
+        self._nccl = devices[0].type == "cuda" and len(set(devices)) == len(devices)
+        self.description = f"torch.distributed ({'NCCL' if self._nccl else 'gloo'})"
+        self._folder = self.link.broadcast(tempfile.mkdtemp(prefix="towerflow-") if self.link.rank == 0 else None)
+        self._plans: dict[tuple[int, ...], list[_Bucket]] = {}
+        self._hooks: dict[int, Any] = {}
+        self._on_ready: Callable[[int], None] | None = None
+        try:
+            self._join()
+        except BaseException:
+            self.close()
+            raise
+
+    def _join(self) -> None:
+        """Meet through a file and talk over loopback, so that nothing listens on an outside interface."""
+        joined: Future[None] = Future()
+
+        def join() -> None:
+            try:
+                dist.init_process_group(
+                    "nccl" if self._nccl else "gloo",
+                    store=dist.FileStore(os.path.join(self._folder, "store"), self.link.size),
+                    rank=self.link.rank,
+                    world_size=self.link.size,
+                    timeout=_NEVER,
+                    device_id=self.replica.device if self._nccl else None,
+                )
+                joined.set_result(None)
+            except Exception as error:
+                joined.set_exception(error)
+
+        unset = {"GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"} - os.environ.keys()
+        os.environ.update(dict.fromkeys(unset, "lo"))
+        try:
+            # In a thread, because no signal ends this wait if a peer dies before it arrives.
+            threading.Thread(target=join, daemon=True).start()
+            with _collective():
+                joined.result()
+        finally:
+            for name in unset:
+                del os.environ[name]
+
+    def _buckets(self, numbers: list[int]) -> list[_Bucket]:
+        """In about the order in which backward finishes them: last parameters first."""
+        if tuple(numbers) not in self._plans:
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            self._plans[tuple(numbers)] = [self._bucket(group) for group in self._group(numbers)]
+        return self._plans[tuple(numbers)]
+
+    def _group(self, numbers: Sequence[int]) -> list[list[int]]:
+        groups: list[list[int]] = []
+        filling: dict[Any, tuple[list[int], int]] = {}
+        for number in reversed(numbers):
+            parameter = self.parameters[number]
+            kind = (parameter.dtype, self.owners and self.owners[number])
+            group, size = filling.get(kind, ([], BUCKET_BYTES))
+            if size + parameter.nbytes > BUCKET_BYTES or not group:
+                group, size = [], 0
+                groups.append(group)
+            group.append(number)
+            filling[kind] = group, size + parameter.nbytes
+        return sorted(groups, key=lambda group: -group[-1])
+
+    def _bucket(self, numbers: list[int]) -> _Bucket:
+        likes = [self.parameters[number] for number in numbers]
+        sizes = [like.numel() for like in likes]
+        flat = likes[0].new_empty(sum(sizes))
+        views = [piece.as_strided(p.shape, p.stride()) for p, piece in zip(likes, flat.split(sizes), strict=True)]
+        return _Bucket(numbers, self.owners[numbers[0]] if self.owners else None, flat, views)
+
+    def _launch(self, bucket: _Bucket) -> Any:
+        for number, view in zip(bucket.numbers, bucket.views, strict=True):
+            gradient = self.parameters[number].grad
+            view.zero_() if gradient is None or gradient.is_sparse else view.copy_(gradient)
+        with _collective():
+            if bucket.owner is None:
+                return dist.all_reduce(bucket.flat, async_op=True)
+            return dist.reduce(bucket.flat, bucket.owner, async_op=True)
+
+    def _ready(self, number: int, parameter: torch.Tensor) -> None:
+        if self._on_ready:
+            self._on_ready(number)
+
+    def sum_gradients(self, numbers: list[int], towers: Sequence[int], backward: Callable[[int], None]) -> bool:
+        buckets = self._buckets(numbers)
+        for number in numbers:
+            if number not in self._hooks:
+                hook = functools.partial(self._ready, number)
+                self._hooks[number] = self.parameters[number].register_post_accumulate_grad_hook(hook)
+        bucket_of = {number: index for index, bucket in enumerate(buckets) for number in bucket.numbers}
+        awaited = [set(bucket.numbers) for bucket in buckets]
+        works: list[Any] = []
+        early: set[int] = set()  # sent before their last contribution, as re-entrant checkpointing can cause
+
+        def on_ready(number: int) -> None:
+            if (index := bucket_of.get(number)) is None:
+                return
+            if index < len(works):
+                early.add(index)
+            awaited[index].discard(number)
+            while len(works) < len(buckets) and not awaited[len(works)]:
+                works.append(self._launch(buckets[len(works)]))
+
+        for tower in towers:
+            self._on_ready = on_ready if tower == towers[-1] else None
+            backward(tower)
+        self._on_ready = None
+        works.extend([self._launch(bucket) for bucket in buckets[len(works) :]])
+        reports = self.link.gather((early, {number: mark(self.parameters[number].grad) for number in numbers}))
+        self._wait(works)
+        self._wait([self._launch(buckets[index]) for index in sorted(set().union(*(r[0] for r in reports)))])
+        sparse = False
+        for bucket in buckets:
+            for number, view in zip(bucket.numbers, bucket.views, strict=True):
+                marks = [report[1][number] for report in reports]
+                parts = [told.to(view.device) for told in marks if isinstance(told, torch.Tensor)]
+                sparse = sparse or bool(parts)
+                dense = view if any(told is True for told in marks) else None
+                self.parameters[number].grad = functools.reduce(add, parts, dense) if self.owns(number) else None
+        return sparse
+
+    def _wait(self, works: list[Any]) -> None:
+        with _collective():
+            for work in works:
+                work.wait()
+
+    def merge(self, vector: torch.Tensor) -> torch.Tensor:
+        if self.owners:
+            with _collective():
+                dist.all_reduce(vector)
+        return vector
+
+    @torch.no_grad()
+    def _broadcast(self, bucket: _Bucket, source: int) -> None:
+        parameters = [self.parameters[number].data for number in bucket.numbers]
+        if self.link.rank == source:
+            torch._foreach_copy_(bucket.views, parameters)
+        with _collective():
+            dist.broadcast(bucket.flat, source)
+        if self.link.rank != source:
+            torch._foreach_copy_(parameters, bucket.views)
+
+    def share_updates(self, numbers: list[int]) -> None:
+        for bucket in self._buckets(numbers):
+            if bucket.owner is not None:
+                self._broadcast(bucket, bucket.owner)
+
+    def share_weights(self) -> None:
+        all_strides = self.link.broadcast([parameter.stride() for parameter in self.parameters])
+        for parameter, strides in zip(self.parameters, all_strides, strict=True):
+            if parameter.stride() != strides:
+                parameter.data = restrided(parameter, strides, parameter.device)
+        self._plans.clear()
+        for group in self._group(range(len(self.parameters))):
+            self._broadcast(self._bucket(group), 0)
+
+    def share_buffers(self, source: int) -> None:
+        buffers = self.replica.buffers
+        if not buffers:
+            return
+
+        def broadcast(flat: torch.Tensor) -> torch.Tensor:
+            with _collective():
+                dist.broadcast(flat.view(torch.uint8), source)  # as bytes, which every back end takes
+            return flat
+
+        layout = self.link.broadcast(buffers.layout(), source)
+        if self.link.rank == source:
+            for flat in buffers.flatten().values():
+                broadcast(flat)
+        else:
+            device = self.replica.device
+            buffers.assign_flat(layout, lambda dtype, size: broadcast(torch.empty(size, dtype=dtype, device=device)))
+
+    def drifted(self) -> list[int]:
+        # A sum of integers is exact in any order, so only the weights can make it differ.
+        as_real = (torch.view_as_real(p.data) if p.is_complex() else p.data for p in self.parameters)
+        sums = [int(data.view(_SAME_SIZE_INTEGER[data.element_size()]).sum()) for data in as_real]
+        return [n for n, seen in enumerate(zip(*self.link.gather(sums), strict=True)) if len(set(seen)) > 1]
+
+    def abort(self) -> None:
+        if self._nccl and dist.is_initialized():  # gloo notices a lost peer by itself
+            dist.distributed_c10d._abort_process_group()
+
+    def close(self) -> None:
+        for hook in self._hooks.values():
+            hook.remove()
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        if self.link.rank == 0:
+            shutil.rmtree(self._folder, ignore_errors=True)

@@ -1,0 +1,149 @@
+"""Getting each step's datapoints to the towers."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from towerflow.dataflow import datapoints
+from towerflow.dataflow.base import DataFlow, length_of, place_of, restart, stages
+from towerflow.dataflow.stage import Request, Stage, as_dataflow, can_rewind, is_indexed, read
+from towerflow.dataflow.stream import EMPTY_FLOW, Stream
+from towerflow.towers.blame import doing
+from towerflow.towers.group import Group
+from towerflow.towers.placement import Placement, name_towers
+from towerflow.utils import logger
+from towerflow.utils.parcel import Parcel
+
+# A device's share of a step: its towers' datapoints or, if it reads them itself, the step's number.
+Share = list[Any] | int
+
+
+class _Reader:
+    """Computes some towers' datapoints of an indexed flow, step after step."""
+
+    def __init__(self, flow: Any, towers: range, all_towers: int, split: bool, sharers: int) -> None:
+        self._flow, self._towers, self._all_towers, self._split = flow, towers, all_towers, split
+        self._sharers = sharers
+        self._next_step: int | None = None
+
+    def _requests(self, step: int) -> Iterator[Request]:
+        length = len(self._flow)
+        for number in itertools.count(step):
+            if self._split:
+                yield *divmod(number, length), self._towers, self._all_towers
+            else:
+                yield from (divmod(number * self._all_towers + tower, length) for tower in self._towers)
+
+    def take(self, step: int) -> list[Any]:
+        if step != self._next_step:
+            self._answers = read(self._flow, self._requests(step), self._sharers)
+        self._next_step = step + 1
+        if self._split:
+            return next(self._answers)
+        return list(itertools.islice(self._answers, len(self._towers)))
+
+
+class Feed:
+    """The chief's side: it deals a streamed flow out, and tells devices where to read an indexed one."""
+
+    def __init__(self, source: Any, split: bool, placement: Placement, seed: int) -> None:
+        self.flow: Any = as_dataflow(source)
+        self.split = split
+        self._placement = placement
+        restart(self.flow, seed)
+        self.length = length_of(self.flow)
+        if self.length == 0:
+            raise ValueError(EMPTY_FLOW)
+        self.indexed = is_indexed(self.flow)
+        self.is_live = not can_rewind(self.flow)
+        self.steps = 0
+        self.parcel = pack_indexed(self.flow) if len(placement.devices) > 1 else None
+        self._stream = None if self.indexed else Stream(self.flow)
+        self._reader = _Reader(self.flow, range(placement.towers), placement.towers, split, 1)
+
+    def steps_in_pass(self) -> int:
+        if self.length is None:
+            raise ValueError("The dataflow has no length, so the config needs steps_per_epoch.")
+        return self.length if self.split else max(self.length // self._placement.towers, 1)
+
+    def describe(self) -> dict[str, Any]:
+        """What a resumed run must not change."""
+        holders = (getattr(stage, "source", stage) for stage in stages(self.flow))
+        sizes = [int(size) for holder in holders if isinstance(size := getattr(holder, "batch_size", None), int)]
+        return {"batch size": sizes, "split_batch": self.split, "dataflow length": self.length}
+
+    def copied_stages(self) -> list[DataFlow]:
+        """The parts of the flow that workers or data processes compute from copies."""
+        if self.parcel:
+            return [self.flow]
+        return [stage for stage in stages(self.flow) if isinstance(stage, Stage) and stage._is_copied()]
+
+    def deal(self) -> list[Share]:
+        placement = self._placement
+        ranks = range(len(placement.devices))
+        if self.parcel:
+            shares: list[Share] = [self.steps for _ in ranks]
+        else:
+            with doing(f"reading data for {name_towers(range(placement.towers))}"):
+                points = self._take()
+            shares = [points[placement.towers_of(r).start : placement.towers_of(r).stop] for r in ranks]
+        self.steps += 1
+        return shares
+
+    def _take(self) -> list[Any]:
+        towers = self._placement.towers
+        if self._stream is None:
+            return self._reader.take(self.steps)
+        if self.split:
+            return datapoints.split(self._stream.take(1)[0], range(towers), towers)
+        return self._stream.take(towers)
+
+    def sample(self, share: Share) -> Any:
+        """Tower 0's datapoint, given the chief's share."""
+        if not isinstance(share, int):
+            return share[0]
+        towers = self._placement.towers
+        with doing("reading data for tower 0"):
+            answer = self.flow._answer(next(_Reader(self.flow, range(1), towers, self.split, 1)._requests(share)))
+        return answer[0] if self.split else answer
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": self.steps, "stream": self._stream.state_dict() if self._stream else None}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps = state["steps"]
+        if self._stream and state["stream"]:
+            self._stream = Stream(self.flow, state["stream"])
+        elif self._stream or state["stream"]:
+            logger.warning("The dataflow's stages have changed, so it may not continue exactly where it stopped.")
+
+
+def pack_indexed(flow: DataFlow) -> Parcel | None:
+    """The flow, packed for the devices to read themselves, if they can."""
+    if not is_indexed(flow):
+        return None
+    try:
+        parcel = place_of(flow).cache["parcel"] = Parcel.pack(flow)
+    except Exception as error:
+        logger.warning("The dataflow cannot be sent to the workers (%s), so the chief reads all of it.", error)
+        return None
+    return parcel
+
+
+def open_indexed(parcel: Parcel) -> Stage:
+    flow = parcel.open(share=True)
+    place_of(flow).cache["parcel"] = parcel  # its data processes then share the same arrays
+    return flow
+
+
+def install_reader(group: Group, flow: Stage | Parcel, split: bool) -> None:
+    own = open_indexed(flow) if isinstance(flow, Parcel) else flow
+    group.local["reader"] = _Reader(own, group.towers, group.placement.towers, split, group.link.size)
+
+
+def take(group: Group, share: Share) -> list[Any]:
+    """This device's datapoints, one for each of its towers; None for a part with no rows."""
+    if not isinstance(share, int):
+        return share
+    with doing(f"reading data for {name_towers(group.towers)}"):
+        return group.local["reader"].take(share)

@@ -1,0 +1,148 @@
+"""One device's view of the run. Functions that the chief runs on every device get it as their first argument."""
+
+import contextlib
+import linecache
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from towerflow.model import ModelDesc
+from towerflow.towers.blame import doing
+from towerflow.towers.distributed import Distributed
+from towerflow.towers.link import Link
+from towerflow.towers.mirror import Mirror
+from towerflow.towers.placement import Placement
+from towerflow.towers.replica import Replica, Settings
+from towerflow.towers.shared_memory import NoSharedMemory, SharedMemory
+from towerflow.towers.transport import Transport
+from towerflow.towers.update import Updater
+from towerflow.utils import linux, logger, process
+from towerflow.utils.channel import Channel
+
+
+class Group:
+    def __init__(self, link: Link, placement: Placement, model: ModelDesc, settings: Settings) -> None:
+        self.link = link
+        self.placement = placement
+        self.towers = placement.towers_of(link.rank)
+        self.replica = Replica(model, placement.devices[link.rank], settings)
+        self.updater = Updater(self.replica)
+        self.mirror = Mirror(self.updater)
+        self.transport = Transport(link, placement, self.replica, None)
+        self.local: dict[Any, Any] = {}  # what those functions keep on this device between calls
+
+    def disconnect(self) -> None:
+        """Let go of the shared memory and the process group, though the user still holds the trainer."""
+        self.transport.close()
+        self.transport = Transport(self.link, self.placement, self.replica, None)
+        self.local.clear()
+
+
+def connect(group: Group, owners: list[int] | None, shared: bool) -> None:
+    arguments = (group.link, group.placement, group.replica, owners)
+    if shared:
+        try:
+            group.transport = SharedMemory(*arguments)
+            return
+        except NoSharedMemory as error:
+            if group.link.rank == 0:
+                logger.warning(
+                    "%s. Using torch.distributed instead, which is slower, and equal to other device counts "
+                    "only to rounding.",
+                    error,
+                )
+    if group.link.size > 1:
+        group.transport = Distributed(*arguments)
+
+
+def apply_changes(group: Group, changes: dict[str, Any]) -> None:
+    group.mirror.apply(changes, is_chief=group.link.rank == 0)
+    if "model" in changes:
+        group.transport.share_weights()
+        group.updater.conform_state()
+        group.link.gather(None)  # no tower may start on weights that are still being written
+
+
+@contextlib.contextmanager
+def using_device(placement: Placement, rank: int, settings: Settings) -> Iterator[None]:
+    """Set this process up for its device, and undo that afterwards."""
+    device = placement.devices[rank]
+    with contextlib.ExitStack() as stack:
+        if placement.threads is not None:
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(placement.threads)
+        if device.type == "cpu":
+            stack.enter_context(linux.keeping_freed_memory())
+        if device.type == "cuda":
+            stack.callback(torch.cuda.set_device, torch.cuda.current_device() if rank == 0 else device)
+            torch.cuda.set_device(device)
+            if settings.gpu_memory_fraction is not None:
+                torch.cuda.set_per_process_memory_fraction(settings.gpu_memory_fraction, device)
+                stack.callback(torch.cuda.set_per_process_memory_fraction, 1.0, device)
+        stack.enter_context(torch.enable_grad())
+        yield
+
+
+_BACKEND_FLAGS = ("cudnn.enabled", "cudnn.benchmark", "cudnn.deterministic", "cudnn.allow_tf32", "mkldnn.enabled")
+
+
+def process_settings() -> dict[str, Any]:
+    """What a script may have set in the chief that changes arithmetic, and a notebook's source for tracebacks."""
+    settings: dict[str, Any] = {
+        "dtype": torch.get_default_dtype(),
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "warn_only": torch.is_deterministic_algorithms_warn_only_enabled(),
+        "anomalies": torch.is_anomaly_enabled(),
+        "flush_denormal": bool(torch.tensor(1e-30, dtype=torch.float32, device="cpu") * 1e-10 == 0),
+        "sources": {
+            name: entry for name, entry in linecache.cache.items() if len(entry) == 4 and not os.path.exists(name)
+        },
+        "backends": {},
+    }
+    # torch refuses to report these once its newer, per-operator precision settings are in use.
+    with contextlib.suppress(RuntimeError):
+        settings["matmul"] = torch.get_float32_matmul_precision()
+    for flag in (*_BACKEND_FLAGS, *(() if "matmul" in settings else ("cuda.matmul.fp32_precision",))):
+        with contextlib.suppress(RuntimeError):
+            settings["backends"][flag] = getattr(*_backend_flag(flag))
+    return settings
+
+
+def _backend_flag(flag: str) -> tuple[Any, str]:
+    *path, name = flag.split(".")
+    holder = torch.backends
+    for part in path:
+        holder = getattr(holder, part)
+    return holder, name
+
+
+def _adopt_process_settings(settings: dict[str, Any]) -> None:
+    torch.set_default_dtype(settings["dtype"])
+    if settings["deterministic"]:
+        torch.use_deterministic_algorithms(True, warn_only=settings["warn_only"])
+    torch.set_anomaly_enabled(settings["anomalies"])
+    torch.set_flush_denormal(settings["flush_denormal"])
+    if "matmul" in settings:
+        torch.set_float32_matmul_precision(settings["matmul"])
+    for flag, value in settings["backends"].items():
+        setattr(*_backend_flag(flag), value)
+    linecache.cache.update(settings["sources"])
+
+
+def serve(channel: Channel) -> None:
+    """A worker's life: build its device's group, then run what the chief sends."""
+    import torch._dynamo  # noqa: F401  (the first optimizer needs it; the chief is importing it too)
+
+    rank, placement, settings, inherited, model = channel.receive()
+    _adopt_process_settings(inherited)
+    link = Link(rank, len(placement.devices), [channel])
+    with using_device(placement, rank, settings):
+        with doing(f"building the model and its optimizer on device {rank}"):
+            group = Group(link, placement, model.open(), settings)
+        del model
+        process.set_activity("working")
+        while True:
+            function, arguments = link.receive_all()[0]
+            link.send_all(function(group, *arguments))

@@ -1,0 +1,101 @@
+"""From a datapoint to the arguments of `forward` on a device."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from towerflow.dataflow.datapoints import as_components, count_rows
+from towerflow.model import ModelDesc
+from towerflow.utils.nested import map_leaves
+
+_ARRIVES_AS = {torch.int32: torch.int64, torch.float64: torch.float32}
+
+
+@dataclass
+class Inputs:
+    """One tower's components, as tensors on the host."""
+
+    args: list[Any]
+    kwargs: dict[str, Any]
+    names: list[str]  # of `args`
+
+    def by_name(self) -> dict[str, Any]:
+        return {**dict(zip(self.names, self.args, strict=True)), **self.kwargs}
+
+    def is_empty(self) -> bool:
+        """Whether no component has a row. An empty one among others, such as no boxes, is still data."""
+        return all(count_rows([value]) == 0 for value in (*self.args, *self.kwargs.values()))
+
+
+class Stager:
+    def __init__(self, model: ModelDesc, device: torch.device) -> None:
+        self._signature = model._input_signature()
+        self._device = device
+        self._names: dict[Any, list[str]] = {}
+        self._copy_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def to_host(self, datapoint: Any) -> Inputs:
+        components = as_components(datapoint)
+        named = isinstance(components, Mapping)
+        layout = tuple(components) if named else len(components)
+        if layout not in self._names:
+            self._names[layout] = self._bind(layout)
+        if named:
+            return Inputs([], map_leaves(self._fresh_tensor, dict(components)), [])
+        return Inputs(map_leaves(self._fresh_tensor, list(components)), {}, self._names[layout])
+
+    def _bind(self, layout: Any) -> list[str]:
+        try:
+            if not isinstance(layout, int):
+                self._signature.bind(**dict.fromkeys(layout))
+                return []
+            bound = self._signature.bind(*range(layout)).arguments
+        except TypeError as error:
+            given = f"{layout} component(s)" if isinstance(layout, int) else f"the components {list(layout)}"
+            raise TypeError(
+                f"A datapoint with {given} does not fit forward{self._signature}: {error}. Make them agree: "
+                "a list is passed by position and a dict by name. MapData can add or drop components."
+            ) from None
+        names = (
+            [f"{name}[{i}]" for i in range(len(v))] if isinstance(v, tuple) else [name] for name, v in bound.items()
+        )
+        return [name for group in names for name in group]
+
+    def _fresh_tensor(self, leaf: Any) -> Any:
+        """Always a copy: alignment and strides change bits, and `forward` may write to its inputs."""
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
+            if (
+                not (leaf.flags.writeable and leaf.flags.c_contiguous and leaf.dtype.isnative)
+                or min(leaf.strides, default=0) < 0
+            ):
+                leaf = np.array(leaf, leaf.dtype.newbyteorder("="), order="C")
+            leaf = torch.from_numpy(leaf)
+        elif not isinstance(leaf, torch.Tensor) or leaf.layout != torch.strided or leaf.is_nested or not leaf.is_cpu:
+            return leaf
+        dtype = _ARRIVES_AS.get(leaf.dtype, leaf.dtype)
+        pinned = self._copy_stream is not None
+        return torch.empty(leaf.shape, dtype=dtype, device="cpu", pin_memory=pinned).copy_(leaf.detach())
+
+    def to_device(self, inputs: Inputs) -> tuple[list[Any], dict[str, Any]]:
+        if self._device.type == "cpu":
+            return inputs.args, inputs.kwargs
+        if self._copy_stream is None:
+            return map_leaves(self._upload, (inputs.args, inputs.kwargs))
+        # The host runs ahead of the GPU, so on a stream of its own this copy overlaps the step before.
+        compute = torch.cuda.current_stream(self._device)
+        result = map_leaves(self._upload, (inputs.args, inputs.kwargs))
+        compute.wait_stream(self._copy_stream)
+        return result
+
+    def _upload(self, leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        if self._copy_stream is None or leaf.layout != torch.strided or not leaf.is_pinned():
+            return leaf.to(self._device)
+        with torch.cuda.stream(self._copy_stream):
+            tensor = leaf.to(self._device, non_blocking=True)
+        tensor.record_stream(torch.cuda.current_stream(self._device))
+        return tensor

@@ -1,0 +1,123 @@
+"""Carrying the changes that callbacks make in the chief over to the workers."""
+
+import pickle
+from typing import Any
+
+import cloudpickle
+import torch
+
+from towerflow.model import all_modules
+from towerflow.towers.buffers import Buffers
+from towerflow.towers.update import Updater
+from towerflow.utils.parcel import Parcel, is_copied_with, module_state
+
+
+class Mirror:
+    """Each device has one. The chief's `changes` are what the workers `apply`."""
+
+    def __init__(self, updater: Updater) -> None:
+        self._updater = updater
+        self._replica = updater.replica
+        self._kinds = [(p.shape, p.dtype) for p in self._replica.parameters]
+        self._sent_settings = b""
+        self._assignments: list[tuple[int, str, Any]] = []
+        self.stale = True  # whether anything at all may have changed
+        self._take_stock()
+
+    def _take_stock(self) -> None:
+        self._modules = all_modules(self._replica.model)
+        self._types = [type(module) for module in self._modules]
+        self._replica.buffers = Buffers(self._replica.model)
+
+    def _known(self) -> list[Any]:
+        """What both sides have. A module whose class was swapped, as parametrizing does, is sent anew."""
+        same = [m if type(m) is kind else object() for m, kind in zip(self._modules, self._types, strict=True)]
+        return [*same, *self._replica.parameters, *self._updater.optimizers.values()]
+
+    def _states(self) -> list[tuple[Any, Any]]:
+        return [(module, module_state(module)) for module in all_modules(self._replica.model)]
+
+    def carries(self, obj: Any) -> bool:
+        """Whether `obj` is the model or is held by it, so that a broadcast brings its changes along."""
+        return any(obj is m for m in self._modules) or is_copied_with(self._states(), obj, self._known())
+
+    def assign(self, module: torch.nn.Module, name: str, value: Any) -> None:
+        """Set one attribute on every device, which is far cheaper than a broadcast."""
+        _assign(module, name, value)
+        index = next((index for index, known in enumerate(self._modules) if known is module), None)
+        if index is None:
+            self.stale = True
+        else:
+            self._assignments.append((index, name, value))
+
+    def changes(self, for_workers: bool) -> dict[str, Any]:
+        changes: dict[str, Any] = {}
+        assignments, self._assignments = self._assignments, []
+        if for_workers:
+            settings = (self._updater.groups(), [p.requires_grad for p in self._replica.parameters])
+            try:
+                packed = pickle.dumps(settings)
+            except (pickle.PicklingError, AttributeError):
+                packed = cloudpickle.dumps(settings)
+            if packed != self._sent_settings:
+                changes["settings"], self._sent_settings = settings, packed
+            if assignments and not self.stale:
+                changes["assignments"] = assignments
+        if self.stale:
+            self._check_parameters()
+            hooks = [list((p._backward_hooks or {}).values()) for p in self._replica.parameters]
+            changes["model"] = pack_model((self._states(), hooks), self._known()) if for_workers else None
+            self.stale = False
+        return changes
+
+    def _check_parameters(self) -> None:
+        parameters = self._replica.parameters
+        if {id(p) for p in self._replica.model.parameters()} != {id(p) for p in parameters} or self._kinds != [
+            (p.shape, p.dtype) for p in parameters
+        ]:
+            raise ValueError(
+                "A parameter was added, removed, replaced or resized after the launch. Build every parameter "
+                "before it, freeze those that are needed later, and change values in place with copy_()."
+            )
+
+    def apply(self, changes: dict[str, Any], is_chief: bool) -> None:
+        if not is_chief:
+            if "settings" in changes:
+                groups, trainable = changes["settings"]
+                for parameter, flag in zip(self._replica.parameters, trainable, strict=True):
+                    parameter.requires_grad_(flag)
+                self._updater.set_groups(groups)
+            for index, name, value in changes.get("assignments", ()):
+                _assign(self._modules[index], name, value)
+            if "model" in changes:
+                self._adopt(*changes["model"].open(self._known()))
+        if "model" in changes:
+            self._take_stock()
+
+    def _adopt(self, states: list[tuple[Any, Any]], hooks: list[list[Any]]) -> None:
+        for module, state in states:
+            vars(module).clear()
+            module.__setstate__(state)
+        for parameter, functions in zip(self._replica.parameters, hooks, strict=True):
+            if parameter._backward_hooks:
+                parameter._backward_hooks.clear()
+            for function in functions if parameter.requires_grad else ():
+                parameter.register_hook(function)
+
+
+def pack_model(value: Any, known: Any = ()) -> Parcel:
+    try:
+        return Parcel.pack(value, known)
+    except Exception as error:
+        raise TypeError(
+            f"The model cannot be sent to the workers: {error}. Keep locks, threads, open files and TorchScript "
+            "out of the model and out of the globals that it uses (a callback may hold them), or use devices=1."
+        ) from error
+
+
+def _assign(module: torch.nn.Module, name: str, value: Any) -> None:
+    old = getattr(module, name)
+    if isinstance(old, torch.Tensor):
+        old.data.copy_(torch.as_tensor(value, dtype=old.dtype))
+    else:
+        setattr(module, name, value)

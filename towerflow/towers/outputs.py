@@ -1,0 +1,81 @@
+"""What `forward` returns, and how callbacks get it."""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from towerflow.utils import checks
+from towerflow.utils.nested import map_leaves
+
+
+def by_name(result: Any) -> Mapping[str, Any]:
+    if isinstance(result, Mapping):
+        return result
+    if isinstance(result, torch.Tensor):
+        return {"loss": result}
+    if result is None:
+        return {}
+    raise TypeError(f"forward returned a {type(result).__name__}. Return the loss, or a dict with 'loss' in it.")
+
+
+def find_loss(outputs: Mapping[str, Any], name: str) -> torch.Tensor:
+    loss = outputs.get(name)
+    if loss is None:
+        raise ValueError(
+            f"forward returned {list(outputs) or 'nothing'}, without {name!r}. In training it must return a "
+            f"scalar loss, or a dict with {name!r} in it. Check that the datapoint has every input it needs."
+        )
+    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+        found = f"has the shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else f"is {loss!r:.40}"
+        raise ValueError(f"The loss must be a scalar tensor, but {name!r} {found}. Reduce it with .mean().")
+    if not loss.requires_grad:
+        raise ValueError(
+            f"{name!r} does not depend on any trainable parameter. Unfreeze some, or remove a detach() or "
+            "no_grad(). To let a tower sit a step out, return 0 from batch_weight."
+        )
+    return loss
+
+
+def scalars_of(outputs: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: value.detach() if isinstance(value, torch.Tensor) else value
+        for name, value in outputs.items()
+        if isinstance(value, numbers.Real)
+        or (isinstance(value, torch.Tensor) and value.ndim == 0 and not value.is_complex())
+    }
+
+
+def fetch(names: Sequence[str], available: Mapping[str, Any]) -> list[Any]:
+    for name in names:
+        if name not in available:
+            raise LookupError(
+                f"A callback asks for {name!r}, which is neither an input nor an output of forward. "
+                f"{checks.suggest(name, available)} Or add it to the dict that forward returns."
+            )
+    return [map_leaves(_to_numpy, available[name]) for name in names]
+
+
+def _to_numpy(leaf: Any) -> Any:
+    if not isinstance(leaf, torch.Tensor):
+        return leaf
+    dtype = torch.float32 if leaf.dtype == torch.bfloat16 else leaf.dtype
+    return leaf.detach().to_dense().to("cpu", dtype, copy=True).numpy()
+
+
+def merge(values: Sequence[Any], weights: Sequence[float]) -> Any:
+    """One value for the step from each tower's: the weighted mean of scalars, or else all the rows."""
+    first = values[0]
+    if len(values) == 1:
+        return first
+    if isinstance(first, Mapping):
+        return {key: merge([value[key] for value in values], weights) for key in first}
+    if isinstance(first, numbers.Real) or (isinstance(first, np.ndarray) and first.ndim == 0):
+        return np.average(np.array(values, np.float64), weights=weights)
+    if all(isinstance(value, np.ndarray) and value.shape[1:] == first.shape[1:] for value in values):
+        return np.concatenate(values)
+    if isinstance(first, (list, tuple, np.ndarray)):
+        return [row for value in values for row in value]
+    return list(values)

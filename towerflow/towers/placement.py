@@ -1,0 +1,99 @@
+"""Which towers run on which devices."""
+
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from towerflow.dataflow.datapoints import part_range
+from towerflow.utils import checks, linux, logger
+
+
+@dataclass(frozen=True)
+class Placement:
+    towers: int
+    devices: tuple[torch.device, ...]
+    threads: int | None  # for each device; None leaves torch's own choice
+
+    def towers_of(self, rank: int) -> range:
+        return part_range(self.towers, rank, len(self.devices))
+
+    def rank_of(self, tower: int) -> int:
+        return next(rank for rank in range(len(self.devices)) if tower in self.towers_of(rank))
+
+    @property
+    def on_cpus(self) -> bool:
+        return self.devices[0].type == "cpu"
+
+    def name_of(self, rank: int) -> str:
+        return f"Device {rank} ({self.devices[rank]}, {name_towers(self.towers_of(rank))})"
+
+    def describe(self) -> None:
+        if self.on_cpus:
+            reason = "The GPUs are not used" if torch.cuda.is_available() else "No GPU was found"
+            logger.info("%s, so training runs on the CPU, with %d thread(s) a device.", reason, self.threads)
+        for rank, device in enumerate(self.devices):
+            where = "this process" if rank == 0 else "a worker process"
+            logger.info("Device %d (%s, in %s) runs %s.", rank, device, where, name_towers(self.towers_of(rank)))
+
+
+def name_towers(towers: range) -> str:
+    return f"tower {towers[0]}" if len(towers) == 1 else f"towers {towers[0]} to {towers[-1]}"
+
+
+def count_towers(gpus: Any) -> tuple[int, list[int] | None]:
+    """The number of towers that a trainer's first argument means, and their GPU ids if it lists them."""
+    if isinstance(gpus, (list, tuple, range)):
+        ids = [checks.whole_number("A GPU id", gpu, minimum=0) for gpu in gpus]
+        return max(len(ids), 1), ids or None
+    return max(checks.whole_number("gpus, the number of towers,", gpus, minimum=0), 1), None
+
+
+def check_devices(devices: Any) -> int | list[torch.device] | None:
+    if devices is None or isinstance(devices, numbers.Number):
+        return None if devices is None else checks.whole_number("devices", devices)
+    try:
+        listed = [torch.device(d) for d in ([devices] if isinstance(devices, (str, torch.device)) else devices)]
+    except (TypeError, RuntimeError) as error:
+        raise ValueError(f"devices must be a count or a list such as ['cuda:0', 'cuda:1']: {error}") from None
+    if len({device.type for device in listed}) != 1:
+        raise ValueError(f"devices must list one or more devices of one kind, not {devices!r}.")
+    return listed
+
+
+def place(
+    towers: int, gpu_ids: list[int] | None, devices: int | list[torch.device] | None, threads: int | None
+) -> Placement:
+    chosen = devices if isinstance(devices, list) else _choose(gpu_ids, devices)
+    chosen = [torch.device("cuda", device.index or 0) if device.type == "cuda" else device for device in chosen]
+    if len(chosen) > towers and devices is not None:
+        logger.info("There are only %d tower(s), so only as many of the %d devices are used.", towers, len(chosen))
+    chosen = chosen[:towers]
+    if len(chosen) > 1 and not linux.is_linux():
+        logger.info("Several devices need Linux, so all towers take turns on %s.", chosen[0])
+        chosen = chosen[:1]
+    for device in chosen:
+        if device.type == "cuda" and device.index >= _count_gpus():
+            raise ValueError(
+                f"There is no {device}: {_count_gpus()} GPU(s) are visible. Check CUDA_VISIBLE_DEVICES, "
+                "or give a number of towers and let the trainer choose the devices."
+            )
+    if threads is None and chosen[0].type == "cpu":
+        threads = max(linux.usable_cores() // len(chosen), 1)
+    return Placement(towers, tuple(chosen), threads)
+
+
+def _count_gpus() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def _choose(gpu_ids: list[int] | None, count: int | None) -> list[torch.device]:
+    if _count_gpus():
+        ids = list(dict.fromkeys(gpu_ids or range(_count_gpus())))
+        if count is not None and count > len(ids):
+            raise ValueError(f"devices={count}, but only {len(ids)} GPU(s) are visible or listed. Lower it.")
+        return [torch.device("cuda", gpu) for gpu in ids[:count]]
+    if torch.backends.mps.is_available():
+        return [torch.device("mps")] * (count or 1)
+    return [torch.device("cpu")] * (count or linux.usable_cores())

@@ -1,0 +1,120 @@
+"""One device's model, and one tower's forward and backward on it."""
+
+import contextlib
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from towerflow.model import ModelDesc
+from towerflow.towers import outputs
+from towerflow.towers.blame import doing
+from towerflow.towers.buffers import Buffers
+from towerflow.towers.inputs import Inputs, Stager
+from towerflow.utils import seeding
+from towerflow.utils.errors import TowerError
+
+PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The part of a config that every device needs."""
+
+    seed: int
+    precision: str
+    clip_grad_norm: float | None
+    compile: bool
+    gpu_memory_fraction: float | None
+
+
+@dataclass
+class Order:
+    """What the chief asks of every device in one step."""
+
+    number: int  # of this call to `minimize`, which seeds it
+    global_step: int
+    loss: str
+    optimizer: str | None
+    fetches: Sequence[str]
+
+
+# The order's number, the tower, its weight, and its scalar outputs.
+Scalars = tuple[int, int, float, dict[str, float]]
+
+
+class Replica:
+    def __init__(self, model: ModelDesc, device: torch.device, settings: Settings) -> None:
+        self.model = model.to(device)
+        self.device = device
+        self.settings = settings
+        self.parameters = list(model.parameters())
+        self.buffers = Buffers(model)
+        self.stager = Stager(model, device)
+        self._call: Any = torch.compile(model) if settings.compile else model
+        self._unread: list[tuple[Order, int, float, dict[str, Any]]] = []
+        self._read: list[Scalars] = []
+
+    def seed(self, *parts: int | str) -> None:
+        seed = seeding.derive(self.settings.seed, *parts)
+        seeding.seed_globals(seed)
+        if self.device.type == "cuda":
+            torch.cuda.default_generators[self.device.index].manual_seed(seed)
+        elif self.device.type == "mps":
+            torch.mps.manual_seed(seed)
+
+    def autocast(self) -> Any:
+        dtype = PRECISIONS[self.settings.precision]
+        return contextlib.nullcontext() if dtype is None else torch.autocast(self.device.type, dtype)
+
+    def clear_gradients(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def weigh(self, inputs: Inputs) -> float:
+        if inputs.is_empty():
+            return 0.0
+        weight = float(self.model.batch_weight(*inputs.args, **inputs.kwargs))
+        if not 0 <= weight < math.inf:
+            raise ValueError(f"batch_weight returned {weight}. Return a count, or 0 to sit the step out.")
+        return weight
+
+    def forward(self, inputs: Inputs) -> Mapping[str, Any]:
+        args, kwargs = self.stager.to_device(inputs)
+        with self.autocast():
+            return outputs.by_name(self._call(*args, **kwargs))
+
+    def run_tower(
+        self, order: Order, tower: int, inputs: Inputs, weight: float, scale: float, only: list[Any] | None
+    ) -> list[Any]:
+        """Add `scale` times the loss's gradient to `.grad` (of `only`, if given); return the fetches."""
+        with doing(f"running tower {tower} at step {order.global_step}"):
+            self.seed("tower", order.number, tower)
+            named = self.forward(inputs)
+            loss = outputs.find_loss(named, order.loss)
+            self._unread.append((order, tower, weight, {**outputs.scalars_of(named), order.loss: loss.detach()}))
+            if self.device.type == "cpu":  # elsewhere reading would stall the device, so it waits for the log
+                self.read_scalars()
+            fetched = outputs.fetch(order.fetches, {**inputs.by_name(), **named}) if order.fetches else []
+            del named  # whatever backward does not need can be freed
+            if only is None or only:
+                (loss if scale == 1 else loss * scale).backward(inputs=only)
+        return fetched
+
+    def read_scalars(self) -> None:
+        unread, self._unread = self._unread, []
+        for order, tower, weight, scalars in unread:
+            values = {name: float(value) for name, value in scalars.items()}
+            if not math.isfinite(values[order.loss]):
+                raise TowerError(
+                    f"The loss is not finite: {order.loss!r} is {values[order.loss]} in tower {tower} at step "
+                    f"{order.global_step}. No checkpoint was replaced. Check that step's data, lower the "
+                    "learning rate, or set clip_grad_norm."
+                )
+            self._read.append((order.number, tower, weight, values))
+
+    def take_scalars(self) -> list[Scalars]:
+        read, self._read = self._read, []
+        return read

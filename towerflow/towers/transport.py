@@ -1,0 +1,75 @@
+"""How tensors move between devices. This base class serves one device, where nothing has to."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from towerflow.towers.link import Link
+from towerflow.towers.placement import Placement
+from towerflow.towers.replica import Replica
+
+Gradient = torch.Tensor | None
+
+
+class Transport:
+    """Every device makes the same calls in the same order. Parameters are named by their numbers."""
+
+    description = "no transport"
+
+    def __init__(self, link: Link, placement: Placement, replica: Replica, owners: list[int] | None) -> None:
+        """Without `owners`, every device updates its own copy of every parameter."""
+        self.link = link
+        self.placement = placement
+        self.replica = replica
+        self.parameters = replica.parameters
+        self.owners = owners
+
+    def owns(self, number: int) -> bool:
+        return self.owners is None or self.owners[number] == self.link.rank
+
+    def sum_gradients(self, numbers: list[int], towers: Sequence[int], backward: Callable[[int], None]) -> bool:
+        """Run `backward` for this device's `towers`, and leave the sum over all devices in the owners' `.grad`.
+
+        Returns whether any of the gradients is sparse.
+        """
+        for tower in towers:
+            backward(tower)
+        return any(p.grad is not None and p.grad.is_sparse for p in self.parameters)
+
+    def merge(self, vector: torch.Tensor) -> torch.Tensor:
+        """Join vectors in which each owner has filled in its own entries and left the rest zero."""
+        return vector
+
+    def share_updates(self, numbers: list[int]) -> None:
+        """Give every device the owners' new weights."""
+
+    def share_weights(self) -> None:
+        """Give every device the chief's weights, in the chief's memory format."""
+
+    def share_buffers(self, source: int) -> None:
+        """Give every device the buffers of device `source`."""
+
+    def drifted(self) -> list[int]:
+        """The parameters that are no longer the same on every device."""
+        return []
+
+    def abort(self) -> None:
+        """Called from another thread after a failure, to free the chief from a wait."""
+
+    def close(self) -> None:
+        pass
+
+
+def add(left: Gradient, right: Gradient) -> Gradient:
+    """Reuses the memory of a dense operand."""
+    if left is None or right is None:
+        return right if left is None else left
+    if left.is_sparse:
+        return left + right if right.is_sparse else right.add_(left)
+    return left.add_(right)
+
+
+def mark(gradient: Gradient) -> Any:
+    """What other devices are told of a gradient: None, True if it is dense, or the sparse tensor itself."""
+    return gradient if gradient is None or gradient.is_sparse else True

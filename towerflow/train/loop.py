@@ -1,0 +1,172 @@
+"""The training loop. It knows callbacks and counters, and nothing of models or devices."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from towerflow.callbacks.base import Callback, RunContext, RunValues, keys_for
+from towerflow.callbacks.monitors import Monitors
+from towerflow.train.signals import StopSignals
+from towerflow.utils import logger
+from towerflow.utils.errors import Interrupted, StopTraining
+
+
+@dataclass
+class Progress:
+    """Where the loop stands within an epoch, down to the next callback."""
+
+    stage: str = "between_epochs"  # or "steps", or the hook under way
+    steps_done: int = 0
+    called: list[str] = field(default_factory=list)
+
+
+class Trainer:
+    steps_per_epoch: int
+    max_epoch: int
+
+    def _begin(self, callbacks: list[Callback], monitors: Monitors, starting_epoch: int) -> None:
+        self.monitors = monitors
+        self.callbacks = [*callbacks, *monitors.members]
+        self.callback_keys = keys_for(self.callbacks)
+        self.starting_epoch = starting_epoch
+        self.epoch_num, self.global_step, self.local_step = starting_epoch - 1, 0, -1
+        self.progress = Progress()
+        self.stop_signals = StopSignals()
+        self.resuming = False  # while the `before` hooks run a second time for a resumed run
+        self._fetches: list[str] = []
+        self._fetched: dict[str, Any] = {}
+        self._put_off: list[Callable[[], None]] | None = None
+
+    def run_step(self) -> None:
+        raise NotImplementedError
+
+    def _run_epochs(self) -> None:
+        while self.progress.stage != "between_epochs" or self.epoch_num < self.max_epoch:
+            if self.progress.stage == "between_epochs":
+                self.check_in()
+                self.epoch_num += 1
+                self.progress = Progress("steps")
+                logger.info("Epoch %d of %d starts.", self.epoch_num, self.max_epoch)
+                self._call_all("before_epoch")
+            self._run_rest_of_epoch()
+
+    def _run_rest_of_epoch(self) -> None:
+        progress = self.progress
+        self._trigger("trigger_step", then="steps")
+        while progress.stage == "steps" and progress.steps_done < self.steps_per_epoch:
+            self.check_in()
+            self._step()
+            self._trigger("trigger_step", then="steps")
+        if progress.stage == "steps":
+            self._end_steps()
+            progress.stage = "after_epoch"
+        self._trigger("after_epoch", then="trigger_epoch")
+        self._trigger("trigger_epoch", then="between_epochs")
+
+    def _step(self) -> None:
+        self.local_step = self.progress.steps_done
+        self._put_off = []
+        context = RunContext(self)
+        requests = [callback.before_run(context) for callback in self.callbacks]
+        self._fetches = [name for names in requests if names for name in ([names] if isinstance(names, str) else names)]
+        self._fetched = {}
+        self.run_step()
+        self.global_step += 1
+        self.progress.steps_done += 1
+        self.progress.stage = "trigger_step"
+        for callback, names in zip(self.callbacks, requests, strict=True):
+            callback.after_run(context, RunValues.of(names, self._fetched))
+        self._catch_up()
+
+    def _trigger(self, hook: str, then: str) -> None:
+        """If `hook` is due, call it on the callbacks that have not had it. A run can resume between any two."""
+        progress = self.progress
+        if progress.stage != hook:
+            return
+        for key, callback in zip(self.callback_keys, self.callbacks, strict=True):
+            if key in progress.called:
+                continue
+            if hook != "trigger_step":
+                self.check_in()
+                self.broadcast()
+            progress.called.append(key)
+            try:
+                getattr(callback, hook)()
+            except Interrupted:
+                progress.called.pop()
+                raise
+        progress.stage, progress.called = then, []
+
+    def _call_all(self, hook: str) -> None:
+        self._put_off = []
+        for callback in self.callbacks:
+            self.broadcast()
+            getattr(callback, hook)()
+        self.broadcast()
+        if self.resuming:  # their saves were made the first time round
+            self._put_off = None
+        self._catch_up()
+
+    def when_resumable(self, action: Callable[[], None]) -> None:
+        """Run `action` now or, in the middle of a step or of a `before` hook, as soon as that is over."""
+        action() if self._put_off is None else self._put_off.append(action)
+
+    def _catch_up(self) -> None:
+        actions, self._put_off = self._put_off, None
+        for action in actions or ():
+            action()
+
+    def main_loop(self, saved: Any = None) -> None:
+        """Train from the start, or from where `saved`, a SavedRun, stood."""
+        if saved:
+            saved.begin(self)
+        try:
+            self._start(saved)
+            self._run_epochs()
+            self._save_at_end(interrupted=False)
+            logger.info("Training has finished at step %d.", self.global_step)
+        except StopTraining as reason:
+            logger.info("Training was stopped at step %d. %s", self.global_step, reason)
+        except Interrupted:
+            logger.warning("Stopping at step %d on %s.", self.global_step, self.stop_signals.name)
+            self._put_off = None
+            self._save_at_end(interrupted=True)
+        finally:
+            self._put_off = None
+            try:
+                self._settle()
+            finally:
+                self._after_train()
+
+    def _start(self, saved: Any) -> None:
+        self._call_all("before_train")
+        if saved:  # restored after each `before` hook, so that neither can wipe the state
+            saved.restore(self)
+            if self.progress.stage != "between_epochs":
+                self._call_all("before_epoch")
+                saved.restore(self)
+            saved.release()
+        self.resuming = False
+
+    def _after_train(self) -> None:
+        for callback in self.callbacks:
+            try:
+                callback.after_train()
+            except Exception:
+                logger.exception("%s failed after training.", callback)
+
+    def check_in(self) -> None:
+        """Raises if the run must end. Called wherever the run could be resumed from."""
+        self.stop_signals.check()
+
+    def broadcast(self) -> None:
+        """Carry every change made to the model over to all towers."""
+
+    def _end_steps(self) -> None:
+        """Runs after an epoch's last step, before its callbacks."""
+
+    def _save_at_end(self, interrupted: bool) -> None:
+        pass
+
+    def _settle(self) -> None:
+        """Runs when the loop ends for any reason, before `after_train`."""

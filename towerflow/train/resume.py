@@ -1,0 +1,193 @@
+"""What a checkpoint holds, whether it fits a run, and putting a run back as it stood."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from towerflow import checkpoint, storable
+from towerflow.towers import layout, optimizer_state
+from towerflow.train.loop import Progress
+from towerflow.utils import checks, logger, seeding
+from towerflow.utils.errors import CheckpointError
+
+_START_ANEW = "To start a new run from its weights, use another log folder and session_init=SmartInit(path)."
+_FIXES = {
+    "tower count": "Give the trainer {before} towers again; they run on any number of devices.",
+    "batch size": "Use the batch size {before} again. If it does not fit, start anew with more towers.",
+}
+
+
+def _identity(trainer: Any) -> dict[str, Any]:
+    """What a resumed run must not change."""
+    return {
+        "tower count": trainer.towers,
+        **(trainer.feed.describe() if trainer.feed else {}),
+        "steps_per_epoch": trainer.steps_per_epoch,
+    }
+
+
+def _optimizer_kinds(trainer: Any) -> list[str]:
+    return [f"{name or ''} {type(o).__name__}".strip() for name, o in trainer.group.updater.optimizers.items()]
+
+
+def _arithmetic(trainer: Any) -> dict[str, Any]:
+    """What a resumed run may change, at the price of no longer being the same run."""
+    config = trainer.config
+    return {"precision": config.precision, "clip_grad_norm": config.clip_grad_norm, "compile": config.compile}
+
+
+def capture(trainer: Any) -> dict[str, Any]:
+    state = trainer.state_dict()
+    updater, device = trainer.group.updater, trainer.placement.devices[0]
+    names = {id(parameter): name for name, parameter in trainer.model.named_parameters()}
+    run = {
+        "identity": _identity(trainer),
+        "arithmetic": _arithmetic(trainer),
+        "optimizer_kinds": _optimizer_kinds(trainer),
+        "seed": trainer.seed,
+        "threads": trainer.placement.threads,
+        "channels_last": trainer.channels_last,
+        "epoch_num": trainer.epoch_num,
+        "local_step": trainer.local_step,
+        "progress": dataclasses.asdict(trainer.progress),
+        "minimize_calls": trainer.minimize_calls,
+        "loss_scale": (updater.loss_scale, updater.steps_since_overflow),
+        "groups": [
+            [[names[id(parameter)] for parameter in group["params"]] for group in optimizer.param_groups]
+            for optimizer in updater.optimizers.values()
+        ],
+        "ratios": trainer.hyperparameters.ratios,
+        "means": trainer.means.sums,
+        "history": trainer.monitors.state_dict(),
+        "random": seeding.global_states(),
+        "gpu_random": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
+        "model_extras": trainer.model_extras.state_dict(),
+    }
+    pairs = zip(trainer.callback_keys, trainer.callbacks, strict=True)
+    return {
+        "format_version": checkpoint.FORMAT_VERSION,
+        "global_step": trainer.global_step,
+        **state,
+        "run": storable.encode(run, "The run's state"),
+        "data": storable.encode(trainer.feed and trainer.feed.state_dict(), "The dataflow's state"),
+        "callbacks": {key: storable.encode(cb.state_dict(), f"{key}.state_dict()") for key, cb in pairs},
+    }
+
+
+class SavedRun:
+    def __init__(self, path: Path, state: dict[str, Any]) -> None:
+        self.path = path
+        self._state = state
+        self._run = storable.decode(state["run"])
+        self.seed: int = self._run["seed"]
+        self.threads: int | None = self._run["threads"]
+
+    def _refuse(self, change: str, fix: str) -> CheckpointError:
+        return CheckpointError(f"Cannot resume from {self.path}: {change}. {fix} {_START_ANEW}")
+
+    def _refuse_change(self, what: str, before: Any, now: Any) -> CheckpointError:
+        before, now = (" x ".join(map(str, v)) or "none" if isinstance(v, list) else v for v in (before, now))
+        fix = _FIXES.get(what, "Change it back.").format(before=before)
+        return self._refuse(f"the {what} was {before} and is now {now}", fix)
+
+    def check(self, trainer: Any, model: torch.nn.Module) -> None:
+        """Needs no worker, so a run that does not fit is refused at once."""
+        now = _identity(trainer)
+        for what, before in self._run["identity"].items():
+            if now.get(what) != before:
+                raise self._refuse_change(what, before, now.get(what))
+        saved, own = self._state["model"], model.state_dict()
+        changes = [f"{name} is new" for name in own if name not in saved]
+        changes += [f"{name} is gone" for name in saved if name not in own and not _is_unset_buffer(model, name)]
+        changes += [
+            f"{name} was {tuple(saved[name].shape)} and is now {tuple(parameter.shape)}"
+            for name, parameter in model.named_parameters()
+            if name in saved and saved[name].shape != parameter.shape
+        ]
+        if changes:
+            raise self._refuse(f"the model has changed ({checks.abridge(changes)})", "Use the same model.")
+
+    def is_finished(self, max_epoch: int) -> bool:
+        epoch = self._run["epoch_num"]
+        return epoch > max_epoch or (epoch == max_epoch and self._run["progress"]["stage"] == "between_epochs")
+
+    def load_weights(self, model: torch.nn.Module) -> None:
+        saved = self._state["model"]
+        device = next((parameter.device for parameter in model.parameters()), None)
+        for path, module in model.named_modules():
+            for name, buffer in module._buffers.items():
+                value = saved.get(f"{path}.{name}".lstrip("."))
+                if value is not None and (buffer is None or buffer.shape != value.shape):  # forward may resize one
+                    module._buffers[name] = value.to(device, copy=True)
+        model.load_state_dict(saved)
+
+    def begin(self, trainer: Any) -> None:
+        """What `before_train` should already see."""
+        run = self._run
+        if run["optimizer_kinds"] != _optimizer_kinds(trainer):
+            raise self._refuse_change("optimizer", run["optimizer_kinds"], _optimizer_kinds(trainer))
+        logger.info(
+            "Resuming from %s, at step %d in epoch %d.", self.path, self._state["global_step"], run["epoch_num"]
+        )
+        self._warn_of_changes(trainer)
+        self.load_weights(trainer.model)
+        if trainer.config.channels_last is None and run["channels_last"] is not None:
+            trainer.channels_last = run["channels_last"]
+            if trainer.channels_last:
+                layout.to_channels_last(trainer.model)
+        if trainer.feed:
+            trainer.feed.load_state_dict(storable.decode(self._state["data"]))
+        trainer.resuming = True
+        trainer.global_step, trainer.minimize_calls = self._state["global_step"], run["minimize_calls"]
+        trainer.starting_epoch = run["epoch_num"] + (run["progress"]["stage"] not in ("steps", "trigger_step"))
+        trainer.epoch_num = trainer.starting_epoch - 1
+        trainer.monitors.load_state_dict(run["history"])
+
+    def _warn_of_changes(self, trainer: Any) -> None:
+        for what, now in _arithmetic(trainer).items():
+            if now != (before := self._run["arithmetic"][what]):
+                logger.warning("%s was %r and is now %r, so the run will differ from here on.", what, before, now)
+        if trainer.config.seed != self.seed:
+            logger.info("The saved seed, %d, takes the place of the config's.", self.seed)
+        saved = self._state["callbacks"]
+        if gone := [key for key in saved if saved[key] and key not in trainer.callback_keys]:
+            logger.warning("The saved state of %s is dropped, as the config no longer has them.", ", ".join(gone))
+        if new := [key for key in trainer.callback_keys if key not in saved]:
+            logger.info("New since the checkpoint, and so starting afresh: %s.", ", ".join(new))
+
+    def restore(self, trainer: Any) -> None:
+        run, updater = storable.decode(self._state["run"]), trainer.group.updater
+        device = trainer.placement.devices[0]
+        trainer.epoch_num, trainer.local_step = run["epoch_num"], run["local_step"]
+        trainer.progress = Progress(**run["progress"])
+        trainer.means.sums, trainer.hyperparameters.ratios = run["means"], run["ratios"]
+        trainer.monitors.load_state_dict(run["history"])
+        self.load_weights(trainer.model)
+        trainer.model_extras.load_state_dict(run["model_extras"], device)
+        # A callback may have added groups, so they are rebuilt from the parameters' names.
+        parameters = dict(trainer.model.named_parameters())
+        updater.set_groups(
+            [[{"params": updater.numbers_of([parameters[n] for n in names])} for names in gs] for gs in run["groups"]]
+        )
+        trainer.broadcast()
+        trainer.load_state_dict({"optimizer": self._state["optimizer"]})
+        if run["arithmetic"]["precision"] == trainer.config.precision:
+            trainer.run_on_devices(optimizer_state.set_loss_scale, *run["loss_scale"])
+        for key, callback in zip(trainer.callback_keys, trainer.callbacks, strict=True):
+            if key in self._state["callbacks"]:
+                callback.load_state_dict(storable.decode(self._state["callbacks"][key]))
+        trainer.broadcast()
+        seeding.set_global_states(run["random"])
+        if run["gpu_random"] is not None and device.type == "cuda":
+            torch.cuda.set_rng_state(run["gpu_random"], device)
+
+    def release(self) -> None:
+        """Free the copy of the weights."""
+        self._state = {}
+
+
+def _is_unset_buffer(model: torch.nn.Module, name: str) -> bool:
+    path, _, last = name.rpartition(".")
+    return last in getattr(dict(model.named_modules()).get(path), "_buffers", ())

@@ -1,0 +1,127 @@
+"""The synchronous step, and the trainers that take it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from towerflow.towers import feed
+from towerflow.towers.blame import doing
+from towerflow.towers.group import Group
+from towerflow.towers.replica import Order
+from towerflow.train.tower_trainer import StepResult, TowerTrainer
+from towerflow.utils import checks, logger
+
+
+def synchronous_step(group: Group, order: Order, share: feed.Share, average: bool = True) -> StepResult:
+    """Runs on every device: the weighted mean of all towers' gradients, then one update."""
+    replica, updater, transport = group.replica, group.updater, group.transport
+    inputs, own_weights = {}, []
+    for tower, datapoint in zip(group.towers, feed.take(group, share), strict=True):
+        with doing(f"preparing tower {tower} at step {order.global_step}"):
+            if datapoint is not None:
+                inputs[tower] = replica.stager.to_host(datapoint)
+            own_weights.append(replica.weigh(inputs[tower]) if tower in inputs else 0.0)
+    weights = [weight for theirs in group.link.gather(own_weights) for weight in theirs]
+    running = [tower for tower, weight in enumerate(weights) if weight]
+    own = [tower for tower in running if tower in group.towers]
+    optimizer = updater.choose(order.optimizer)
+    numbers = updater.trained_by(optimizer)
+    only = [replica.parameters[number] for number in numbers] if len(updater.optimizers) > 1 else None
+    scale = updater.loss_scale * (1 if average else len(weights)) / (sum(weights) or 1)
+    starting_buffers = replica.buffers.copy() if len(own) > 1 else []
+    kept_buffers, fetched = [], []
+
+    def backward(tower: int) -> None:
+        if tower != own[0]:
+            replica.buffers.assign(starting_buffers)
+        weight = weights[tower]
+        fetched.append((weight, replica.run_tower(order, tower, inputs.pop(tower), weight, weight * scale, only)))
+        if tower == running[0] and len(own) > 1:
+            kept_buffers.extend(replica.buffers.copy())
+
+    if running:
+        with doing(f"updating the weights at step {order.global_step}"):
+            replica.clear_gradients()
+            sparse = transport.sum_gradients(numbers, own, backward)
+            if kept_buffers:
+                replica.buffers.assign(kept_buffers)
+            transport.share_buffers(group.placement.rank_of(running[0]))
+            replica.seed("update", order.number)  # and the callbacks, whichever tower ran last here
+            updater.update(optimizer, transport.merge, sparse)
+            if updater.sees_all_gradients and transport.owners:  # `before_update` ran only in the chief
+                numbers = list(range(len(replica.parameters)))
+                transport.share_buffers(0)
+            transport.share_updates(numbers)
+            replica.clear_gradients()
+    else:
+        replica.seed("update", order.number)
+    return fetched, replica.take_scalars()
+
+
+class SynchronousTrainer(TowerTrainer):
+    """Every step is the same as one plain loop over the towers. Subclasses differ only in who updates what."""
+
+    def _step_on_device(self) -> Callable[..., StepResult]:
+        return synchronous_step
+
+    def _with_owners(self, shared: bool) -> tuple[list[int], bool]:
+        return self.group.updater.assign_owners(len(self.placement.devices)), shared
+
+
+class SimpleTrainer(SynchronousTrainer):
+    """One tower."""
+
+    def __init__(self, **keywords: Any) -> None:
+        super().__init__(1, **keywords)
+
+    def _choose_transport(self) -> tuple[list[int] | None, bool]:
+        return None, False
+
+
+class SyncMultiGPUTrainer(SynchronousTrainer):
+    """The fastest way for the hardware: owners in shared memory on CPUs, all-reduce elsewhere."""
+
+    def _choose_transport(self) -> tuple[list[int] | None, bool]:
+        return self._with_owners(shared=True) if self.placement.on_cpus else (None, False)
+
+
+class SyncMultiGPUTrainerReplicated(SynchronousTrainer):
+    """All-reduce, and every device updates its own copy. `average=False` sums the towers' gradients."""
+
+    def __init__(
+        self, gpus: int | Sequence[int], average: bool = True, mode: str | None = None, **keywords: Any
+    ) -> None:
+        super().__init__(gpus, **keywords)
+        checks.one_of("mode", mode, (None, "nccl", "hierarchical", "cpu", "gpu"))
+        if mode is not None:
+            logger.info("mode=%r has no effect: GPUs always use NCCL, and CPUs gloo.", mode)
+        self.average = average
+
+    def _step_on_device(self) -> Callable[..., StepResult]:
+        return synchronous_step if self.average else functools.partial(synchronous_step, average=False)
+
+    def _choose_transport(self) -> tuple[list[int] | None, bool]:
+        return None, False
+
+
+class SyncMultiGPUTrainerParameterServer(SynchronousTrainer):
+    """Each parameter has one owner, which sums its gradients and updates it.
+
+    CPUs exchange through shared memory, unless `transport="distributed"`.
+    """
+
+    def __init__(
+        self, gpus: int | Sequence[int], ps_device: str | None = None, *, transport: str | None = None, **keywords: Any
+    ) -> None:
+        super().__init__(gpus, **keywords)
+        checks.one_of("ps_device", ps_device, (None, "cpu", "gpu"))
+        checks.one_of("transport", transport, (None, "distributed"))
+        if ps_device is not None:
+            logger.info("ps_device=%r has no effect: the parameters are spread over the towers' devices.", ps_device)
+        self._may_share_memory = transport is None
+
+    def _choose_transport(self) -> tuple[list[int] | None, bool]:
+        return self._with_owners(shared=self._may_share_memory and self.placement.on_cpus)
+
+
+SyncMultiGPU = SyncMultiGPUTrainer

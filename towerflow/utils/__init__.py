@@ -1,0 +1,1 @@
+"""Logging, GPUs and processes. Nothing here imports the rest of towerflow."""

@@ -1,0 +1,17 @@
+"""The exceptions that end a run."""
+
+
+class StopTraining(Exception):
+    """Raise it in a callback to end training; the launch then returns normally."""
+
+
+class TowerError(RuntimeError):
+    """A tower, or a process that serves it, failed. The message holds the original traceback."""
+
+
+class CheckpointError(RuntimeError):
+    """A checkpoint cannot be written, cannot be read, or does not belong to this run."""
+
+
+class Interrupted(BaseException):
+    """A stop signal was noticed at a point from which the run can be resumed."""

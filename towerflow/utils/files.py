@@ -1,0 +1,82 @@
+"""Writing files so that a kill or a full disk never leaves half of one, and locking folders."""
+
+import contextlib
+import errno
+import os
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+LOCK_NAME = ".lock"
+_PARTIAL_SUFFIX = ".partial"
+_held: set[Path] = set()
+
+
+@contextlib.contextmanager
+def replacing(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
+    """Yield a file that takes the place of `path` once it is whole."""
+    partial = path.with_name(f".{path.name}{_PARTIAL_SUFFIX}")
+    try:
+        with open(partial, "w+b") as file:
+            yield file
+            file.flush()
+            if durable:
+                os.fsync(file.fileno())
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+    if durable and sys.platform != "win32":
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # some network file systems cannot sync a folder
+                raise
+        finally:
+            os.close(folder)
+
+
+def stamped(path: Path) -> Path:
+    """An unused name beside `path` that ends in the time."""
+    base = f"{path.name}.{time.strftime('%m%d-%H%M%S')}"
+    candidate, count = path.with_name(base), 1
+    while candidate.exists():
+        count += 1
+        candidate = path.with_name(f"{base}-{count}")
+    return candidate
+
+
+@contextlib.contextmanager
+def locking(folder: Path) -> Iterator[bool]:
+    """Keep other runs out of `folder`. Yields False on a file system that has no locks.
+
+    The lock is the kernel's and forked children do not inherit it, so it dies with its holder.
+    """
+    folder = folder.resolve()
+    busy = f"Another live run is using {folder}. Stop it, or give this run another folder."
+    if folder in _held:  # checked first: closing any descriptor of the file would drop the lock
+        raise RuntimeError(busy)
+    with open(folder / LOCK_NAME, "ab") as file:
+        try:
+            if sys.platform == "win32":
+                import msvcrt
+
+                msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+            else:
+                import fcntl
+
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            locked = True
+        except (BlockingIOError, PermissionError):
+            raise RuntimeError(busy) from None
+        except OSError:
+            locked = False
+        _held.add(folder)
+        try:
+            for leftover in folder.glob(f".*{_PARTIAL_SUFFIX}") if locked else ():
+                leftover.unlink()
+            yield locked
+        finally:
+            _held.discard(folder)

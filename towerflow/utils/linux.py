@@ -1,0 +1,78 @@
+"""Every call that only Linux has. Elsewhere, towerflow starts no processes."""
+
+import contextlib
+import ctypes
+import math
+import mmap
+import os
+import signal
+import sys
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+
+_PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+
+
+def is_linux() -> bool:
+    return sys.platform == "linux"
+
+
+class SharedBlock:
+    """Memory that processes share by descriptor. It has no name, so nothing can be left behind."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        weakref.finalize(self, os.close, fd)
+
+    @classmethod
+    def allocate(cls, size: int) -> "SharedBlock":
+        block = cls(os.memfd_create("towerflow"))
+        # Reserving the pages turns a later bus error into an OSError now.
+        os.posix_fallocate(block.fd, 0, max(size, 1))
+        return block
+
+    def map(self, copy_on_write: bool = False) -> mmap.mmap:
+        return mmap.mmap(self.fd, 0, access=mmap.ACCESS_COPY if copy_on_write else mmap.ACCESS_WRITE)
+
+
+def aligned(size: int) -> int:
+    """Round up to torch's own alignment, on which the bits of some kernels depend."""
+    return -(-size // 64) * 64
+
+
+def die_with_parent(parent: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, within a container's quota."""
+    if not is_linux():
+        return os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0))
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores
+
+
+@contextlib.contextmanager
+def keeping_freed_memory() -> Iterator[None]:
+    """Stop glibc from handing activations back to the kernel, only to fault them in again next step."""
+    libc = ctypes.CDLL(None) if is_linux() and os.environ.get("TOWERFLOW_KEEP_MEMORY") != "0" else None
+    if libc is None or not hasattr(libc, "malloc_trim"):
+        yield
+        return
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    try:
+        yield
+    finally:
+        # The limits that glibc itself settles on in a program that frees large blocks.
+        libc.mallopt(_M_MMAP_MAX, 65536)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+        libc.malloc_trim(0)

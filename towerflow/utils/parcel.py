@@ -1,0 +1,170 @@
+"""Pickling for other processes: code by value where it must be, large arrays in shared memory."""
+
+import contextlib
+import copyreg
+import functools
+import io
+import os
+import pickle
+import sys
+import types
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from towerflow.utils.linux import SharedBlock, aligned
+
+_SHARE_FROM_BYTES = 128 * 1024
+
+
+@dataclass
+class Parcel:
+    """A value pickled once, to be opened by any number of processes."""
+
+    payload: bytes
+    blocks: list[SharedBlock]
+    spans: list[tuple[int, int]]  # where each large array lies in the last block
+
+    @classmethod
+    def pack(cls, value: Any, known: Sequence[Any] = ()) -> "Parcel":
+        """`known` lists objects that are sent by position, because the receiver has its own."""
+        large: list[memoryview] = []
+
+        def keep_inline(buffer: pickle.PickleBuffer) -> bool:
+            if buffer.raw().nbytes < _SHARE_FROM_BYTES:
+                return True
+            large.append(buffer.raw())
+            return False
+
+        payload, blocks = _Pickler.dumps(value, known, keep_inline)
+        if not large:
+            return cls(payload, blocks, [])
+        try:
+            block, spans = _share(large)
+        except OSError:  # no shared memory to be had: the arrays travel in the message
+            return cls(*_Pickler.dumps(value, known, None), [])
+        return cls(payload, [*blocks, block], spans)
+
+    def open(self, known: Sequence[Any] = (), share: bool = False) -> Any:
+        """With `share`, large arrays stay in the one shared copy until they are written to."""
+        buffers: list[Any]
+        if share and self.spans:
+            memory = memoryview(self.blocks[-1].map(copy_on_write=True))
+            buffers = [memory[start : start + size] for start, size in self.spans]
+        else:
+            buffers = [_read(self.blocks[-1], start, size) for start, size in self.spans]
+        unpickler = _Unpickler(io.BytesIO(self.payload), buffers=buffers)
+        unpickler.tables = {"_known": known, "_block": self.blocks}
+        return unpickler.load()
+
+
+def is_copied_with(value: Any, target: Any, known: Sequence[Any] = ()) -> bool:
+    """Whether a process that is sent `value` gets its own copy of `target`."""
+    found = []
+
+    class Spy(_Pickler):
+        def persistent_id(self, obj: Any) -> None:
+            if obj is target:
+                found.append(obj)
+
+    with contextlib.suppress(Exception):  # what cannot be pickled is not sent anywhere
+        Spy.dumps(value, known, lambda buffer: False)
+    return bool(found)
+
+
+def module_state(module: Any) -> Any:
+    """What pickling a torch module would keep. torch itself refuses parametrized ones."""
+    return dict(vars(module)) if "parametrizations" in module._modules else module.__getstate__()
+
+
+def _share(buffers: list[memoryview]) -> tuple[SharedBlock, list[tuple[int, int]]]:
+    block = SharedBlock.allocate(sum(aligned(buffer.nbytes) for buffer in buffers))
+    spans, start = [], 0
+    for buffer in buffers:
+        done = 0
+        while done < buffer.nbytes:
+            done += os.pwrite(block.fd, buffer[done:], start + done)
+        spans.append((start, done))
+        start += aligned(done)
+    return block, spans
+
+
+def _read(block: SharedBlock, start: int, size: int) -> np.ndarray:
+    spare = np.empty(size + 64, np.uint8)
+    result = spare[-spare.ctypes.data % 64 :][:size]
+    done = 0
+    while done < size:
+        done += os.preadv(block.fd, [result[done:].data], start + done)
+    return result
+
+
+def _known(index: int) -> Any:
+    """Stands in a pickle for the receiver's own object; `_Unpickler` resolves it."""
+
+
+def _block(index: int) -> Any:
+    """Stands in a pickle for a shared block; `_Unpickler` resolves it."""
+
+
+def _tensor(raw: np.ndarray, dtype: Any, shape: tuple[int, ...], device_type: str) -> Any:
+    import torch
+
+    usable = raw.flags.writeable and raw.ctypes.data % 64 == 0
+    tensor = torch.from_numpy(raw) if usable else torch.tensor(raw)
+    return tensor.view(dtype).view(shape).to(device_type)
+
+
+@functools.cache
+def _is_importable(package: str) -> bool:
+    finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
+    return any(finder.find_spec(package, None) for finder in finders)
+
+
+class _Pickler(cloudpickle.Pickler):
+    known: dict[int, int]
+    blocks: list[SharedBlock]
+
+    @classmethod
+    def dumps(cls, value: Any, known: Sequence[Any], keep_inline: Any) -> tuple[bytes, list[SharedBlock]]:
+        file = io.BytesIO()
+        pickler = cls(file, protocol=5, buffer_callback=keep_inline)
+        pickler.known = {id(item): index for index, item in enumerate(known)}
+        pickler.blocks = []
+        pickler.dump(value)
+        return file.getvalue(), pickler.blocks
+
+    def reducer_override(self, obj: Any) -> Any:
+        if id(obj) in self.known:
+            return _known, (self.known[id(obj)],)
+        if isinstance(obj, SharedBlock):
+            self.blocks.append(obj)
+            return _block, (len(self.blocks) - 1,)
+        if isinstance(obj, (type, types.FunctionType)):
+            # A file loaded by its path is in sys.modules here, but a new interpreter cannot import it.
+            module = sys.modules.get(obj.__module__)
+            if module and module.__name__ != "__main__" and not _is_importable(module.__name__.split(".")[0]):
+                cloudpickle.register_pickle_by_value(module)
+        elif torch := sys.modules.get("torch"):
+            if type(obj) is torch.Tensor and obj.layout == torch.strided and obj.numel() and _is_plain(obj):
+                # torch's own pickling is slow, copies twice, and names one particular GPU.
+                flat = obj.detach().cpu().resolve_conj().contiguous().as_strided((obj.numel(),), (1,))
+                return _tensor, (flat.view(torch.uint8).numpy(), obj.dtype, tuple(obj.shape), obj.device.type)
+            if isinstance(obj, torch.nn.Module) and "parametrizations" in obj._modules:
+                return copyreg._reconstructor, (type(obj), object, None), module_state(obj)  # type: ignore[attr-defined]
+        return super().reducer_override(obj)
+
+
+def _is_plain(tensor: Any) -> bool:
+    return not (tensor.is_quantized or tensor.is_meta or (tensor.requires_grad and tensor.is_leaf))
+
+
+class _Unpickler(pickle.Unpickler):
+    tables: dict[str, Sequence[Any]]
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == __name__ and name in self.tables:
+            return self.tables[name].__getitem__
+        return super().find_class(module, name)

@@ -1,0 +1,209 @@
+"""Child processes: fresh interpreters that are watched, can show their stack, and die with their parent."""
+
+import contextlib
+import faulthandler
+import importlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any
+
+from towerflow.utils import linux, logger
+from towerflow.utils.channel import Channel, PeerLost
+from towerflow.utils.errors import TowerError
+
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+# Ignored by default, so it is harmless to a process that has no handler for it yet.
+NUDGE_SIGNAL = getattr(signal, "SIGURG", None)
+
+_BOOTSTRAP = (
+    "import json, sys; start = json.loads(sys.argv[1]); sys.path[:] = start.pop('path'); "
+    "from towerflow.utils.process import _run_child; _run_child(**start)"
+)
+# A child's notes are a small file: what it is doing, then any stack that faulthandler wrote.
+_ACTIVITY_BYTES = 160
+
+Listener = Callable[[str, Any], None]
+_listeners: list[Listener] = []
+_own_notes: int | None = None
+_own_activity = ""
+
+
+@contextlib.contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    """Hear ("failed", message) and ("signal", number) from every process below this one."""
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
+
+
+def report(kind: str, detail: Any) -> None:
+    for listener in _listeners[-1:]:
+        listener(kind, detail)
+
+
+def set_activity(activity: str) -> None:
+    """Say what this process is doing, for the message if it dies or hangs. Empty means waiting."""
+    global _own_activity
+    _own_activity = activity
+    if _own_notes is not None:
+        os.pwrite(_own_notes, activity.encode()[:_ACTIVITY_BYTES].ljust(_ACTIVITY_BYTES), 0)
+
+
+def own_activity() -> str:
+    return _own_activity
+
+
+class Child:
+    """Runs `main(channel)` in a new interpreter. `main` must be importable."""
+
+    def __init__(self, name: str, main: Callable[[Channel], None]) -> None:
+        self.name = name
+        self.failure: str | None = None
+        self._parent = os.getpid()
+        self._stopping = False
+        self._notes = linux.SharedBlock(os.memfd_create("towerflow-notes"))
+        os.write(self._notes.fd, b"starting".ljust(_ACTIVITY_BYTES))
+        (ours, theirs), (our_events, their_events) = socket.socketpair(), socket.socketpair()
+        self.channel, self._events = Channel(ours), Channel(our_events)
+        start = {
+            "path": [str(entry) for entry in sys.path],
+            "argv": sys.argv,
+            "name": name,
+            "main": [main.__module__, main.__name__],
+            "parent": self._parent,
+            "fds": [theirs.fileno(), their_events.fileno(), self._notes.fd],
+        }
+        started: Future[subprocess.Popen[bytes]] = Future()
+        # The kernel ties a child's life to the thread that started it, so that is its watcher.
+        self._watcher = threading.Thread(target=self._start_and_watch, args=(start, started), daemon=True)
+        with theirs, their_events:
+            self._watcher.start()
+            self._process = started.result()
+
+    def _start_and_watch(self, start: dict[str, Any], started: "Future[subprocess.Popen[bytes]]") -> None:
+        # The child inherits the mask, so a stop signal waits until it has its handlers.
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        command = [sys.executable, *flags, "-u", "-c", _BOOTSTRAP, json.dumps(start)]
+        try:
+            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=start["fds"])
+        except Exception as error:
+            started.set_exception(error)
+            return
+        started.set_result(process)
+        with contextlib.suppress(PeerLost):
+            while (ready := self._events.ready(0.5)) or process.poll() is None:
+                if ready:
+                    self._hear(*self._events.receive())
+        code = process.wait()
+        if not self._stopping and self.failure is None:
+            self._hear("failed", self._describe_death(code))
+        self.channel.hang_up()
+        self._events.close()
+
+    def _hear(self, kind: str, detail: Any) -> None:
+        if kind == "log":
+            logger.log(detail[0], "%s", detail[1])
+        elif not self._stopping:
+            if kind == "failed":
+                self.failure = detail
+                self.channel.hang_up()
+            report(kind, detail)
+
+    def _describe_death(self, code: int) -> str:
+        names = {number.value: number.name for number in signal.Signals}
+        cause = f"was killed by {names.get(-code, -code)}" if code < 0 else f"exited with status {code}"
+        message = f"{self.name} {cause}" + (f" while {self.activity}." if self.activity else ".")
+        if code == -signal.SIGKILL:
+            message += " If the kernel ran out of memory, use more towers with less data each, or fewer devices."
+        return f"{message}\n{self._read_notes(_ACTIVITY_BYTES)}".strip()
+
+    def _read_notes(self, start: int, size: int = 1 << 16) -> str:
+        return os.pread(self._notes.fd, size, start).decode(errors="replace").strip()
+
+    @property
+    def activity(self) -> str:
+        return self._read_notes(0, _ACTIVITY_BYTES)
+
+    def stack(self) -> str:
+        """Its threads' stacks, even if it holds the GIL; empty if it does not answer."""
+        assert NUDGE_SIGNAL is not None
+        start = os.fstat(self._notes.fd).st_size
+        self._process.send_signal(NUDGE_SIGNAL)
+        time.sleep(0.5)
+        return self._read_notes(start)
+
+    def receive(self) -> Any:
+        """The next message, or an error that says why none will come."""
+        try:
+            return self.channel.receive()
+        except PeerLost:
+            if self.failure is None:
+                self._watcher.join(5)
+            raise RuntimeError(self.failure or f"{self.name} was stopped.") from None
+
+    def kill(self) -> None:
+        """Safe from any thread."""
+        self._stopping = True
+        self._process.kill()
+
+    def stop(self, grace_seconds: float = 0) -> None:
+        if os.getpid() != self._parent:  # a forked copy of the parent is finalising its objects
+            return
+        self._stopping = True
+        self.channel.hang_up()
+        if threading.current_thread() is not self._watcher:
+            self._watcher.join(grace_seconds)
+            self._process.kill()
+            self._watcher.join(10)
+        self.channel.close()
+
+
+def _run_child(argv: list[str], name: str, main: list[str], parent: int, fds: list[int]) -> None:
+    global _own_notes
+    linux.die_with_parent(parent)
+    sys.argv = argv
+    for fd in fds:
+        os.set_inheritable(fd, False)
+    channel, events = (Channel(socket.socket(fileno=fd)) for fd in fds[:2])
+    _own_notes = fds[2]
+    assert NUDGE_SIGNAL is not None
+    faulthandler.enable(_own_notes)
+    faulthandler.register(NUDGE_SIGNAL, _own_notes)
+    sending = threading.Lock()
+
+    def tell_parent(kind: str, detail: Any) -> None:
+        with sending, contextlib.suppress(PeerLost):
+            events.send((kind, detail))
+
+    def pass_signals_on() -> None:
+        while True:
+            tell_parent("signal", int(signal.sigwait(STOP_SIGNALS)))
+
+    def unblock_signals() -> None:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+    _listeners.append(tell_parent)
+    logger.redirect(lambda level, text: tell_parent("log", (level, text)))
+    os.register_at_fork(after_in_child=unblock_signals)
+    threading.Thread(target=pass_signals_on, daemon=True).start()
+    try:
+        getattr(importlib.import_module(main[0]), main[1])(channel)
+    except BaseException as error:
+        if isinstance(error, PeerLost):
+            time.sleep(3)  # let the watcher of the lost process give the cause first
+        explained = isinstance(error, TowerError)
+        tell_parent("failed", str(error) if explained else f"{name} failed:\n{traceback.format_exc()}")
+        time.sleep(10)  # leaving now would make peers report lost connections instead
+    os._exit(0)

@@ -1,0 +1,69 @@
+"""Derived seeds, and the three global generators: Python's, NumPy's and torch's."""
+
+import contextlib
+import hashlib
+import random
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+# Only one thread may reseed the global generators, or it would change another's draws.
+_owner = threading.main_thread()
+
+
+def derive(*parts: int | str) -> int:
+    """A 64-bit seed that depends on every part. Resumed runs rely on this function never changing."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
+
+
+def draw_seed() -> int:
+    return int(np.random.randint(2**31))
+
+
+def seed_globals(seed: int) -> None:
+    if threading.current_thread() is not _owner:
+        return
+    random.seed(seed)
+    # NumPy and torch share an algorithm that reads 32 bits, so each gets its own half.
+    np.random.seed(seed >> 32)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed)
+
+
+def global_states() -> dict[str, Any]:
+    states = {"python": random.getstate(), "numpy": np.random.get_state()}
+    if torch := sys.modules.get("torch"):
+        states["torch"] = torch.get_rng_state()
+    return states
+
+
+def set_global_states(states: dict[str, Any]) -> None:
+    if threading.current_thread() is not _owner:
+        return
+    random.setstate(states["python"])
+    np.random.set_state(states["numpy"])
+    if "torch" in states:
+        sys.modules["torch"].set_rng_state(states["torch"])
+
+
+@contextlib.contextmanager
+def preserved_globals() -> Iterator[None]:
+    states = global_states()
+    try:
+        yield
+    finally:
+        set_global_states(states)
+
+
+@contextlib.contextmanager
+def owning_globals() -> Iterator[None]:
+    """Make this thread the one that may reseed."""
+    global _owner
+    previous, _owner = _owner, threading.current_thread()
+    try:
+        yield
+    finally:
+        _owner = previous
