@@ -108,7 +108,7 @@ def classify(net: torch.nn.Module, input: torch.Tensor, label: torch.Tensor) -> 
 def nesterov(parameters: Iterator[torch.nn.Parameter]) -> torch.optim.Optimizer:
     """Only the weights of convolutions and linear layers decay."""
     listed = list(parameters)
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [p for p in listed if p.ndim > 1], "weight_decay": WEIGHT_DECAY},
         {"params": [p for p in listed if p.ndim <= 1]},
     ]

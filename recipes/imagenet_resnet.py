@@ -2,8 +2,10 @@
 """Train a ResNet on ImageNet, or on any folder of images. Run it again to resume."""
 
 import argparse
+import json
 import os
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -14,7 +16,7 @@ from resnet import DEPTHS, ResNet
 from towerflow import logger
 from towerflow.utils.linux import usable_cores
 
-TRAINERS = {
+TRAINERS: dict[str, Any] = {
     "sync": tf.SyncMultiGPUTrainer,
     "replicated": tf.SyncMultiGPUTrainerReplicated,
     "parameter-server": tf.SyncMultiGPUTrainerParameterServer,
@@ -82,10 +84,17 @@ def schedule(batch: int, epochs: int, steps_per_epoch: int) -> list[tuple[int, f
     return [(-(-epoch * epochs * steps_per_epoch // 105), rate) for epoch, rate in points]
 
 
+def last_logged_epoch() -> int:
+    try:
+        return json.loads(Path(str(logger.get_logger_dir()), "stats.json").read_text())[-1]["epoch_num"]
+    except (OSError, ValueError, LookupError):
+        return 0
+
+
 def get_config(args: argparse.Namespace) -> tf.TrainConfig:
     classes = [str(label) for label in range(1000)] if args.fake else imagenet.find_classes(args.data)
     torch.manual_seed(args.seed)
-    common = {
+    common: dict[str, Any] = {
         "model": imagenet.classifier(ResNet(args.depth, len(classes), args.width)),
         "session_init": tf.SmartInit(args.load, ignore_mismatch=not args.eval),  # a new set of classes needs a new head
         "seed": args.seed,
@@ -104,7 +113,10 @@ def get_config(args: argparse.Namespace) -> tf.TrainConfig:
         validation = imagenet.validation_flow(args.data, classes, args.size, batch, processes)
         callbacks.append(tf.DataParallelInferenceRunner(validation, errors))
         if args.eval:
-            return tf.TrainConfig(callbacks=callbacks, steps_per_epoch=0, max_epoch=1, **common)
+            epoch = last_logged_epoch() + 1  # so that a training run's stats.json is added to, not set aside
+            return tf.TrainConfig(
+                callbacks=callbacks, steps_per_epoch=0, starting_epoch=epoch, max_epoch=epoch, **common
+            )
         callbacks.append(tf.MinSaver("val-error-top1"))
         flow = imagenet.training_flow(args.data, classes, args.size, args.batch, processes)
     callbacks = [
@@ -130,7 +142,11 @@ def main() -> None:
     if args.drawn:
         logger.warning(NOT_IMAGENET, imagenet.data_folder())
         args.data = draw_dataset(Path(str(logger.get_logger_dir()), "drawn-patterns"))
-    tf.launch_train_with_config(get_config(args), TRAINERS[args.trainer](args.towers, devices=args.devices))
+    try:
+        config = get_config(args)
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"error: {error}") from None
+    tf.launch_train_with_config(config, TRAINERS[args.trainer](args.towers, devices=args.devices))
     if args.drawn:
         logger.warning(NOT_IMAGENET, imagenet.data_folder())
 

@@ -9,6 +9,7 @@ from towerflow.dataflow.base import DataFlow, place_of, set_seed
 from towerflow.dataflow.position import can_seek, position_of, seek
 from towerflow.dataflow.stage import can_rewind, one_pass
 from towerflow.utils import logger, seeding
+from towerflow.utils.errors import START_ANEW, CheckpointError
 
 # Replaying every pass also rebuilds what a flow carries from pass to pass, so it is done while it is cheap.
 REPLAY_ALL_SECONDS = 10.0
@@ -18,10 +19,6 @@ EMPTY_FLOW = (
     "The dataflow is empty: a whole pass gave no datapoint. Check its source and its filters. "
     "BatchData drops a batch that is not full, so use a smaller batch or remainder=True."
 )
-
-
-class BatchChanged(ValueError):
-    """Replaying showed that the flow's batches no longer have the saved size."""
 
 
 class Stream:
@@ -134,7 +131,9 @@ class Stream:
             return None
         before, now = saved["row_counts"], self._state["row_counts"]
         if len(before) < 3 and len(now) < 3 and count > 1 and max(before) != max(now):
-            raise BatchChanged(f"its datapoints had {max(before)} rows and now have {max(now)}")
+            raise CheckpointError(
+                f"Cannot resume: the batch size was {max(before)} and is now {max(now)}. Change it back. {START_ANEW}"
+            )
         return "replaying it gave other datapoints"
 
 

@@ -7,7 +7,9 @@ import torch
 
 from towerflow.utils import process
 from towerflow.utils.channel import PeerLost
-from towerflow.utils.errors import StopTraining, TowerError
+from towerflow.utils.errors import CheckpointError, StopTraining, TowerError
+
+_PASSES_THROUGH = (TowerError, CheckpointError, StopTraining, PeerLost)
 
 
 class doing:
@@ -22,7 +24,7 @@ class doing:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         process.set_activity(self._outer)
-        if isinstance(error, Exception) and not isinstance(error, (TowerError, StopTraining, PeerLost)):
+        if isinstance(error, Exception) and not isinstance(error, _PASSES_THROUGH):
             original = "".join(traceback.format_exception(error))
             summary = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
             raise TowerError(f"Failed while {self._activity}. {summary}{_advice(error)}\n\n{original}") from error

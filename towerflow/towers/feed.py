@@ -1,5 +1,7 @@
 """Getting each step's datapoints to the towers."""
 
+import contextlib
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +13,7 @@ from towerflow.dataflow.stream import EMPTY_FLOW, Stream
 from towerflow.towers.blame import doing
 from towerflow.towers.group import Group
 from towerflow.towers.placement import Placement, name_towers
-from towerflow.utils import logger
+from towerflow.utils import logger, seeding
 from towerflow.utils.parcel import Parcel
 
 # A device's share of a step: its towers' datapoints or, if it reads them itself, the step's number.
@@ -68,9 +70,18 @@ class Feed:
 
     def describe(self) -> dict[str, Any]:
         """What a resumed run must not change."""
+        return {"batch size": self._batch_sizes, "split_batch": self.split, "dataflow length": self.length}
+
+    @functools.cached_property
+    def _batch_sizes(self) -> list[int]:
+        """As the stages declare them, or else as the first datapoint of an indexed one shows."""
         holders = (getattr(stage, "source", stage) for stage in stages(self.flow))
-        sizes = [int(size) for holder in holders if isinstance(size := getattr(holder, "batch_size", None), int)]
-        return {"batch size": sizes, "split_batch": self.split, "dataflow length": self.length}
+        if sizes := [size for holder in holders if isinstance(size := getattr(holder, "batch_size", None), int)]:
+            return sizes
+        indexed: Any = next(filter(is_indexed, stages(self.flow)), None)
+        with seeding.preserved_globals(), contextlib.suppress(Exception):  # a source may give file names, say
+            return [datapoints.count_rows(indexed._read(0, 0))] if indexed else []
+        return []
 
     def copied_stages(self) -> list[DataFlow]:
         """The parts of the flow that workers or data processes compute from copies."""

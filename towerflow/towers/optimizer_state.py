@@ -22,8 +22,7 @@ def _owned(group: Group, optimizer: torch.optim.Optimizer, whole: dict[str, Any]
 
 
 def export_share(group: Group) -> list[dict[str, Any]] | None:
-    owners = group.transport.owners
-    if group.link.rank > 0 and (owners is None or group.link.rank not in owners):
+    if group.link.rank > 0 and (group.transport.owners is None or not group.transport.is_owner):
         return None
     shares = [_owned(group, optimizer, optimizer.state_dict()) for optimizer in group.updater.optimizers.values()]
     # A worker's share is copied on its way to the chief.

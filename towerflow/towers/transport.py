@@ -24,6 +24,7 @@ class Transport:
         self.replica = replica
         self.parameters = replica.parameters
         self.owners = owners
+        self.is_owner = owners is None or link.rank == 0 or link.rank in owners
 
     def owns(self, number: int) -> bool:
         return self.owners is None or self.owners[number] == self.link.rank

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import optim
 from towerflow.model import overrides_before_update
 from towerflow.towers.layout import restrided
 from towerflow.towers.replica import Replica
+from towerflow.towers.transport import Transport
 from towerflow.utils import checks
 
 # These exact classes treat every tensor on its own, so several owners can share the work.
@@ -108,27 +109,28 @@ class Updater:
             load[owners[number]] += parameters[number].numel()
         return owners
 
-    def update(self, optimizer: optim.Optimizer, merge: Callable[[torch.Tensor], torch.Tensor], sparse: bool) -> None:
-        """`merge` adds up a vector over the owners. `sparse` says whether any owner has a sparse gradient."""
+    def update(self, optimizer: optim.Optimizer, transport: Transport, sparse: bool) -> None:
+        """`sparse` says whether any owner has a sparse gradient."""
         settings = self.replica.settings
-        if settings.precision == "fp16" and not self._unscale(optimizer, merge):
+        if settings.precision == "fp16" and not self._unscale(transport):
             return
-        if self.sees_all_gradients and any(p.grad is not None for p in self.replica.parameters):
+        if self.sees_all_gradients and transport.is_owner:
             self.replica.model.before_update()
             for parameter in self.replica.parameters:
                 if parameter.grad is not None:
                     parameter.grad = _laid_out_as(parameter, parameter.grad)
         if settings.clip_grad_norm is not None:
             held = [self.replica.parameters[number] for number in self._held_by(optimizer)]
-            factor = (settings.clip_grad_norm / (self._norm(held, merge) + 1e-6)).clamp(max=1)
+            factor = (settings.clip_grad_norm / (self._norm(held, transport) + 1e-6)).clamp(max=1)
             _scale(held, factor)
-        with contextlib.nullcontext() if sparse else self._fused(optimizer):
-            optimizer.step()
+        if transport.is_owner:
+            with contextlib.nullcontext() if sparse else self._fused(optimizer):
+                optimizer.step()
 
-    def _unscale(self, optimizer: optim.Optimizer, merge: Callable[[torch.Tensor], torch.Tensor]) -> bool:
+    def _unscale(self, transport: Transport) -> bool:
         """Whether the gradients are finite. If not, the step is skipped and the scale halves."""
         _scale(self.replica.parameters, 1 / self.loss_scale)
-        finite = math.isfinite(self._norm(self.replica.parameters, merge))
+        finite = math.isfinite(self._norm(self.replica.parameters, transport))
         self.steps_since_overflow = self.steps_since_overflow + 1 if finite else 0
         if self.steps_since_overflow % _LOSS_SCALE_GROWS_AFTER == 0:
             self.loss_scale *= 2 if finite else 0.5
@@ -136,7 +138,7 @@ class Updater:
             raise FloatingPointError("The gradients are not finite at any loss scale. Use precision='bf16'.")
         return finite
 
-    def _norm(self, parameters: list[Any], merge: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    def _norm(self, parameters: list[Any], transport: Transport) -> torch.Tensor:
         """Taken over the tensors' norms in parameter order, so its bits do not depend on who owns what."""
         zero = torch.zeros((), dtype=torch.float32, device=self.replica.device)
         gradients = [
@@ -144,7 +146,7 @@ class Updater:
         ]
         norms = iter(torch._foreach_norm(gradients) if gradients else ())
         each = torch.stack([zero if p.grad is None else next(norms).float() for p in parameters])
-        return torch.linalg.vector_norm(merge(each))
+        return torch.linalg.vector_norm(transport.merge(each))
 
     def _fusable_groups(self, optimizer: optim.Optimizer) -> list[dict[str, Any]]:
         if type(optimizer) not in _FUSABLE or self.replica.device.type not in ("cpu", "cuda"):

@@ -39,13 +39,12 @@ def launch_train_with_config(config: TrainConfig, trainer: TowerTrainer) -> None
         if saved:
             saved.check(trainer, config.model)
             if saved.is_finished(config.max_epoch):
-                saved.load_weights(config.model)
-                logger.info("%s has finished epoch %d already. Raise max_epoch to go on.", saved.path, config.max_epoch)
+                saved.show_result(trainer, config.model)
                 return
         trainer.placement.describe()
         logger.info("Seed %d; %d steps an epoch.\n%s", seed, trainer.steps_per_epoch, _model_table(config.model))
         config.model.train()
-        stack.enter_context(trainer._running(config, seed))
+        stack.enter_context(trainer._running())
         trainer.group.replica.seed("set-up")
         for callback in trainer.callbacks:
             callback.setup_graph(trainer)
@@ -85,6 +84,7 @@ def _open_folders(config: TrainConfig, trainer: TowerTrainer, stack: contextlib.
 def _plan(
     config: TrainConfig, trainer: TowerTrainer, seed: int, saved: SavedRun | None, stack: contextlib.ExitStack
 ) -> None:
+    trainer.config, trainer.model, trainer.seed = config, config.model, seed
     trainer.placement = trainer._place(saved.threads if saved else None)
     _check_model(config.model, trainer.placement)
     trainer.max_epoch, trainer.steps_per_epoch, trainer.feed = (config.max_epoch, config.steps_per_epoch or 0, None)

@@ -10,9 +10,8 @@ from towerflow import checkpoint, storable
 from towerflow.towers import layout, optimizer_state
 from towerflow.train.loop import Progress
 from towerflow.utils import checks, logger, seeding
-from towerflow.utils.errors import CheckpointError
+from towerflow.utils.errors import START_ANEW, CheckpointError
 
-_START_ANEW = "To start a new run from its weights, use another log folder and session_init=SmartInit(path)."
 _FIXES = {
     "tower count": "Give the trainer {before} towers again; they run on any number of devices.",
     "batch size": "Use the batch size {before} again. If it does not fit, start anew with more towers.",
@@ -85,7 +84,7 @@ class SavedRun:
         self.threads: int | None = self._run["threads"]
 
     def _refuse(self, change: str, fix: str) -> CheckpointError:
-        return CheckpointError(f"Cannot resume from {self.path}: {change}. {fix} {_START_ANEW}")
+        return CheckpointError(f"Cannot resume from {self.path}: {change}. {fix} {START_ANEW}")
 
     def _refuse_change(self, what: str, before: Any, now: Any) -> CheckpointError:
         before, now = (" x ".join(map(str, v)) or "none" if isinstance(v, list) else v for v in (before, now))
@@ -112,6 +111,13 @@ class SavedRun:
     def is_finished(self, max_epoch: int) -> bool:
         epoch = self._run["epoch_num"]
         return epoch > max_epoch or (epoch == max_epoch and self._run["progress"]["stage"] == "between_epochs")
+
+    def show_result(self, trainer: Any, model: torch.nn.Module) -> None:
+        """Leave the model and the trainer as the finished run did."""
+        logger.info("%s has reached epoch %d already. Raise max_epoch to go on.", self.path, self._run["epoch_num"])
+        self.load_weights(model)
+        trainer.global_step, trainer.epoch_num = self._state["global_step"], self._run["epoch_num"]
+        trainer.monitors.load_state_dict(self._run["history"])
 
     def load_weights(self, model: torch.nn.Module) -> None:
         saved = self._state["model"]

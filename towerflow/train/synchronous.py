@@ -47,7 +47,7 @@ def synchronous_step(group: Group, order: Order, share: feed.Share, average: boo
                 replica.buffers.assign(kept_buffers)
             transport.share_buffers(group.placement.rank_of(running[0]))
             replica.seed("update", order.number)  # and the callbacks, whichever tower ran last here
-            updater.update(optimizer, transport.merge, sparse)
+            updater.update(optimizer, transport, sparse)
             if updater.sees_all_gradients and transport.owners:  # `before_update` ran only in the chief
                 numbers = list(range(len(replica.parameters)))
                 transport.share_buffers(0)

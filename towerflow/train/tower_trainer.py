@@ -9,6 +9,7 @@ from towerflow.callbacks.saver import savers_among
 from towerflow.checkpoint import BackgroundWriter
 from towerflow.cluster.local import LocalCluster
 from towerflow.config import TrainConfig
+from towerflow.model import ModelDesc
 from towerflow.towers import group, layout, optimizer_state, outputs
 from towerflow.towers.feed import Feed, Share, install_reader
 from towerflow.towers.group import Group
@@ -38,6 +39,10 @@ class TowerTrainer(Trainer):
     A step that makes no progress for `timeout` seconds ends the run; None waits for ever.
     """
 
+    # The launch sets these.
+    config: TrainConfig
+    model: ModelDesc
+    seed: int
     placement: Placement
     feed: Feed | None
     model_extras: ModelExtras
@@ -68,9 +73,9 @@ class TowerTrainer(Trainer):
         return place(self.towers, self._gpu_ids, self._devices, self.threads or default_threads)
 
     @contextlib.contextmanager
-    def _running(self, config: TrainConfig, seed: int) -> Iterator[None]:
-        """Start the workers and give each the model. `placement` and `feed` must be set."""
-        self.config, self.model, self.seed = config, config.model, seed
+    def _running(self) -> Iterator[None]:
+        """Start the workers and give each the model."""
+        config, seed = self.config, self.seed
         self.channels_last = config.channels_last
         self.writer, self.means, self.minimize_calls = BackgroundWriter(), EpochMeans(), 0
         self._minimized_in_step = -1

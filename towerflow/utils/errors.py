@@ -1,5 +1,7 @@
 """The exceptions that end a run."""
 
+START_ANEW = "To start a new run from the saved weights, use another log folder and session_init=SmartInit(path)."
+
 
 class StopTraining(Exception):
     """Raise it in a callback to end training; the launch then returns normally."""

@@ -117,6 +117,12 @@ def _tensor(raw: np.ndarray, dtype: Any, shape: tuple[int, ...], device_type: st
     return tensor.view(dtype).view(shape).to(device_type)
 
 
+def _sparse_tensor(indices: Any, values: Any, shape: tuple[int, ...], coalesced: bool) -> Any:
+    import torch
+
+    return torch.sparse_coo_tensor(indices, values, shape, check_invariants=False, is_coalesced=coalesced)
+
+
 @functools.cache
 def _is_importable(package: str) -> bool:
     finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
@@ -152,6 +158,8 @@ class _Pickler(cloudpickle.Pickler):
                 # torch's own pickling is slow, copies twice, and names one particular GPU.
                 flat = obj.detach().cpu().resolve_conj().contiguous().as_strided((obj.numel(),), (1,))
                 return _tensor, (flat.view(torch.uint8).numpy(), obj.dtype, tuple(obj.shape), obj.device.type)
+            if type(obj) is torch.Tensor and obj.is_sparse:  # torch keeps every sparse tensor that it unpickles
+                return _sparse_tensor, (obj._indices(), obj._values(), tuple(obj.shape), obj.is_coalesced())
             if isinstance(obj, torch.nn.Module) and "parametrizations" in obj._modules:
                 return copyreg._reconstructor, (type(obj), object, None), module_state(obj)  # type: ignore[attr-defined]
         return super().reducer_override(obj)

@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import towerflow as tf
+from tests.support.kit import Line, Noisy, assert_same_bits, on, train
+
+
+def loaded(init, model=None):
+    init.init(model := model or Line())
+    return model
+
+
+@pytest.mark.parametrize(
+    ("name", "save"),
+    [
+        ("w.pt", torch.save),
+        ("w.pth", lambda weights, path: torch.save({"state_dict": weights, "epoch": 3}, path)),
+        ("ddp.pt", lambda weights, path: torch.save({f"module.{k}": v for k, v in weights.items()}, path)),
+        ("w.safetensors", save_file),
+        ("w.npz", lambda weights, path: np.savez(path, **{k: v.numpy() for k, v in weights.items()})),
+    ],
+)
+def test_files_of_each_kind_load(name, save):
+    source = Line()
+    save(source.state_dict(), name)
+    assert_same_bits(loaded(tf.SmartInit(name)), source)
+
+
+@pytest.mark.parametrize("path", ["log", "log/checkpoint", "log/model-5", "log/model-5.pt"])
+def test_a_checkpoint_gives_only_its_weights(path, logdir):
+    trained, seen = train(tf.ModelSaver()).model, []
+    watch = on(before_train=lambda self: seen.extend([self.global_step, self.trainer.state_dict()]))
+    train(watch, session_init=tf.SmartInit(path))
+    assert seen[0] == 0 and seen[1]["optimizer"]["state"] == {}
+    assert_same_bits(seen[1]["model"], trained)
+
+
+def test_a_list_loads_in_turn_and_nothing_loads_nothing():
+    model = loaded(tf.SmartInit([Line().state_dict(), None, "", {"linear.bias": np.float32([4])}]))
+    assert model.linear.bias.item() == 4
+
+
+def test_unmatched_names_warn_and_no_match_fails(capsys):
+    loaded(tf.SmartInit({**Line().state_dict(), "spare": torch.ones(1)}), Noisy())
+    log = capsys.readouterr().out
+    assert "Not in the model: spare" in log and "not loaded: body.0.weight" in log
+    with pytest.raises(ValueError, match=r"No weight .* matches.*prefix"):
+        loaded(tf.SmartInit({"weight": torch.ones(1, 3)}))
+
+
+def test_a_shape_of_equal_size_is_not_reshaped():
+    weights = {"linear.weight": torch.ones(3, 1), "linear.bias": torch.tensor([4.0])}
+    with pytest.raises(ValueError, match=r"linear.weight is \(3, 1\).*ignore_mismatch"):
+        loaded(tf.SmartInit(weights))
+    model = loaded(tf.SmartInit(weights, ignore_mismatch=True))
+    assert model.linear.bias.item() == 4 and not model.linear.weight.eq(1).any()
+
+
+def test_prefix_and_ignore():
+    torch.save({"weight": torch.ones(1, 3), "bias": torch.tensor([4.0])}, "w.pt")
+    model = loaded(tf.SaverRestore("w.pt", prefix="linear", ignore=["bias"]))
+    assert model.linear.weight.eq(1).all() and model.linear.bias.item() != 4
