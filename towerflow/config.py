@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from towerflow.callbacks.base import Callback
+from towerflow.callbacks.base import Callback, innermost
 from towerflow.callbacks.monitors import MonitorBase
+from towerflow.callbacks.param import ObjAttrParam
 from towerflow.dataflow.stage import as_dataflow
 from towerflow.model import ModelDesc
 from towerflow.sesscreate import NewSessionCreator, SessionConfig
@@ -42,6 +43,7 @@ class TrainConfig:
     channels_last: bool | None = None
 
     def __post_init__(self) -> None:
+        self._counterparts: dict[int, Any] = {}
         if self.callbacks is None:
             self.callbacks = []
         self.check()
@@ -100,6 +102,10 @@ class TrainConfig:
         session = self.session_creator.config if self.session_creator else self.session_config
         return session.mem_fraction if session else None
 
+    def counterpart_of(self, obj: Any) -> Any:
+        """After `replace`, a setter that was made for part of the old model acts on that part of the new one."""
+        return self._counterparts.get(id(obj), obj)
+
     def replace(self, **changes: Any) -> "TrainConfig":
         """A config with the same seed and its own copy of the model as it now stands."""
         names = [field.name for field in fields(self)]
@@ -109,7 +115,11 @@ class TrainConfig:
         if changes.keys() & {"data", "dataflow"}:
             other.data = other.dataflow = None
         if "model" not in changes:
-            other.model = copy.deepcopy(self.model)
+            copies: dict[int, Any] = {}
+            other.model = copy.deepcopy(self.model, copies)
+            params = (getattr(innermost(callback), "param", None) for callback in self.callbacks or ())
+            holders = [param.obj for param in params if isinstance(param, ObjAttrParam)]
+            other._counterparts = {id(h): copies.get(id(own := self.counterpart_of(h)), own) for h in holders}
         for name in ("callbacks", "extra_callbacks", "monitors"):
             setattr(other, name, copy.copy(getattr(self, name)))
         vars(other).update(changes)

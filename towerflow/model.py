@@ -4,11 +4,15 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
-from towerflow.dataflow.datapoints import count_rows
+from towerflow.dataflow.datapoints import count_rows, fingerprint
+from towerflow.utils.nested import is_simple
 
 Optimizers = torch.optim.Optimizer | dict[str, torch.optim.Optimizer]
+Attributes = dict[tuple[str, str], Any]  # by the module's name and the attribute's
+_MODULE_MACHINERY = vars(torch.nn.Module()).keys() - {"training"}
 
 
 class ModelDesc(torch.nn.Module):
@@ -111,3 +115,28 @@ def all_modules(model: torch.nn.Module) -> list[torch.nn.Module]:
 
 def overrides_before_update(model: ModelDesc) -> bool:
     return getattr(model.before_update, "__func__", None) is not ModelDesc.before_update
+
+
+def plain_attributes(model: torch.nn.Module) -> Attributes:
+    """Modes, numbers, strings, containers of them, and arrays that are neither parameters nor buffers."""
+    return {
+        (path, name): value
+        for path, module in model.named_modules()
+        for name, value in vars(module).items()
+        if name not in _MODULE_MACHINERY and (is_simple(value) or _is_plain_array(value))
+    }
+
+
+def _is_plain_array(value: Any) -> bool:
+    return type(value) is np.ndarray or (type(value) is torch.Tensor and not value.requires_grad and not value.is_meta)
+
+
+def changed_attributes(before: Attributes, now: Attributes) -> Attributes:
+    def differ(one: Any, other: Any) -> bool:
+        if type(one) is not type(other):
+            return True
+        return (
+            (one.shape, fingerprint(one)) != (other.shape, fingerprint(other)) if _is_plain_array(one) else one != other
+        )
+
+    return {key: value for key, value in now.items() if key not in before or differ(before[key], value)}

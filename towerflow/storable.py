@@ -120,12 +120,3 @@ def _untag(kind: str, value: Any, details: dict[str, Any]) -> Any:
     if kind == "bytes":
         return value.encode("latin-1")
     return {"set": set, "path": pathlib.Path}[kind](value)
-
-
-def is_simple(value: Any) -> bool:
-    """Whether it is only numbers, strings and None, perhaps in plain lists, tuples and dicts."""
-    if type(value) in (list, tuple):
-        return all(is_simple(item) for item in value)
-    if type(value) is dict:
-        return is_simple(list(value.items()))
-    return type(value) in (type(None), bool, int, float, str) or isinstance(value, (np.number, np.bool_))

@@ -133,3 +133,50 @@ def test_validation_changes_nothing_in_training_even_on_the_same_flow():
 def test_dropped_samples_are_reported(capsys):
     train(tf.InferenceRunner(tf.BatchData(tf.DataFromArrays(*line_data(11)), 4), tf.ScalarStats("loss")))
     assert "leaves out 3 samples" in capsys.readouterr().out
+
+
+class Sharded(torch.utils.data.IterableDataset):
+    """With two workers, its loader gives more batches than its length says."""
+
+    def __len__(self):
+        return 10
+
+    def __iter__(self):
+        for number in range(torch.utils.data.get_worker_info().id, 10, 2):
+            yield np.zeros(3), np.float32(number), False
+
+
+class Cursor(tf.DataFlow):
+    """It rewinds only at the end of a pass."""
+
+    at = 0
+
+    def __iter__(self):
+        while self.at < 10:
+            self.at += 2
+            yield [np.zeros((2, 3)), np.float32([self.at - 2, self.at - 1]), np.zeros(2)]
+        self.at = 0
+
+
+class SizedCursor(Cursor):
+    def __len__(self):
+        return 5
+
+
+@pytest.mark.filterwarnings("ignore:Length of IterableDataset")
+@pytest.mark.parametrize(
+    "flow", [lambda: torch.utils.data.DataLoader(Sharded(), 4, num_workers=2), Cursor, SizedCursor]
+)
+def test_streamed_passes_run_to_their_end(flow):
+    train(tf.InferenceRunner(flow(), collect := Collect()), model=Judged(), max_epoch=2)
+    assert [sorted(seen) for seen in collect.passes] == [list(range(10))] * 2
+
+
+def test_an_endless_flow_is_cut_at_its_length(capsys):
+    class Endless(SizedCursor):
+        def __iter__(self):
+            while True:
+                yield from super().__iter__()
+
+    train(tf.InferenceRunner(Endless(), collect := Collect()), model=Judged())
+    assert collect.passes == [list(range(10))] and "stops after the 5 batches" in capsys.readouterr().out

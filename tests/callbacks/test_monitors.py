@@ -22,7 +22,7 @@ def test_stats_json_has_a_record_for_each_step_or_epoch_with_stats(logdir):
         for step in (1, 2, 3, 4)
     ]
     assert monitors.get_history("absent") == []
-    with pytest.raises(KeyError, match="Did you mean .*loss"):
+    with pytest.raises(KeyError, match=r"Did you mean .*loss"):
         monitors.get_latest("los")
 
 

@@ -77,5 +77,5 @@ def test_an_object_whose_copies_would_not_change_is_refused():
     with pytest.raises(ValueError, match=r"globals of the model's code.*attribute of the model"):
         train(Schedule(tf.ObjAttrParam(OPTIONS, "factor"), [(1, 2)]), model=Knobs(), trainer=sync(2, 2))
     flow = tf.MultiProcessRunner(inner := line_flow(), 2, 1)
-    with pytest.raises(ValueError, match="belongs to the dataflow"):
+    with pytest.raises(ValueError, match="belongs to a dataflow"):
         train(Schedule(tf.ObjAttrParam(inner, "remainder"), [(1, 0)]), dataflow=flow)

@@ -66,3 +66,21 @@ def test_ties_and_nan_are_not_better(logdir, capsys):
     best, second = (torch.load(logdir / name, weights_only=True)["model"] for name in ("best.pt", "model-10.pt"))
     assert_same_bits(best, second)
     assert "no stat 'typo'" in capsys.readouterr().out
+
+
+def test_the_best_saver_follows_step_based_validation(logdir):
+    runner = tf.PeriodicTrigger(tf.InferenceRunner(line_flow(), tf.ScalarStats("loss")), every_k_steps=7)
+    monitors = train(runner, tf.MinSaver("validation_loss"), max_epoch=3).monitors
+    step, _ = min(monitors.get_history("validation_loss"), key=lambda entry: entry[1])
+    assert torch.load(logdir / "min-validation_loss.pt", weights_only=True)["global_step"] == step
+
+
+def test_a_wrapped_best_saver_judges_only_when_triggered(logdir):
+    score = on(trigger=lambda self: self.trainer.monitors.put_scalar("s", -self.epoch_num))
+    train(score, tf.PeriodicTrigger(tf.MinSaver("s"), every_k_epochs=2), max_epoch=3)
+    assert torch.load(logdir / "min-s.pt", weights_only=True)["global_step"] == 10
+
+
+def test_savers_that_share_a_folder_spare_each_others_files(logdir):
+    train(tf.ModelSaver(3), tf.PeriodicTrigger(tf.ModelSaver(1), every_k_steps=1), max_epoch=4)
+    assert checkpoints_in(logdir) == [10, 15, 20]

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import signal
 import threading
 import time
@@ -17,6 +18,7 @@ from tests.support.kit import (
     EVERY_TRANSPORT,
     Crash,
     Line,
+    Noisy,
     assert_close,
     assert_same_bits,
     checkpoints_in,
@@ -245,3 +247,51 @@ def test_killing_the_chief_takes_workers_and_data_processes_with_it_and_frees_th
     wait_until(lambda: all(map(is_gone, family)))
     tf.logger.set_logger_dir("log")
     assert train(tf.ModelSaver()).global_step == 5
+
+
+def test_a_dataloaders_workers_end_with_the_run():
+    loader = torch.utils.data.DataLoader(list(zip(*line_data(), strict=True)), 4, num_workers=2)
+    before, during, trainer = set(psutil.Process().children()), set(), sync()
+    with pytest.raises(Crash):
+        watch = on(trigger_step=lambda self: during.update(psutil.Process().children()))
+        train(watch, crash_at(2), dataflow=loader, trainer=trainer)
+    assert len(during - before) == 2 and all(map(is_gone, during - before))
+
+
+def test_ruined_batch_norm_statistics_never_replace_a_checkpoint(logdir):
+    x, y = line_data(4)
+    saver = tf.PeriodicTrigger(tf.ModelSaver(1), every_k_steps=1)
+    with pytest.raises((tf.CheckpointError, tf.TowerError), match="not finite"):
+        train(saver, model=Noisy(), dataflow=[[x, y], [x * 1e25, y]], trainer=sync(1))
+    assert checkpoints_in(logdir) == [1]
+
+
+@slow
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_stuck_data_process_is_named_with_its_stack(devices):
+    def third_stalls(datapoint):
+        return stall(None) if datapoint[2] == 3 else datapoint[:2]
+
+    source = tf.DataFromList([[*line_data(4), number] for number in range(99)], shuffle=False)
+    flow = tf.MultiProcessRunner(tf.MapData(source, third_stalls, one_to_one=True), 2, 1)
+    with pytest.raises(tf.TowerError, match=r"(?s)stuck while reading data.*Data process 0.*in third_stalls"):
+        train(dataflow=flow, trainer=sync(2, devices, timeout=4))
+
+
+def test_replaying_a_dataflow_is_not_taken_for_a_hang(logdir):
+    flow = tf.MapData(line_flow(), lambda datapoint: time.sleep(0.15) or datapoint)
+    for last in (1, 2):
+        trainer = sync(timeout=1)
+        train(tf.ModelSaver(), dataflow=flow, kind=tf.AutoResumeTrainConfig, max_epoch=last, trainer=trainer)
+    assert trainer.global_step == 10
+
+
+def test_the_lock_survives_a_callback_that_copies_the_folder(logdir):
+    def back_up(self):
+        shutil.copytree(logdir, "backup")
+        second = start_script("from towerflow.utils import logger; logger.set_logger_dir('log')")
+        outputs.append(second.communicate(timeout=60)[0])
+
+    outputs = []
+    train(on(trigger=back_up))
+    assert "Another live run" in outputs[0]

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -248,3 +249,64 @@ def test_workers_inherit_torchs_settings():
         torch.set_default_dtype(torch.float32)
         torch.use_deterministic_algorithms(False)
     assert trainer.monitors.get_latest("inherited") == 1
+
+
+SETTINGS = types.SimpleNamespace(scale=1.0, nested={"shift": 0.0})
+
+
+class Configured(tf.ModelDesc):
+    """Reads its module's globals, counts in `before_update`, and has an optimizer that rebinds the weights."""
+
+    offset = 0.0
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.decay = nn.Conv2d(3, 1, 2), 1.0
+
+    def forward(self, x, y):
+        prediction = self.conv(x[:, :, None, None] * torch.eye(2)).flatten() + self.offset + SETTINGS.nested["shift"]
+        return SETTINGS.scale * self.decay * (prediction - y).square().mean()
+
+    def before_update(self):
+        self.decay *= 0.9
+
+    def optimizer(self):
+        return Rebinding(self.parameters(), {"lr": 0.1})
+
+
+class Rebinding(torch.optim.Optimizer):
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data = parameter.data - 0.1 * parameter.grad
+
+
+@pytest.mark.slow
+def test_what_a_script_or_an_update_sets_reaches_the_workers(monkeypatch):
+    monkeypatch.setattr(SETTINGS, "scale", 0.25)
+    monkeypatch.setitem(SETTINGS.nested, "shift", 1.0)
+    monkeypatch.setattr(Configured, "offset", 2.0)
+    model, data, views = seeded(Configured), list(line_flow(shuffle=False)), {}
+    expected = plain_loop(model, data, 2, 5, 7)[0]
+    keep_views = on(before_train=lambda self: views.update(self.trainer.model.state_dict()))
+    train(keep_views, model=model, dataflow=data, trainer=sync(2, 2))
+    assert_close(model, expected)
+    assert_same_bits(views, model)
+
+
+@pytest.mark.slow
+def test_stop_training_from_the_dataflow_and_a_late_optimizer_hook(capsys):
+    def generate():
+        yield from [line_data(4)] * 6
+        raise tf.StopTraining
+
+    hook = on(before_train=lambda self: self.trainer.optimizer.register_step_pre_hook(lambda *_: None))
+    trainer = train(hook, dataflow=tf.DataFromGenerator(generate), steps_per_epoch=9, trainer=sync(2, 2))
+    assert trainer.global_step == 3 and len(trainer.optimizer.state) == 2
+    assert capsys.readouterr().out.count("runs only in the chief") == 1
+
+
+def test_after_replace_a_setter_acts_on_the_copy():
+    setter = tf.ScheduledHyperParamSetter(tf.ObjAttrParam(model := Line(), "gain"), [(1, 0.1)])
+    other = tf.TrainConfig(line_flow(), model=model, callbacks=[setter], max_epoch=1).replace().replace()
+    tf.launch_train_with_config(other, sync())
+    assert (model.gain, other.model.gain) == (1, 0.1)

@@ -50,7 +50,7 @@ class InferenceRunner(Callback):
             self._flow = separate_copy(self._flow)  # or restarting it would move the training data too
         ranks = self._ranks(len(self.trainer.placement.devices))
         self._evaluation = Evaluation(self.trainer, self._flow, ranks, self._tower_name)
-        self._tried = False
+        self.trainer.hyperparameters.flows.append(self._flow)
         for stage in stages(self._flow):
             drops = isinstance(stage, BatchData) and not stage.remainder
             if drops and (dropped := (length_of(stage.ds) or 0) % stage.batch_size):  # type: ignore[attr-defined]
@@ -64,16 +64,19 @@ class InferenceRunner(Callback):
 
     def _after_run(self, ctx: RunContext, values: RunValues) -> None:
         """Try one batch at the first step, so that a mistake shows now and not an epoch later."""
-        if not self._tried and can_rewind(self._flow):
-            self._tried = True
-            list(self._evaluation.run(self._fetches()[1], most_batches=1))
+        if self.global_step == 1 and can_rewind(self._flow):
+            self._evaluation.try_first_batch(self._fetches()[1])
+
+    def _between_rounds(self) -> None:
+        """Give way to a stop signal, unless a user's hook is waiting for this validation to return."""
+        if self.trainer.can_repeat(self):
+            self.trainer.check_in()
 
     def _trigger(self) -> None:
-        self._tried = True
         for inferencer in self.infs:
             inferencer._before_inference()
         wanted, names = self._fetches()
-        with contextlib.closing(self._evaluation.run(names)) as results:
+        with contextlib.closing(self._evaluation.run(names, self._between_rounds)) as results:
             for values in results:
                 by_name = dict(zip(names, values, strict=True))
                 for inferencer, own in zip(self.infs, wanted, strict=True):

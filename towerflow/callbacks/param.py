@@ -58,18 +58,20 @@ class ObjAttrParam(HyperParam):
             raise AttributeError(
                 f"{type(obj).__name__} has no attribute {attrname!r}. {checks.suggest(attrname, known)}"
             )
-        self.obj, self.attrname = obj, attrname
+        self.obj = self._holder = obj
+        self.attrname = attrname
         self.readable_name = readable_name or attrname
 
     def setup(self, trainer: Any) -> None:
         super().setup(trainer)
-        self._all.check_reachable(self.obj)
+        self._holder = trainer.config.counterpart_of(self.obj)
+        self._all.holders.append(self._holder)
 
     def get_value(self) -> Any:
-        return getattr(self.obj, self.attrname)
+        return getattr(self._holder, self.attrname)
 
     def set_value(self, value: Any) -> None:
-        self._all.set_attribute(self.obj, self.attrname, value)
+        self._all.set_attribute(self._holder, self.attrname, value)
 
     def identity(self) -> Any:
         return id(self.obj), self.attrname
@@ -79,7 +81,6 @@ class HyperParamSetter(Callback):
     """Sets `param` to `_get_value_to_set()`, unless that is None, before training and on each trigger."""
 
     _trigger_is_quick = True
-    _has_written = False
 
     def __init__(self, param: str | HyperParam) -> None:
         if not isinstance(param, (str, HyperParam)):
@@ -88,7 +89,6 @@ class HyperParamSetter(Callback):
 
     def setup_graph(self, trainer: Any) -> None:
         self.param.setup(trainer)
-        self._has_written = False
         super().setup_graph(trainer)
 
     def _get_value_to_set(self) -> Any:
@@ -105,7 +105,6 @@ class HyperParamSetter(Callback):
             shown = f"{value:.6g}" if isinstance(value, float) else value
             logger.info("After step %d, %s is %s.", self.global_step, self.param.readable_name, shown)
         self.param.set_value(value)
-        self._has_written = True
 
     def _before_train(self) -> None:
         if not self.trainer.resuming:
@@ -115,7 +114,7 @@ class HyperParamSetter(Callback):
         self._set(self._get_value_to_set())
 
     def state_dict(self) -> Any:
-        return {"value": self.get_current_value()} if self._has_written and not self.param.in_optimizer else {}
+        return {} if self.param.in_optimizer else {"value": self.get_current_value()}
 
     def load_state_dict(self, state: Any) -> None:
         self._set(state.get("value"), quietly=True)
@@ -165,21 +164,34 @@ class ScheduledHyperParamSetter(HyperParamSetter):
 
     def _before_train(self) -> None:
         now = self._now()
-        if self.trainer.resuming or now < self._points[0]:
+        self._reached: tuple[int, Any] | None = None  # the step of the last write so far, and its value
+        if now < self._points[0]:
             return
         last_write = min(now, self._points[-1]) if self.interp else max(p for p in self._points if p <= now)
+        value = self._get_value_to_set() if last_write == now else self._value_at(last_write)
         if last_write < now and not self._set_at_beginning:
-            if self._value_at(last_write) != self.get_current_value():
-                logger.warning(
-                    "%s is not at its scheduled value, %s.", self.param.readable_name, self._value_at(last_write)
-                )
+            if value != self.get_current_value() and not self.trainer.resuming:
+                logger.warning("%s is not at its scheduled value, %s.", self.param.readable_name, value)
             return
-        # Of several schedules for one parameter, the one that wrote last holds, not the one listed last.
-        step = last_write * (1 if self._step_based else self.trainer.steps_per_epoch)
-        caught_up_to = self.trainer.hyperparameters.caught_up_to
-        if step >= caught_up_to.get(self.param.identity(), step):
-            caught_up_to[self.param.identity()] = step
-            self._set(self._get_value_to_set() if last_write == now else self._value_at(last_write))
+        self._reached = last_write * (1 if self._step_based else self.trainer.steps_per_epoch), value
+        latest, key = self.trainer.hyperparameters.last_writes, self.param.identity()
+        latest[key] = max(latest.get(key, 0), self._reached[0])
+        if not self.trainer.resuming:
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        """Of several schedules for one parameter, the one that wrote last holds, not the one listed last."""
+        if self._reached and self._reached[0] == self.trainer.hyperparameters.last_writes[self.param.identity()]:
+            self._set(self._reached[1])
+
+    def state_dict(self) -> Any:
+        return {**super().state_dict(), "schedule": self.schedule}
+
+    def load_state_dict(self, state: Any) -> None:
+        super().load_state_dict(state)
+        if state["schedule"] != self.schedule:
+            self.trainer.warn_once(f"The schedule of {self.param.readable_name} has changed, and the new one holds.")
+            self.trainer.when_resumable(self._catch_up)
 
     def _trigger_step(self) -> None:
         if self._step_based:

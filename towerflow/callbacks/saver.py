@@ -40,7 +40,9 @@ class _Saver(Callback):
 
     def _make_room_for(self, name: str) -> None:
         if name in self._earlier:
-            self._earlier.remove(name)
+            for saver in (self, *savers_among(self.trainer.callbacks)):
+                if saver._folder == self._folder and name in saver._earlier:
+                    saver._earlier.remove(name)
             if (path := self._folder / name).exists():
                 logger.info("An earlier run's %s is now %s.", name, path.rename(files.stamped(path)).name)
 
@@ -87,6 +89,7 @@ class ModelSaver(_Saver):
         self._earlier = [path.name for path in checkpoint.numbered_in(self._folder).values()]
         self._kept: list[tuple[str, float]] = []  # names and times, oldest first
         self._outdated: list[str] = []
+        self._spared: list[str] = []
         self._last_spared = time.time()
 
     def _before_train(self) -> None:
@@ -112,9 +115,13 @@ class ModelSaver(_Saver):
             old, saved_at = self._kept.pop(0)
             if saved_at - self._last_spared >= self._spare_every:
                 self._last_spared = saved_at
-            else:
+                self._spared.append(old)
+            elif not any(saver._keeps(self._folder / old) for saver in savers_among(self.trainer.callbacks)):
                 self._outdated.append(old)
         self._write(self.trainer.checkpoint(), name, is_newest=True, outdated=list(self._outdated))
+
+    def _keeps(self, path: Path) -> bool:
+        return path.parent == self._folder and (path.name in self._spared or path.name in dict(self._kept))
 
     def _saves_checkpoints(self) -> bool:
         """False for a subclass that writes files of its own instead."""
@@ -136,15 +143,14 @@ class ModelSaver(_Saver):
             self._save_now()
 
     def state_dict(self) -> Any:
-        return {"kept": self._kept, "outdated": self._outdated, "earlier": self._earlier, "spared": self._last_spared}
+        return {name: getattr(self, f"_{name}") for name in ("kept", "outdated", "earlier", "spared", "last_spared")}
 
     def load_state_dict(self, state: Any) -> None:
-        self._kept, self._outdated, self._earlier = state["kept"], state["outdated"], state["earlier"]
-        self._last_spared = state["spared"]
+        vars(self).update({f"_{name}": value for name, value in state.items()})
 
 
 class MinSaver(_Saver):
-    """Keeps `min-<stat>.pt`, the checkpoint with the lowest value of a stat, wherever it stands in the list."""
+    """Keeps `min-<stat>.pt`, the weights with the lowest value of a stat, wherever it stands in the list."""
 
     def __init__(
         self, monitor_stat: str, reverse: bool = False, filename: str | None = None, checkpoint_dir: Folder = None
@@ -173,8 +179,14 @@ class MinSaver(_Saver):
         self._scored, self._candidate = (self.global_step, score), None
         if self._is_best(score) and threading.current_thread() is self._thread:
             # Copied now, as another callback may change the weights before this one's turn.
-            self._candidate = self.trainer.checkpoint()
+            self._candidate = self._snapshot()
+            if any(callback is self for callback in self.trainer.callbacks):  # no wrapper limits when it may save
+                self._triggered_at = self.global_step
             self._judge()
+
+    def _snapshot(self) -> dict[str, Any]:
+        header = {"format_version": checkpoint.FORMAT_VERSION, "global_step": self.global_step}
+        return header | self.trainer.state_dict()
 
     def _trigger(self) -> None:
         self._triggered_at = self.global_step
@@ -190,7 +202,7 @@ class MinSaver(_Saver):
         if step == self.global_step and self._is_best(score):
             self.best = score
             self._make_room_for(self.filename)
-            self._write(self._candidate or self.trainer.checkpoint(), self.filename, is_newest=False)
+            self._write(self._candidate or self._snapshot(), self.filename, is_newest=False)
         self._candidate = None
 
     def _after_train(self) -> None:
@@ -207,7 +219,7 @@ class MinSaver(_Saver):
 
 
 class MaxSaver(MinSaver):
-    """Keeps `max-<stat>.pt`, the checkpoint with the highest value of a stat."""
+    """Keeps `max-<stat>.pt`, the weights with the highest value of a stat."""
 
     def __init__(self, monitor_stat: str, filename: str | None = None, checkpoint_dir: Folder = None) -> None:
         super().__init__(monitor_stat, True, filename, checkpoint_dir)

@@ -15,11 +15,14 @@ from towerflow.utils import logger, process
 from towerflow.utils.channel import PeerLost
 from towerflow.utils.errors import Interrupted, TowerError
 
+START_SECONDS = 120  # importing torch can be slow, however short the timeout for steps
+
 
 class LocalCluster:
     def __init__(self, placement: Placement, timeout: float | None, on_signal: Callable[[int], None]) -> None:
         self.children: list[process.Child] = []
         self.failure: str | None = None
+        self.started = self.abandoned = False
         self.on_failure: Callable[[], None] = lambda: None
         self._placement = placement
         self._timeout = timeout
@@ -77,6 +80,7 @@ class LocalCluster:
                 raise
             raise TowerError(self.failure) from None
         except BaseException as error:
+            self.abandoned = self.failure is None
             self.fail(f"The devices were stopped by {error!r}.", log=False)
             raise
 
@@ -112,16 +116,15 @@ class LocalCluster:
         watched, waited = None, 0.0
         # Ticks are counted, so that time for which the whole job was suspended is not.
         while not self._over.wait(tick):
-            since = self._working_since
-            watched, waited = since, waited + tick if since is not None and since == watched else 0
-            starting = any(child.activity == "starting" for child in self.children)
-            if waited >= (max(self._timeout, 120) if starting else self._timeout):
+            now = self._working_since, process.progress_count
+            watched, waited = now, waited + tick if now[0] is not None and now == watched else 0
+            if waited >= (self._timeout if self.started else max(self._timeout, START_SECONDS)):
                 self.fail(self._describe_stall())
 
     def _describe_stall(self) -> str:
         frame = sys._current_frames().get(self._chief.ident or 0)
-        devices = [(process.own_activity(), "".join(traceback.format_stack(frame)))]
-        devices += [(child.activity, child.stack()) for child in self.children]
+        devices = [(process.own_activity(), "".join(traceback.format_stack(frame)) + process.describe_awaited())]
+        devices += [(child.activity, child.stack(follow=True)) for child in self.children]
         # A device that waits for the others has no activity.
         stuck = [rank for rank, (activity, stack) in enumerate(devices) if activity or not stack]
         lines = [

@@ -13,6 +13,7 @@ from typing import Any
 from towerflow.utils import linux, logger, process
 from towerflow.utils.channel import Channel, PeerLost
 from towerflow.utils.parcel import Parcel
+from towerflow.utils.user_globals import WithUserGlobals
 
 # Unanswered requests must fit in a socket's buffer, or both ends could wait to send.
 MOST_AHEAD_PER_PROCESS = 64
@@ -44,7 +45,7 @@ def send_quietly(child: process.Child, message: Any) -> None:
 
 def pack_flow(flow: Any) -> Parcel:
     try:
-        return Parcel.pack(flow)
+        return Parcel.pack(WithUserGlobals(flow))
     except Exception as error:
         raise TypeError(
             f"The dataflow cannot be sent to a data process: {error}. Open files and connections in "

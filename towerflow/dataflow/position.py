@@ -58,3 +58,9 @@ def seek(flow: Any, position: Position, mid_pass: bool) -> None:
             seek(source, inner, mid_pass)
     else:
         place.cache["input positions"] = position["inputs"]
+
+
+def may_hide_state(flow: DataFlow) -> bool:
+    """Whether only replaying can rebuild what a user's function remembers, as no stage has a `state_dict`."""
+    listed = list(stages(flow))
+    return any(getattr(s, "_may_keep_state", False) for s in listed) and all(_keeper(s) is None for s in listed)

@@ -22,6 +22,7 @@ class Stage(RNGDataFlow):
 
     _runs_user_code = False  # which may draw from the global generators
     _seeks = True  # its Place says all about where it stands
+    _may_keep_state = False  # in a user's function, where no position can see it
     _rewinds = True  # False for a live source
 
     def _can_index(self) -> bool:
@@ -70,7 +71,9 @@ class Stage(RNGDataFlow):
 
     def _release(self) -> None:
         """Stop any process or thread that works for this stage."""
-        if "_place" in vars(self) and (helper := self._place.cache.pop("helper", None)):
+        cache = self._place.cache if "_place" in vars(self) else {}
+        cache.pop("parcel", None)
+        if helper := cache.pop("helper", None):
             helper.close()
 
     def seed(self, seed: int) -> None:
@@ -108,7 +111,16 @@ class DataFromIterable(Stage):
         return False
 
     def _stream(self) -> Iterator[Any]:
-        return _seeded(self, lambda: iter(self.source))
+        return _seeded(self, self._pass)
+
+    def _pass(self) -> Iterator[Any]:
+        iterator = iter(self.source)
+        try:
+            for datapoint in iterator:  # noqa: UP028  (`yield from` would close a generator that is the user's)
+                yield datapoint
+        finally:  # a traceback can keep a DataLoader's iterator alive, and its workers with it
+            if hasattr(iterator, "_shutdown_workers") and not getattr(self.source, "persistent_workers", False):
+                iterator._shutdown_workers()
 
 
 def as_dataflow(source: Any) -> DataFlow:

@@ -6,9 +6,9 @@ from typing import Any
 
 from towerflow.dataflow import datapoints
 from towerflow.dataflow.base import DataFlow, place_of, set_seed
-from towerflow.dataflow.position import can_seek, position_of, seek
+from towerflow.dataflow.position import can_seek, may_hide_state, position_of, seek
 from towerflow.dataflow.stage import can_rewind, one_pass
-from towerflow.utils import logger, seeding
+from towerflow.utils import logger, process, seeding
 from towerflow.utils.errors import START_ANEW, CheckpointError
 
 # Replaying every pass also rebuilds what a flow carries from pass to pass, so it is done while it is cheap.
@@ -33,6 +33,7 @@ class Stream:
             "seed": place_of(flow).given_seed,
             "taken": 0,
             "seconds": 0.0,
+            "start": None,
             "pass_start": None,
             "taken_in_pass": 0,
             "seconds_in_pass": 0.0,
@@ -66,6 +67,7 @@ class Stream:
         for datapoint in self._pass or ():
             return datapoint
         self._state.update(pass_start=position_of(self._flow), taken_in_pass=0, seconds_in_pass=0.0)
+        self._state["start"] = self._state["start"] or self._state["pass_start"]
         self._pass = one_pass(self._flow)
         for datapoint in self._pass:
             return datapoint
@@ -75,6 +77,9 @@ class Stream:
                 "again. Pass a list, a DataLoader, or DataFromGenerator(function)."
             )
         raise ValueError(EMPTY_FLOW)
+
+    def close(self) -> None:
+        self._pass = self._last = None
 
     def state_dict(self) -> dict[str, Any]:
         if self._saved is not None:
@@ -89,7 +94,7 @@ class Stream:
             self._reseed(saved["seed"])
         if not can_rewind(self._flow):
             problem: str | None = "its source cannot be rewound"
-        elif saved["position"] is not None and can_seek(self._flow):
+        elif self._should_seek(saved):
             problem = self._seek(saved["position"], mid_pass=True)
             self._pass = one_pass(self._flow)
         else:
@@ -104,10 +109,18 @@ class Stream:
         )
         self._reseed(seeding.derive(saved["seed"], "reseed", saved["taken"]))
 
+    def _should_seek(self, saved: dict[str, Any]) -> bool:
+        if saved["position"] is None or not can_seek(self._flow):
+            return False
+        if may_hide_state(self._flow) and saved["seconds_in_pass"] > REPLAY_LIMIT_SECONDS:
+            logger.warning("Replaying the dataflow would take too long, so state kept by its map functions is lost.")
+            return True
+        return not may_hide_state(self._flow)
+
     def _reseed(self, seed: int) -> None:
         set_seed(self._flow, seed)
         self._pass = None
-        self._state.update(seed=seed, taken=0, seconds=0.0)
+        self._state.update(seed=seed, taken=0, seconds=0.0, start=None)
 
     def _seek(self, position: dict[str, Any], mid_pass: bool) -> str | None:
         if _outline(position) != _outline(position_of(self._flow)):
@@ -116,17 +129,17 @@ class Stream:
         return None
 
     def _replay(self, saved: dict[str, Any]) -> str | None:
-        count = saved["taken"]
-        if saved["seconds"] > REPLAY_ALL_SECONDS:
-            count = saved["taken_in_pass"]
-            if problem := self._seek(saved["pass_start"], mid_pass=False):
-                return problem
+        whole = saved["seconds"] <= REPLAY_ALL_SECONDS
+        count = saved["taken" if whole else "taken_in_pass"]
+        if problem := self._seek(saved["start" if whole else "pass_start"], mid_pass=False):
+            return problem
         logger.info("Replaying %d datapoints to find the place in the dataflow.", count)
         deadline = time.monotonic() + REPLAY_LIMIT_SECONDS
         for _ in range(count):
             if time.monotonic() > deadline:
                 return f"replaying it takes over {REPLAY_LIMIT_SECONDS:.0f} seconds"
             self._take_one()
+            process.note_progress()
         if datapoints.fingerprint(self._last) == saved["last"]:
             return None
         before, now = saved["row_counts"], self._state["row_counts"]

@@ -66,6 +66,7 @@ class MapData(Wrapper):
             raise TypeError(f"func must be a function of a datapoint, not {func!r}.")
         self.func = func
         self.one_to_one = one_to_one
+        self._may_keep_state = not one_to_one
 
     def _can_index(self) -> bool:
         return self.one_to_one and super()._can_index()

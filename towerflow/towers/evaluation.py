@@ -2,24 +2,25 @@
 
 import contextlib
 import itertools
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from towerflow.dataflow.base import DataFlow, length_of, restart
+from towerflow.dataflow.base import DataFlow, length_of, restart, separate_copy, set_seed, stages
 from towerflow.dataflow.datapoints import copy_arrays
-from towerflow.dataflow.stage import Stage, is_indexed, one_pass, read, rewind
+from towerflow.dataflow.stage import DataFromIterable, Stage, can_rewind, is_indexed, one_pass, read, release, rewind
 from towerflow.model import all_modules
 from towerflow.towers import outputs
 from towerflow.towers.blame import doing
+from towerflow.towers.buffers import Buffers
 from towerflow.towers.feed import open_indexed, pack_indexed
 from towerflow.towers.group import Group
-from towerflow.utils import seeding
+from towerflow.utils import logger, seeding
 from towerflow.utils.parcel import Parcel
 
 # A device's part in a round: the batch's number, and the batch itself unless the device reads it.
-Turn = tuple[int, Any] | None
+Turn = tuple[int, Any]
 
 _EMPTY = (
     "The validation dataflow is empty. Check its source and batch it with BatchData(..., remainder=True). "
@@ -41,55 +42,86 @@ class Evaluation:
             workers = trainer.group.link.size - 1
             trainer.run_on_devices(_install, id(self), each=[flow, *[parcel] * workers])
 
-    def run(self, names: Sequence[str], most_batches: int | None = None) -> Generator[list[Any], None, None]:
+    def run(self, names: Sequence[str], between_rounds: Callable[[], None]) -> Generator[list[Any], None, None]:
         """Yield each batch's fetches. Close the generator, as the model is in eval mode until then."""
-        trainer, size = self._trainer, self._trainer.group.link.size
-        count = min((n for n in (self._length, most_batches) if n is not None), default=None)
-        numbers = [
-            range(self._ranks.index(r), count or 0, len(self._ranks)) if r in self._ranks else () for r in range(size)
-        ]
-        # Callbacks' draws must not depend on which batches the chief happened to get.
-        gpus = [device for device in trainer.placement.devices[:1] if device.type == "cuda"]
-        with seeding.preserved_globals(), torch.random.fork_rng(gpus), _eval_mode(trainer):
-            if self._devices_read:
-                trainer.run_on_devices(_start_reading, id(self), len(self._ranks), each=numbers)
-                batches: Iterator[Any] = itertools.repeat(None, count or 0)
-            else:
-                rewind(self._flow, self._seed)
-                batches = self._read_here(count)
-            turns = enumerate(batches)
-            for round_number in itertools.count():
-                with trainer.working(), doing(f"reading data for {self._name}"):
-                    dealt = dict(zip(self._ranks, turns, strict=False))
-                if not dealt and not round_number:
-                    raise ValueError(_EMPTY)
-                if not dealt:
-                    return
-                each = [dealt.get(rank) for rank in range(size)]
-                results = trainer.run_on_devices(_evaluate, id(self), self._name, names, each=each)
-                yield from (results[rank] for rank in dealt if results[rank] is not None)
-                if most_batches is None:
-                    trainer.check_in()
+        trainer = self._trainer
+        with _eval_mode(trainer):
+            turns = enumerate(self._start_pass())
+            while dealt := self._deal(turns, self._ranks):
+                yield from self._evaluate(names, dealt)
+                between_rounds()
 
-    def _read_here(self, count: int | None) -> Iterator[Any]:
-        if is_indexed(self._flow):
-            assert isinstance(self._flow, Stage)
-            return read(self._flow, ((0, index) for index in range(count or 0)))
-        batches = itertools.islice(one_pass(self._flow), count)
-        return map(copy_arrays, batches) if len(self._ranks) > 1 else batches
+    def try_first_batch(self, names: Sequence[str]) -> None:
+        """On a copy of the pipeline, which may not expect a pass to be abandoned."""
+        twin: Any = separate_copy(self._flow)
+        set_seed(twin, self._seed)
+        try:
+            with _eval_mode(self._trainer):
+                batches = map(twin._answer, [(0, 0)]) if is_indexed(twin) else _at_least_one(one_pass(twin))
+                self._evaluate(names, self._deal(enumerate(batches), self._ranks[:1]))
+        finally:
+            release(twin)
+
+    def _deal(self, turns: Iterator[Turn], ranks: Sequence[int]) -> dict[int, Turn]:
+        with self._trainer.working(), doing(f"reading data for {self._name}"):
+            return dict(zip(ranks, turns, strict=False))
+
+    def _evaluate(self, names: Sequence[str], dealt: dict[int, Turn]) -> list[list[Any]]:
+        each = [dealt.get(rank) for rank in range(self._trainer.group.link.size)]
+        results = self._trainer.run_on_devices(_evaluate, id(self), self._name, names, each=each)
+        return [results[rank] for rank in dealt if results[rank] is not None]
+
+    def _start_pass(self) -> Iterator[Any]:
+        """The batches, or a None for each if the devices read their own."""
+        flow: Any = self._flow
+        numbers, sharers = range(self._length or 0), len(self._ranks)
+        if self._devices_read:
+            shares = {rank: numbers[turn::sharers] for turn, rank in enumerate(self._ranks)}
+            each = [shares.get(rank, ()) for rank in range(self._trainer.group.link.size)]
+            self._trainer.run_on_devices(_start_reading, id(self), sharers, each=each)
+            return itertools.repeat(None, len(numbers))
+        rewind(flow, self._seed)
+        if is_indexed(flow):
+            return read(flow, ((0, number) for number in numbers))
+        batches = _at_least_one(self._streamed_pass())
+        return map(copy_arrays, batches) if sharers > 1 else batches
+
+    def _streamed_pass(self) -> Iterator[Any]:
+        """A DataFlow may be endless and mean its length. Any other iterable ends, and may misjudge its length."""
+        batches = one_pass(self._flow)
+        ends_by_itself = any(isinstance(stage, DataFromIterable) for stage in stages(self._flow))
+        yield from itertools.islice(batches, None if ends_by_itself else self._length)
+        if can_rewind(self._flow) and next(batches, None) is not None:
+            self._trainer.warn_once(f"Validation stops after the {self._length} batches of __len__; the flow has more.")
+
+
+def _at_least_one(batches: Iterator[Any]) -> Iterator[Any]:
+    first = next(batches, None)
+    if first is None:
+        raise ValueError(_EMPTY)
+    yield first
+    yield from batches
 
 
 @contextlib.contextmanager
 def _eval_mode(trainer: Any) -> Iterator[None]:
+    """Afterwards the modes, the buffers and the generators are as before, whichever batches the chief had."""
     modes = [(module, module.training) for module in all_modules(trainer.model)]
+    buffers = Buffers(trainer.model)
+    values = buffers.copy()
+    gpus = [device for device in trainer.placement.devices[:1] if device.type == "cuda"]
+    if drift := trainer.describe_drift():
+        logger.warning("%s From this validation on, the chief's weights hold.", drift)
     trainer.model.eval()
     trainer.broadcast()
     try:
-        yield
+        with seeding.preserved_globals(), torch.random.fork_rng(gpus):
+            yield
     finally:
         trainer.model.train(modes[0][1])  # some modules do more in `train` than set the flag
         for module, training in modes:
             module.training = training
+        buffers.assign(values)
         trainer.broadcast()
 
 
@@ -102,7 +134,7 @@ def _start_reading(group: Group, key: int, sharers: int, numbers: Sequence[int])
         group.local[key, "batches"] = read(group.local[key], ((0, number) for number in numbers), sharers)
 
 
-def _evaluate(group: Group, key: int, name: str, names: Sequence[str], turn: Turn) -> list[Any] | None:
+def _evaluate(group: Group, key: int, name: str, names: Sequence[str], turn: Turn | None) -> list[Any] | None:
     if turn is None:
         return None
     number, batch = turn

@@ -8,13 +8,14 @@ from typing import Any
 
 from towerflow.dataflow import datapoints
 from towerflow.dataflow.base import DataFlow, length_of, place_of, restart, stages
-from towerflow.dataflow.stage import Request, Stage, as_dataflow, can_rewind, is_indexed, read
+from towerflow.dataflow.stage import Request, Stage, as_dataflow, can_rewind, is_indexed, read, release
 from towerflow.dataflow.stream import EMPTY_FLOW, Stream
 from towerflow.towers.blame import doing
 from towerflow.towers.group import Group
 from towerflow.towers.placement import Placement, name_towers
 from towerflow.utils import logger, seeding
 from towerflow.utils.parcel import Parcel
+from towerflow.utils.user_globals import WithUserGlobals
 
 # A device's share of a step: its towers' datapoints or, if it reads them itself, the step's number.
 Share = list[Any] | int
@@ -83,11 +84,11 @@ class Feed:
             return [datapoints.count_rows(indexed._read(0, 0))] if indexed else []
         return []
 
-    def copied_stages(self) -> list[DataFlow]:
-        """The parts of the flow that workers or data processes compute from copies."""
-        if self.parcel:
-            return [self.flow]
-        return [stage for stage in stages(self.flow) if isinstance(stage, Stage) and stage._is_copied()]
+    def close(self) -> None:
+        if self._stream:
+            self._stream.close()
+        self.parcel = None
+        release(self.flow)
 
     def deal(self) -> list[Share]:
         placement = self._placement
@@ -134,11 +135,18 @@ def pack_indexed(flow: DataFlow) -> Parcel | None:
     if not is_indexed(flow):
         return None
     try:
-        parcel = place_of(flow).cache["parcel"] = Parcel.pack(flow)
+        parcel = place_of(flow).cache["parcel"] = Parcel.pack(WithUserGlobals(flow))
     except Exception as error:
         logger.warning("The dataflow cannot be sent to the workers (%s), so the chief reads all of it.", error)
         return None
     return parcel
+
+
+def copied_stages(flow: DataFlow) -> list[DataFlow]:
+    """The parts of a flow that workers or data processes compute from copies."""
+    if "parcel" in place_of(flow).cache:
+        return [flow]
+    return [stage for stage in stages(flow) if isinstance(stage, Stage) and stage._is_copied()]
 
 
 def open_indexed(parcel: Parcel) -> Stage:

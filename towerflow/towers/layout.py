@@ -18,13 +18,15 @@ def has_convolutions(model: torch.nn.Module) -> bool:
     return any(isinstance(module, _CONVOLUTIONS) for module in model.modules())
 
 
-def to_channels_last(model: torch.nn.Module) -> None:
+def set_channels_last(model: torch.nn.Module, on: bool) -> None:
     """Convolutions follow their weights' format, so the inputs need no change."""
     for module in model.modules():
         if isinstance(module, _CONVOLUTIONS):
             for parameter in module.parameters():
                 if parameter.ndim == 4:
-                    parameter.data = parameter.data.to(memory_format=torch.channels_last)
+                    parameter.data = parameter.data.to(
+                        memory_format=torch.channels_last if on else torch.contiguous_format
+                    )
 
 
 def takes_channels_last(replica: Replica, datapoint: Any, loss: str) -> bool:
@@ -32,7 +34,6 @@ def takes_channels_last(replica: Replica, datapoint: Any, loss: str) -> bool:
     try:
         with seeding.preserved_globals():
             model = copy.deepcopy(replica.model)
-            to_channels_last(model)
             args, kwargs = replica.stager.to_device(replica.stager.to_host(datapoint))
             with replica.autocast():
                 named = outputs.by_name(model(*args, **kwargs))

@@ -1,14 +1,16 @@
 """Carrying the changes that callbacks make in the chief over to the workers."""
 
+import copy
 import pickle
 from typing import Any
 
 import cloudpickle
 import torch
 
-from towerflow.model import all_modules
+from towerflow.model import Attributes, all_modules, changed_attributes, plain_attributes
 from towerflow.towers.buffers import Buffers
 from towerflow.towers.update import Updater
+from towerflow.utils import logger
 from towerflow.utils.parcel import Parcel, is_copied_with, module_state
 
 
@@ -20,7 +22,9 @@ class Mirror:
         self._replica = updater.replica
         self._kinds = [(p.shape, p.dtype) for p in self._replica.parameters]
         self._sent_settings = b""
-        self._assignments: list[tuple[int, str, Any]] = []
+        self._optimizer_hooks = updater.count_hooks()
+        self._attributes: Attributes = {}
+        self._assignments: list[tuple[int, str, Any, bool]] = []
         self.stale = True  # whether anything at all may have changed
         self._take_stock()
 
@@ -43,12 +47,23 @@ class Mirror:
 
     def assign(self, module: torch.nn.Module, name: str, value: Any) -> None:
         """Set one attribute on every device, which is far cheaper than a broadcast."""
-        _assign(module, name, value)
+        _assign(module, name, value, in_place=True)
+        self._queue(module, name, value, in_place=True)
+
+    def _queue(self, module: torch.nn.Module, name: str, value: Any, in_place: bool) -> None:
         index = next((index for index, known in enumerate(self._modules) if known is module), None)
         if index is None:
             self.stale = True
         else:
-            self._assignments.append((index, name, value))
+            self._assignments.append((index, name, value, in_place))
+
+    def follow_attributes(self) -> None:
+        """Pass on the plain attributes that have changed since the last call."""
+        modules = dict(self._replica.model.named_modules())
+        changed = copy.deepcopy(changed_attributes(self._attributes, plain_attributes(self._replica.model)))
+        self._attributes.update(changed)
+        for (path, name), value in changed.items():
+            self._queue(modules[path], name, value, in_place=False)
 
     def changes(self, for_workers: bool) -> dict[str, Any]:
         changes: dict[str, Any] = {}
@@ -65,6 +80,12 @@ class Mirror:
                 changes["assignments"] = assignments
         if self.stale:
             self._check_parameters()
+            if for_workers and self._updater.count_hooks() > self._optimizer_hooks:
+                self._optimizer_hooks = self._updater.count_hooks()
+                logger.warning(
+                    "An optimizer hook that a callback registers runs only in the chief, on its share of the "
+                    "parameters. If it changes them, register it in optimizer(), or use before_update()."
+                )
             hooks = [list((p._backward_hooks or {}).values()) for p in self._replica.parameters]
             changes["model"] = pack_model((self._states(), hooks), self._known()) if for_workers else None
             self.stale = False
@@ -87,8 +108,8 @@ class Mirror:
                 for parameter, flag in zip(self._replica.parameters, trainable, strict=True):
                     parameter.requires_grad_(flag)
                 self._updater.set_groups(groups)
-            for index, name, value in changes.get("assignments", ()):
-                _assign(self._modules[index], name, value)
+            for index, *assignment in changes.get("assignments", ()):
+                _assign(self._modules[index], *assignment)
             if "model" in changes:
                 self._adopt(*changes["model"].open(self._known()))
         if "model" in changes:
@@ -115,9 +136,9 @@ def pack_model(value: Any, known: Any = ()) -> Parcel:
         ) from error
 
 
-def _assign(module: torch.nn.Module, name: str, value: Any) -> None:
-    old = getattr(module, name)
-    if isinstance(old, torch.Tensor):
+def _assign(module: torch.nn.Module, name: str, value: Any, in_place: bool) -> None:
+    old = getattr(module, name, None)
+    if in_place and isinstance(old, torch.Tensor):
         old.data.copy_(torch.as_tensor(value, dtype=old.dtype))
     else:
         setattr(module, name, value)

@@ -130,6 +130,14 @@ class SharedMemory(Transport):
         for (span, number), slot in self._slots.items():
             self._slots[span, number] = _viewed_as(self.parameters[number], slot)
 
+    def reclaim_weights(self) -> None:
+        for number, shared in enumerate(self._weights):
+            if self.owns(number) and not _same_memory(self.parameters[number], shared):
+                self.parameters[number].data = shared.copy_(self.parameters[number].detach().clone())
+
+    def close(self) -> None:
+        self._weights, self._slots = [], {}
+
     def share_buffers(self, source: int) -> None:
         buffers = self.replica.buffers
         if self.link.size > 1 and buffers:

@@ -48,6 +48,9 @@ class Transport:
     def share_weights(self) -> None:
         """Give every device the chief's weights, in the chief's memory format."""
 
+    def reclaim_weights(self) -> None:
+        """Called after a user's update code, which may have given a parameter new memory."""
+
     def share_buffers(self, source: int) -> None:
         """Give every device the buffers of device `source`."""
 

@@ -93,14 +93,16 @@ class Updater:
     def _held_by(self, optimizer: optim.Optimizer) -> list[int]:
         return sorted({n for group in optimizer.param_groups for n in self.numbers_of(group["params"])})
 
+    def count_hooks(self) -> int:
+        kinds = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+        return sum(len(getattr(optimizer, kind, ())) for optimizer in self.optimizers.values() for kind in kinds)
+
     def assign_owners(self, devices: int) -> list[int]:
         """Each parameter's owner, with the sizes balanced. One owner takes all if it must see all."""
         parameters = self.replica.parameters
         owners = [0] * len(parameters)
-        if self.sees_all_gradients or not all(
-            type(o) in _PER_TENSOR and not o._optimizer_step_pre_hooks and not o._optimizer_step_post_hooks
-            for o in self.optimizers.values()
-        ):
+        standard = all(type(optimizer) in _PER_TENSOR for optimizer in self.optimizers.values())
+        if self.sees_all_gradients or self.count_hooks() or not standard:
             return owners
         loads = {True: [0] * devices, False: [0] * devices}  # frozen ones apart, as they may never be trained
         for number in sorted(range(len(parameters)), key=lambda n: -parameters[n].numel()):
@@ -126,6 +128,8 @@ class Updater:
         if transport.is_owner:
             with contextlib.nullcontext() if sparse else self._fused(optimizer):
                 optimizer.step()
+            if self.sees_all_gradients or type(optimizer) not in _PER_TENSOR:
+                transport.reclaim_weights()
 
     def _unscale(self, transport: Transport) -> bool:
         """Whether the gradients are finite. If not, the step is skipped and the scale halves."""

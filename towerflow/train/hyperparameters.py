@@ -5,22 +5,24 @@ from typing import Any
 
 import torch
 
-from towerflow import storable
-from towerflow.towers.feed import Feed
+from towerflow.dataflow.base import DataFlow
+from towerflow.towers.feed import copied_stages
 from towerflow.towers.group import Group
 from towerflow.utils import checks
+from towerflow.utils.nested import is_simple
 from towerflow.utils.parcel import is_copied_with
 
 
 class HyperParameters:
     """A name is "learning_rate", a key of the parameter groups, or a (dotted) attribute of the model."""
 
-    def __init__(self, group: Group, feed: Feed | None) -> None:
+    def __init__(self, group: Group, flows: list[DataFlow]) -> None:
         self._group = group
         self._model = group.replica.model
-        self._feed = feed
+        self.flows = flows
+        self.holders: list[Any] = []  # the objects whose attributes setters change
         self.ratios: dict[tuple[int, int], float] = {}  # of each group's rate to the first one's
-        self.caught_up_to: dict[Any, int] = {}  # lets several schedules of one parameter agree at the start
+        self.last_writes: dict[Any, int] = {}  # lets several schedules of one parameter agree at the start
         self._carried: dict[int, tuple[Any, bool]] = {}
         self._note_ratios()
 
@@ -74,7 +76,7 @@ class HyperParameters:
         for part in path:
             holder = getattr(holder, part, None)
         value = getattr(holder, last, None)
-        if not hasattr(holder, last) or not (isinstance(value, torch.Tensor) or storable.is_simple(value)):
+        if not hasattr(holder, last) or not (isinstance(value, torch.Tensor) or is_simple(value)):
             root = next(self._model.modules())
             numbers = [k for k, v in vars(root).items() if type(v) in (int, float) and not k.startswith("_")]
             keys = [k for k, v in self._groups()[0, 0].items() if type(v) in (int, float)]
@@ -98,8 +100,8 @@ class HyperParameters:
 
     def check_reachable(self, holder: Any) -> None:
         """Refuse an object of which other processes hold copies that no change would reach."""
-        if self._feed and is_copied_with(self._feed.copied_stages(), holder):
-            where = "the dataflow, which other processes read"
+        if is_copied_with([copied_stages(flow) for flow in self.flows], holder):
+            where = "a dataflow, which other processes read"
         elif self._group.link.size == 1 or self._group.mirror.carries(holder):
             return
         elif is_copied_with(self._model, holder) or self._is_global_of_model(holder):

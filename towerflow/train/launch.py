@@ -11,7 +11,6 @@ from towerflow.callbacks.monitors import JSONWriter, Monitors, ScalarPrinter
 from towerflow.callbacks.progress import ProgressBar
 from towerflow.callbacks.saver import savers_among
 from towerflow.config import AutoResumeTrainConfig, TrainConfig
-from towerflow.dataflow.stage import release
 from towerflow.towers.feed import Feed
 from towerflow.towers.placement import Placement
 from towerflow.train.model_extras import ModelExtras
@@ -44,13 +43,17 @@ def launch_train_with_config(config: TrainConfig, trainer: TowerTrainer) -> None
         trainer.placement.describe()
         logger.info("Seed %d; %d steps an epoch.\n%s", seed, trainer.steps_per_epoch, _model_table(config.model))
         config.model.train()
-        stack.enter_context(trainer._running())
+        stack.enter_context(trainer._running(saved.channels_last(config) if saved else config.channels_last))
+        trainer.model_extras = ModelExtras(config.model, resuming=saved is not None)
         trainer.group.replica.seed("set-up")
         for callback in trainer.callbacks:
             callback.setup_graph(trainer)
-        if config.session_init and not saved:
+        for holder in trainer.hyperparameters.holders:
+            trainer.hyperparameters.check_reachable(holder)
+        if config.session_init and saved:
+            logger.info("session_init is not used, as the run continues from a checkpoint.")
+        elif config.session_init:
             config.session_init.init(config.model)
-        trainer.model_extras = ModelExtras(config.model)
         trainer.main_loop(saved)
         trainer._wind_down()
 
@@ -90,7 +93,7 @@ def _plan(
     trainer.max_epoch, trainer.steps_per_epoch, trainer.feed = (config.max_epoch, config.steps_per_epoch or 0, None)
     if config.source is not None:
         trainer.feed = Feed(config.source, config.split_batch, trainer.placement, seed)
-        stack.callback(release, trainer.feed.flow)
+        stack.callback(trainer.feed.close)
         if config.steps_per_epoch is None:
             trainer.steps_per_epoch = trainer.feed.steps_in_pass()
         if trainer.feed.is_live and savers_among(trainer.callbacks) and not saved:

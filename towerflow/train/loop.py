@@ -6,6 +6,7 @@ from typing import Any
 
 from towerflow.callbacks.base import Callback, RunContext, RunValues, keys_for
 from towerflow.callbacks.monitors import Monitors
+from towerflow.callbacks.trigger import PeriodicTrigger
 from towerflow.train.signals import StopSignals
 from towerflow.utils import logger
 from towerflow.utils.errors import Interrupted, StopTraining
@@ -33,6 +34,8 @@ class Trainer:
         self.progress = Progress()
         self.stop_signals = StopSignals()
         self.resuming = False  # while the `before` hooks run a second time for a resumed run
+        self._ended = False
+        self._warnings: set[str] = set()
         self._fetches: list[str] = []
         self._fetched: dict[str, Any] = {}
         self._put_off: list[Callable[[], None]] | None = None
@@ -107,8 +110,18 @@ class Trainer:
             self._put_off = None
         self._catch_up()
 
+    def can_repeat(self, callback: Callback) -> bool:
+        """Whether the hook under way reaches `callback` through built-in code alone, and so can be begun again."""
+        if self._ended or self._put_off is not None or not self.progress.called:
+            return False
+        outer: Any = self.callbacks[self.callback_keys.index(self.progress.called[-1])]
+        while outer is not callback and type(outer) is PeriodicTrigger:
+            outer = outer.cb
+        hooks = (getattr(type(callback), name) for name in ("_trigger", "_trigger_epoch", "_trigger_step"))
+        return outer is callback and all(hook.__module__.startswith("towerflow.") for hook in hooks)
+
     def when_resumable(self, action: Callable[[], None]) -> None:
-        """Run `action` now or, in the middle of a step or of a `before` hook, as soon as that is over."""
+        """Run `action` now or, in the middle of a step, a `before` hook or resuming, as soon as that is over."""
         action() if self._put_off is None else self._put_off.append(action)
 
     def _catch_up(self) -> None:
@@ -132,7 +145,7 @@ class Trainer:
             self._put_off = None
             self._save_at_end(interrupted=True)
         finally:
-            self._put_off = None
+            self._put_off, self._ended = None, True
             try:
                 self._settle()
             finally:
@@ -141,12 +154,17 @@ class Trainer:
     def _start(self, saved: Any) -> None:
         self._call_all("before_train")
         if saved:  # restored after each `before` hook, so that neither can wipe the state
-            saved.restore(self)
+            self._restore(saved)
             if self.progress.stage != "between_epochs":
                 self._call_all("before_epoch")
-                saved.restore(self)
+                self._restore(saved)
             saved.release()
         self.resuming = False
+
+    def _restore(self, saved: Any) -> None:
+        self._put_off = []
+        saved.restore(self)
+        self._catch_up()
 
     def _after_train(self) -> None:
         for callback in self.callbacks:
@@ -154,6 +172,11 @@ class Trainer:
                 callback.after_train()
             except Exception:
                 logger.exception("%s failed after training.", callback)
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            logger.warning("%s", message)
 
     def check_in(self) -> None:
         """Raises if the run must end. Called wherever the run could be resumed from."""

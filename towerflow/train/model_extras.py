@@ -1,42 +1,44 @@
 """The state of a model that its `state_dict` leaves out: modes, frozen parameters and plain attributes."""
 
 import copy
+import weakref
 from typing import Any
 
 import torch
 
-from towerflow import storable
+from towerflow.model import Attributes, changed_attributes, plain_attributes
+
+# A model that is resumed in the process where it was trained no longer shows how it began.
+_at_launch: "weakref.WeakKeyDictionary[torch.nn.Module, Attributes]" = weakref.WeakKeyDictionary()
 
 
-def _plain_attributes(model: torch.nn.Module) -> dict[tuple[str, str], Any]:
-    inherited = vars(torch.nn.Module()).keys() - {"training"}
-    return {
-        (path, name): value
-        for path, module in model.named_modules()
-        for name, value in vars(module).items()
-        if name not in inherited and storable.is_simple(value)
-    }
+def structure_of(model: torch.nn.Module) -> dict[str, tuple[int, ...] | None]:
+    """The names in a model's state, with the parameters' shapes. Buffers may change theirs."""
+    state = model.state_dict(keep_vars=True).items()
+    return {name: tuple(value.shape) if isinstance(value, torch.nn.Parameter) else None for name, value in state}
 
 
 class ModelExtras:
     """Only attributes that changed during the run are saved, so one that the user edits between runs stays edited."""
 
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: torch.nn.Module, resuming: bool) -> None:
         self._model = model
-        self._at_launch = copy.deepcopy(_plain_attributes(model))
-        self._restored: set[tuple[str, str]] = set()
-        self.finite_at_launch = {
-            name for name, p in model.named_parameters() if p.is_meta or bool(p.detach().isfinite().all())
-        }
+        if not resuming or model not in _at_launch:
+            _at_launch[model] = copy.deepcopy(plain_attributes(model))
+        self._baseline = _at_launch[model]
+        self._restored: Attributes = {}
+        self.structure = structure_of(model)
+        # Other buffers may hold an infinity on purpose.
+        statistics = ((name, b) for name, b in model.named_buffers() if name.endswith(("running_mean", "running_var")))
+        watched = (*model.named_parameters(), *statistics)
+        self.finite_at_launch = {name for name, value in watched if value.is_meta or value.detach().isfinite().all()}
 
     def state_dict(self) -> dict[str, Any]:
-        model = self._model
+        model, now = self._model, plain_attributes(self._model)
+        keys = changed_attributes(self._baseline, now).keys() | (self._restored.keys() & now.keys())
         return {
-            "attributes": [
-                (*key, value)
-                for key, value in _plain_attributes(model).items()
-                if key in self._restored or key not in self._at_launch or value != self._at_launch[key]
-            ],
+            "structure": self.structure,
+            "attributes": [(*key, now[key], getattr(now[key], "is_cpu", True)) for key in sorted(keys)],
             "frozen": [name for name, parameter in model.named_parameters() if not parameter.requires_grad],
             "buffers": [
                 (path, name, module._buffers.get(name))
@@ -47,13 +49,15 @@ class ModelExtras:
 
     def load_state_dict(self, state: dict[str, Any], device: torch.device) -> None:
         modules = dict(self._model.named_modules())
-        changed = {(path, name): value for path, name, value in state["attributes"]}
-        self._restored = set(changed)
-        now = _plain_attributes(self._model)
-        for (path, name), value in {**copy.deepcopy(self._at_launch), **changed}.items():
-            # One that a callback has since made an object of is the callback's business.
-            differs = now[path, name] != value if (path, name) in now else (path, name) in changed
-            if differs and path in modules:
+        self.structure = state["structure"]
+        self._restored = {
+            (path, name): value if on_host else value.to(device) for path, name, value, on_host in state["attributes"]
+        }
+        now = plain_attributes(self._model)
+        # One that is no longer plain has been made an object by a callback, and is that callback's business.
+        wanted = {key: copy.deepcopy(value) for key, value in self._baseline.items() if key in now} | self._restored
+        for (path, name), value in changed_attributes(now, wanted).items():
+            if path in modules:
                 setattr(modules[path], name, value)
         frozen = set(state["frozen"])
         for name, parameter in self._model.named_parameters():

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from towerflow import checkpoint, storable
-from towerflow.towers import layout, optimizer_state
+from towerflow.towers import optimizer_state
 from towerflow.train.loop import Progress
+from towerflow.train.model_extras import structure_of
 from towerflow.utils import checks, logger, seeding
 from towerflow.utils.errors import START_ANEW, CheckpointError
 
@@ -62,6 +63,7 @@ def capture(trainer: Any) -> dict[str, Any]:
         "history": trainer.monitors.state_dict(),
         "random": seeding.global_states(),
         "gpu_random": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
+        "buffer_names": [name for name, _ in trainer.model.named_buffers()],
         "model_extras": trainer.model_extras.state_dict(),
     }
     pairs = zip(trainer.callback_keys, trainer.callbacks, strict=True)
@@ -97,14 +99,12 @@ class SavedRun:
         for what, before in self._run["identity"].items():
             if now.get(what) != before:
                 raise self._refuse_change(what, before, now.get(what))
-        saved, own = self._state["model"], model.state_dict()
-        changes = [f"{name} is new" for name in own if name not in saved]
-        changes += [f"{name} is gone" for name in saved if name not in own and not _is_unset_buffer(model, name)]
-        changes += [
-            f"{name} was {tuple(saved[name].shape)} and is now {tuple(parameter.shape)}"
-            for name, parameter in model.named_parameters()
-            if name in saved and saved[name].shape != parameter.shape
-        ]
+        # As it was launched: callbacks may since have added to it. It may also be the very object that was trained.
+        own = structure_of(model)
+        saved = self._run["model_extras"]["structure"]
+        changes = [f"{name} is new" for name in own if name not in saved and name not in self._state["model"]]
+        changes += [f"{name} is gone" for name in saved if name not in own and name in self._state["model"]]
+        changes += [f"{n} was {saved[n]} and is now {own[n]}" for n in own if n in saved and saved[n] != own[n]]
         if changes:
             raise self._refuse(f"the model has changed ({checks.abridge(changes)})", "Use the same model.")
 
@@ -119,15 +119,22 @@ class SavedRun:
         trainer.global_step, trainer.epoch_num = self._state["global_step"], self._run["epoch_num"]
         trainer.monitors.load_state_dict(self._run["history"])
 
-    def load_weights(self, model: torch.nn.Module) -> None:
-        saved = self._state["model"]
+    def channels_last(self, config: Any) -> bool | None:
+        return self._run["channels_last"] if config.channels_last is None else config.channels_last
+
+    def load_weights(self, model: torch.nn.Module, strict: bool = False) -> None:
+        """Only after the callbacks have had their say must the model have every saved name."""
+        saved, modules = self._state["model"], dict(model.named_modules())
         device = next((parameter.device for parameter in model.parameters()), None)
-        for path, module in model.named_modules():
-            for name, buffer in module._buffers.items():
-                value = saved.get(f"{path}.{name}".lstrip("."))
-                if value is not None and (buffer is None or buffer.shape != value.shape):  # forward may resize one
-                    module._buffers[name] = value.to(device, copy=True)
-        model.load_state_dict(saved)
+        for key in self._run["buffer_names"] if strict else (name for name, _ in model.named_buffers()):
+            path, _, name = key.rpartition(".")
+            own = getattr(modules.get(path), name, None)
+            if key in saved and path in modules and (own is None or own.shape != saved[key].shape):
+                modules[path].register_buffer(name, saved[key].to(device, copy=True))  # added or resized in training
+        missing, unexpected = model.load_state_dict(saved, strict=False)
+        if strict and (missing or unexpected):
+            change = f"the model changed during the run ({checks.abridge([*missing, *unexpected])})"
+            raise self._refuse(change, "The callback that changed it must do so again in its load_state_dict().")
 
     def begin(self, trainer: Any) -> None:
         """What `before_train` should already see."""
@@ -139,10 +146,6 @@ class SavedRun:
         )
         self._warn_of_changes(trainer)
         self.load_weights(trainer.model)
-        if trainer.config.channels_last is None and run["channels_last"] is not None:
-            trainer.channels_last = run["channels_last"]
-            if trainer.channels_last:
-                layout.to_channels_last(trainer.model)
         if trainer.feed:
             trainer.feed.load_state_dict(storable.decode(self._state["data"]))
         trainer.resuming = True
@@ -170,7 +173,10 @@ class SavedRun:
         trainer.progress = Progress(**run["progress"])
         trainer.means.sums, trainer.hyperparameters.ratios = run["means"], run["ratios"]
         trainer.monitors.load_state_dict(run["history"])
-        self.load_weights(trainer.model)
+        for key, callback in zip(trainer.callback_keys, trainer.callbacks, strict=True):
+            if key in self._state["callbacks"]:
+                callback.load_state_dict(storable.decode(self._state["callbacks"][key]))
+        self.load_weights(trainer.model, strict=True)
         trainer.model_extras.load_state_dict(run["model_extras"], device)
         # A callback may have added groups, so they are rebuilt from the parameters' names.
         parameters = dict(trainer.model.named_parameters())
@@ -181,9 +187,6 @@ class SavedRun:
         trainer.load_state_dict({"optimizer": self._state["optimizer"]})
         if run["arithmetic"]["precision"] == trainer.config.precision:
             trainer.run_on_devices(optimizer_state.set_loss_scale, *run["loss_scale"])
-        for key, callback in zip(trainer.callback_keys, trainer.callbacks, strict=True):
-            if key in self._state["callbacks"]:
-                callback.load_state_dict(storable.decode(self._state["callbacks"][key]))
         trainer.broadcast()
         seeding.set_global_states(run["random"])
         if run["gpu_random"] is not None and device.type == "cuda":
@@ -192,8 +195,3 @@ class SavedRun:
     def release(self) -> None:
         """Free the copy of the weights."""
         self._state = {}
-
-
-def _is_unset_buffer(model: torch.nn.Module, name: str) -> bool:
-    path, _, last = name.rpartition(".")
-    return last in getattr(dict(model.named_modules()).get(path), "_buffers", ())

@@ -23,7 +23,8 @@ from towerflow.train.loop import Trainer
 from towerflow.train.means import EpochMeans
 from towerflow.train.model_extras import ModelExtras
 from towerflow.utils import checks, logger
-from towerflow.utils.errors import Interrupted, TowerError
+from towerflow.utils.errors import Interrupted, StopTraining, TowerError
+from towerflow.utils.user_globals import WithUserGlobals
 
 # A GPU's scalars are read this often, as each reading makes the host wait for it.
 READ_SCALARS_EVERY = 100
@@ -73,20 +74,20 @@ class TowerTrainer(Trainer):
         return place(self.towers, self._gpu_ids, self._devices, self.threads or default_threads)
 
     @contextlib.contextmanager
-    def _running(self) -> Iterator[None]:
+    def _running(self, channels_last: bool | None) -> Iterator[None]:
         """Start the workers and give each the model."""
         config, seed = self.config, self.seed
-        self.channels_last = config.channels_last
+        self.channels_last = channels_last
         self.writer, self.means, self.minimize_calls = BackgroundWriter(), EpochMeans(), 0
         self._minimized_in_step = -1
         settings = Settings(seed, config.precision, config.clip_grad_norm, config.compile, config.gpu_memory_fraction)
         self._cluster = LocalCluster(self.placement, self.timeout, self.stop_signals.note)
         with self._cluster.running(), group.using_device(self.placement, 0, settings), layout.returning(self.model):
             channels = [child.channel for child in self._cluster.children]
-            parcel = pack_model(self.model) if channels else None
+            parcel = pack_model(WithUserGlobals(self.model)) if channels else None
             self.group = Group(Link(0, len(channels) + 1, channels), self.placement, self.model, settings)
             self.optimizer: Any = self.group.updater.built
-            self.hyperparameters = HyperParameters(self.group, self.feed)
+            self.hyperparameters = HyperParameters(self.group, [self.feed.flow] if self.feed else [])
             with self.working():
                 for rank, channel in enumerate(channels, 1):
                     channel.send((rank, self.placement, settings, group.process_settings(), parcel))
@@ -105,8 +106,11 @@ class TowerTrainer(Trainer):
         self._live = True
         if self.group.link.size > 1:
             logger.info("The devices exchange gradients through %s.", self.group.transport.description)
-        if self.channels_last:
-            layout.to_channels_last(self.model)
+        if self.channels_last is not False:  # until the first step shows otherwise
+            layout.set_channels_last(self.model, True)
+        # Before any callback, which may keep views of the weights, they move to where they will stay.
+        self.run_on_devices(_nothing)
+        self._cluster.started = True
         if self.feed and self.feed.parcel:
             flows = [self.feed.flow] + [self.feed.parcel] * (self.group.link.size - 1)
             self._run(install_reader, [(flow, self.feed.split) for flow in flows])
@@ -143,6 +147,8 @@ class TowerTrainer(Trainer):
             self._choose_layout(shares[0], loss)
         order = Order(self.minimize_calls, self.global_step, loss, optimizer, self._fetches)
         results: list[StepResult] = self.run_on_devices(self._step_on_device(), order, each=shares)
+        if self.group.updater.sees_all_gradients and self.group.link.size > 1 and self.group.transport.owners:
+            self.group.mirror.follow_attributes()  # `before_update` ran only here
         self.minimize_calls += 1
         self._minimized_in_step = self.global_step
         self.means.add([scalars for _, scalars in results])
@@ -163,6 +169,8 @@ class TowerTrainer(Trainer):
                 if self.stop_signals.interrupt_at_once:
                     self.stop_signals.check()
                 return self.feed.deal()
+            except StopTraining as reason:
+                stop = reason  # raised below, as the devices are still in step
             except TowerError:
                 # A signal to the whole group also ends the processes of a user's own loader.
                 if self.stop_signals.received and between_steps and not self._cluster.failure:
@@ -170,6 +178,7 @@ class TowerTrainer(Trainer):
                 raise
             finally:
                 self.stop_signals.interrupt_at_once = False
+        raise stop
 
     def _choose_layout(self, share: Share, loss: str) -> None:
         self.channels_last = False
@@ -178,9 +187,9 @@ class TowerTrainer(Trainer):
             with self.working():
                 self.channels_last = layout.takes_channels_last(self.group.replica, self.feed.sample(share), loss)
             logger.info("channels_last is %s.", "on" if self.channels_last else "off: the model does not take it")
-        if self.channels_last:
-            layout.to_channels_last(self.model)
-            self.broadcast()
+            if not self.channels_last:
+                layout.set_channels_last(self.model, False)
+                self.broadcast()
 
     def read_scalars(self) -> None:
         """Bring `means` up to date. It also raises for a non-finite loss that a GPU has not yet reported."""
@@ -192,6 +201,8 @@ class TowerTrainer(Trainer):
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the weights and of the optimizer's whole state, on the CPU."""
+        if "group" not in vars(self):
+            raise RuntimeError("This trainer has trained nothing. A finished run's state is in its checkpoint.")
         self.read_scalars()
         self._check_drift()
         live = self._live
@@ -220,17 +231,21 @@ class TowerTrainer(Trainer):
         """A copy of everything that resuming from this point needs."""
         return resume.capture(self)
 
-    def _check_drift(self) -> None:
+    def describe_drift(self) -> str | None:
         if not self._live or self.group.link.size == 1 or self.group.mirror.stale:
-            return
-        if numbers := self.run_on_devices(_drifted)[0]:
-            names = {id(parameter): name for name, parameter in self.model.named_parameters()}
-            drifted = (names.get(id(self.group.replica.parameters[number]), "?") for number in numbers)
-            self._cluster.fail(
-                f"The replicas have drifted apart by step {self.global_step}: they differ in "
-                f"{checks.abridge(drifted)}. A step-level hook that changes weights must call "
-                "trainer.broadcast(), and forward must not change them."
-            )
+            return None
+        names = {id(parameter): name for name, parameter in self.model.named_parameters()}
+        drifted = [names.get(id(self.group.replica.parameters[n]), "?") for n in self.run_on_devices(_drifted)[0]]
+        if not drifted:
+            return None
+        return (
+            f"The replicas have drifted apart by step {self.global_step}: they differ in {checks.abridge(drifted)}. "
+            "A step-level hook that changes weights must call trainer.broadcast(), and forward must not change them."
+        )
+
+    def _check_drift(self) -> None:
+        if drift := self.describe_drift():
+            self._cluster.fail(drift)
             self._cluster.check()
 
     def check_in(self) -> None:
@@ -261,6 +276,8 @@ class TowerTrainer(Trainer):
     def _wind_down(self) -> None:
         """After a run that did not fail: leave the optimizer's whole state in the chief."""
         self.writer.wait()
+        if self._cluster.abandoned:  # by a StopTraining in mid-step
+            return
         self.read_scalars()
         if self.group.link.size > 1 and self.group.transport.owners is not None:
             wholes = optimizer_state.join_shares(self.run_on_devices(optimizer_state.export_share))
@@ -271,6 +288,10 @@ class TowerTrainer(Trainer):
 def _after_changes(own: Group, changes: dict[str, Any], function: Callable[..., Any], *arguments: Any) -> Any:
     group.apply_changes(own, changes)
     return function(own, *arguments)
+
+
+def _nothing(own: Group) -> None:
+    pass
 
 
 def _read_scalars(own: Group) -> list[Scalars]:

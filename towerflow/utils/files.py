@@ -11,7 +11,7 @@ from typing import IO
 
 LOCK_NAME = ".lock"
 _PARTIAL_SUFFIX = ".partial"
-_held: set[Path] = set()
+_locks: set[IO[bytes]] = set()
 
 
 @contextlib.contextmanager
@@ -52,12 +52,8 @@ def stamped(path: Path) -> Path:
 def locking(folder: Path) -> Iterator[bool]:
     """Keep other runs out of `folder`. Yields False on a file system that has no locks.
 
-    The lock is the kernel's and forked children do not inherit it, so it dies with its holder.
+    The lock is the kernel's and forked children let go of it, so it dies with its holder.
     """
-    folder = folder.resolve()
-    busy = f"Another live run is using {folder}. Stop it, or give this run another folder."
-    if folder in _held:  # checked first: closing any descriptor of the file would drop the lock
-        raise RuntimeError(busy)
     with open(folder / LOCK_NAME, "ab") as file:
         try:
             if sys.platform == "win32":
@@ -67,16 +63,27 @@ def locking(folder: Path) -> Iterator[bool]:
             else:
                 import fcntl
 
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             locked = True
         except (BlockingIOError, PermissionError):
-            raise RuntimeError(busy) from None
+            raise RuntimeError(
+                f"Another live run is using {folder}. Stop it, or give this run another folder."
+            ) from None
         except OSError:
             locked = False
-        _held.add(folder)
+        _locks.add(file)
         try:
             for leftover in folder.glob(f".*{_PARTIAL_SUFFIX}") if locked else ():
                 leftover.unlink()
             yield locked
         finally:
-            _held.discard(folder)
+            _locks.discard(file)
+
+
+def _let_go_of_locks() -> None:
+    while _locks:
+        _locks.pop().close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_let_go_of_locks)

@@ -24,7 +24,7 @@ class SharedBlock:
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
-        weakref.finalize(self, os.close, fd)
+        self.close = weakref.finalize(self, os.close, fd)
 
     @classmethod
     def allocate(cls, size: int) -> "SharedBlock":

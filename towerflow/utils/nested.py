@@ -1,8 +1,12 @@
 """Walking values that are nested in lists, tuples and mappings."""
 
+import collections
 import copy
+import math
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
+
+import numpy as np
 
 
 def map_values(function: Callable[[Any], Any], mapping: Mapping[Any, Any]) -> Mapping[Any, Any]:
@@ -27,3 +31,11 @@ def same_sequence(original: list[Any] | tuple[Any, ...], items: list[Any]) -> An
     if isinstance(original, list):
         return items
     return type(original)(*items) if hasattr(original, "_fields") else tuple(items)
+
+
+def is_simple(value: Any, most_items: float = math.inf) -> bool:
+    """Whether it is only numbers, strings and None, perhaps in plain containers."""
+    if type(value) in (list, tuple, set, dict, collections.deque):
+        items = value.items() if type(value) is dict else value
+        return len(value) <= most_items and all(is_simple(item, most_items) for item in items)
+    return type(value) in (type(None), bool, int, float, str) or issubclass(type(value), (np.number, np.bool_))

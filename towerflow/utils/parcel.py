@@ -4,6 +4,7 @@ import contextlib
 import copyreg
 import functools
 import io
+import marshal
 import os
 import pickle
 import sys
@@ -148,6 +149,8 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(obj, SharedBlock):
             self.blocks.append(obj)
             return _block, (len(self.blocks) - 1,)
+        if isinstance(obj, types.CodeType):  # cloudpickle drops the file's name, which tracebacks need
+            return marshal.loads, (marshal.dumps(obj),)
         if isinstance(obj, (type, types.FunctionType)):
             # A file loaded by its path is in sys.modules here, but a new interpreter cannot import it.
             module = sys.modules.get(obj.__module__)

@@ -35,6 +35,8 @@ Listener = Callable[[str, Any], None]
 _listeners: list[Listener] = []
 _own_notes: int | None = None
 _own_activity = ""
+_awaited: "Child | None" = None
+progress_count = 0
 
 
 @contextlib.contextmanager
@@ -62,6 +64,18 @@ def set_activity(activity: str) -> None:
 
 def own_activity() -> str:
     return _own_activity
+
+
+def note_progress() -> None:
+    """Tell the watchdog that long work is moving."""
+    global progress_count
+    progress_count += 1
+
+
+def describe_awaited() -> str:
+    """The child whose message this process is waiting for, with its stack."""
+    child = _awaited
+    return "" if child is None else f"It waits for: {child.name}, which is at:\n{child.stack()}\n"
 
 
 class Child:
@@ -93,7 +107,7 @@ class Child:
 
     def _start_and_watch(self, start: dict[str, Any], started: "Future[subprocess.Popen[bytes]]") -> None:
         # The child inherits the mask, so a stop signal waits until it has its handlers.
-        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        signal.pthread_sigmask(signal.SIG_BLOCK, [*STOP_SIGNALS, signal.SIGRTMIN])
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         command = [sys.executable, *flags, "-u", "-c", _BOOTSTRAP, json.dumps(start)]
         try:
@@ -130,28 +144,37 @@ class Child:
         return f"{message}\n{self._read_notes(_ACTIVITY_BYTES)}".strip()
 
     def _read_notes(self, start: int, size: int = 1 << 16) -> str:
-        return os.pread(self._notes.fd, size, start).decode(errors="replace").strip()
+        with contextlib.suppress(OSError):  # it was stopped meanwhile
+            return os.pread(self._notes.fd, size, start).decode(errors="replace").strip()
+        return ""
 
     @property
     def activity(self) -> str:
         return self._read_notes(0, _ACTIVITY_BYTES)
 
-    def stack(self) -> str:
+    def stack(self, follow: bool = False) -> str:
         """Its threads' stacks, even if it holds the GIL; empty if it does not answer."""
         assert NUDGE_SIGNAL is not None
         start = os.fstat(self._notes.fd).st_size
         self._process.send_signal(NUDGE_SIGNAL)
         time.sleep(0.5)
+        if follow and self.activity.startswith("reading"):
+            self._process.send_signal(signal.SIGRTMIN)  # asks for `describe_awaited`
+            time.sleep(1)
         return self._read_notes(start)
 
     def receive(self) -> Any:
         """The next message, or an error that says why none will come."""
+        global _awaited
         try:
+            _awaited = self
             return self.channel.receive()
         except PeerLost:
             if self.failure is None:
                 self._watcher.join(5)
             raise RuntimeError(self.failure or f"{self.name} was stopped.") from None
+        finally:
+            _awaited = None
 
     def kill(self) -> None:
         """Safe from any thread."""
@@ -168,6 +191,7 @@ class Child:
             self._process.kill()
             self._watcher.join(10)
         self.channel.close()
+        self._notes.close()
 
 
 def _run_child(argv: list[str], name: str, main: list[str], parent: int, fds: list[int]) -> None:
@@ -189,7 +213,11 @@ def _run_child(argv: list[str], name: str, main: list[str], parent: int, fds: li
 
     def pass_signals_on() -> None:
         while True:
-            tell_parent("signal", int(signal.sigwait(STOP_SIGNALS)))
+            number = signal.sigwait([*STOP_SIGNALS, signal.SIGRTMIN])
+            if number == signal.SIGRTMIN:
+                os.write(fds[2], describe_awaited().encode())
+            else:
+                tell_parent("signal", int(number))
 
     def unblock_signals() -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
