@@ -133,7 +133,7 @@ class Distributed(Transport):
             gradient = self.parameters[number].grad
             view.zero_() if gradient is None or gradient.is_sparse else view.copy_(gradient)
         with _collective():
-            if bucket.owner is None:
+            if bucket.owner is None or (bucket.flat.is_cuda and not self._nccl):  # gloo cannot `reduce` on GPUs
                 return dist.all_reduce(bucket.flat, async_op=True)
             return dist.reduce(bucket.flat, bucket.owner, async_op=True)
 

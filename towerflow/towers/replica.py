@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,10 +14,12 @@ from towerflow.towers import outputs
 from towerflow.towers.blame import doing
 from towerflow.towers.buffers import Buffers
 from towerflow.towers.inputs import Inputs, Stager
-from towerflow.utils import seeding
+from towerflow.utils import linux, seeding
 from towerflow.utils.errors import TowerError
 
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Such a tower leaves large holes in the heap, and beside its arithmetic, faulting pages in again costs little.
+_LARGE_TOWER_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,7 @@ class Replica:
         self, order: Order, tower: int, inputs: Inputs, weight: float, scale: float, only: list[Any] | None
     ) -> list[Any]:
         """Add `scale` times the loss's gradient to `.grad` (of `only`, if given); return the fetches."""
+        started = time.monotonic()
         with doing(f"running tower {tower} at step {order.global_step}"):
             self.seed("tower", order.number, tower)
             named = self.forward(inputs)
@@ -101,6 +105,8 @@ class Replica:
             del named  # whatever backward does not need can be freed
             if only is None or only:
                 (loss if scale == 1 else loss * scale).backward(inputs=only)
+        if self.device.type == "cpu" and time.monotonic() - started > _LARGE_TOWER_SECONDS:
+            linux.return_freed_memory()
         return fetched
 
     def read_scalars(self) -> None:

@@ -12,7 +12,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# Keeping larger blocks too fragments the heap, which costs a ResNet-50 step half as much memory again.
+_KEEP_BELOW_BYTES = 16 << 20
 
 
 def is_linux() -> bool:
@@ -59,20 +61,29 @@ def usable_cores() -> int:
     return cores
 
 
+def _glibc() -> ctypes.CDLL | None:
+    libc = ctypes.CDLL(None) if is_linux() else None
+    return libc if hasattr(libc, "malloc_trim") else None
+
+
+def return_freed_memory() -> None:
+    if libc := _glibc():
+        libc.malloc_trim(0)
+
+
 @contextlib.contextmanager
 def keeping_freed_memory() -> Iterator[None]:
     """Stop glibc from handing activations back to the kernel, only to fault them in again next step."""
-    libc = ctypes.CDLL(None) if is_linux() and os.environ.get("TOWERFLOW_KEEP_MEMORY") != "0" else None
-    if libc is None or not hasattr(libc, "malloc_trim"):
+    libc = _glibc()
+    if libc is None or os.environ.get("TOWERFLOW_KEEP_MEMORY") == "0":
         yield
         return
-    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_MMAP_THRESHOLD, _KEEP_BELOW_BYTES)
     libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
     try:
         yield
     finally:
         # The limits that glibc itself settles on in a program that frees large blocks.
-        libc.mallopt(_M_MMAP_MAX, 65536)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
         libc.malloc_trim(0)
