@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -53,13 +54,15 @@ def find_classes(root: Path) -> list[str]:
         text = content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
     except UnicodeDecodeError:
         text = content.decode("cp1252", "replace")
-    folders = {folder.name for part in parts for folder in part.iterdir()}
+    folders = {folder.name for part in parts for folder in part.glob("[!.]*") if folder.is_dir()} - {"__MACOSX"}
     lines = [line.strip() for line in text.splitlines() if line.strip(" \t\u00a0\x1a") and not line.startswith("#")]
-    # A line may go on to describe its class, as in "n01440764 tench, Tinca tinca".
-    firsts = [line.replace(",", " ").replace(";", " ").split()[0].strip("\"'") for line in lines]
+    # A line may also number or describe its class, as in "0 n01440764 tench, Tinca tinca".
+    words = [re.split(r"""[\s,;:"']+""", line) for line in lines]
     classes = [
-        first if first in folders and line not in folders else line for line, first in zip(lines, firsts, strict=True)
+        next((name for name in (line, *each) if name in folders), line) for line, each in zip(lines, words, strict=True)
     ]
+    if missing := sorted(folders - {*classes}):
+        raise ValueError(f"{listing} has no line for the folder {missing[0]!r}. List every class, one to a line.")
     if repeated := next((name for index, name in enumerate(classes) if name in classes[:index]), None):
         raise ValueError(f"{listing} lists {repeated!r} twice. Give each class one line.")
     return classes

@@ -4,6 +4,7 @@
 import argparse
 import json
 import os
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import towerflow as tf
 from drawn_patterns import draw_dataset
 from resnet import DEPTHS, ResNet
 from towerflow import logger
+from towerflow.sessinit import read_weights, without_wrappers
 from towerflow.utils.linux import usable_cores
 
 TRAINERS: dict[str, Any] = {
@@ -91,12 +93,28 @@ def last_logged_epoch() -> int:
         return 0
 
 
+def load_weights(net: ResNet, args: argparse.Namespace) -> tf.SessionInit:
+    """Every weight must be there. For training, the head may have been made for other classes."""
+    weights = dict(without_wrappers(read_weights(args.load), net.state_dict()))
+    if not args.eval and len(weights.get("fc.bias", ())) != net.fc.out_features:
+        logger.warning("%s has no head for %d classes, so that starts afresh.", args.load, net.fc.out_features)
+        weights |= net.fc.state_dict(prefix="fc.")
+    shapes, needed = ({k: v.shape for k, v in w.items() if "num_batches" not in k} for w in (weights, net.state_dict()))
+    if odd := sorted(name for name in shapes.keys() | needed.keys() if shapes.get(name) != needed.get(name)):
+        raise ValueError(
+            f"{args.load} does not fit a ResNet-{args.depth} for {net.fc.out_features} classes: see {odd[0]}. "
+            "Check --depth, and list all the classes that it was trained on in synsets.txt."
+        )
+    return tf.SmartInit(args.load, ignore_mismatch=not args.eval)
+
+
 def get_config(args: argparse.Namespace) -> tf.TrainConfig:
     classes = [str(label) for label in range(1000)] if args.fake else imagenet.find_classes(args.data)
     torch.manual_seed(args.seed)
+    net = ResNet(args.depth, len(classes), args.width)
     common: dict[str, Any] = {
-        "model": imagenet.classifier(ResNet(args.depth, len(classes), args.width)),
-        "session_init": tf.SmartInit(args.load, ignore_mismatch=not args.eval),  # a new set of classes needs a new head
+        "model": imagenet.classifier(net),
+        "session_init": load_weights(net, args) if args.load else None,
         "seed": args.seed,
         "precision": args.precision,
         "channels_last": True,
@@ -138,13 +156,15 @@ def main() -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = args.gpu
     data_name = "fake" if args.fake else "drawn-patterns" if args.drawn else args.data.resolve().name
     name = f"{data_name}-resnet{args.depth}-{args.size}px-batch{args.batch}-seed{args.seed}"
+    if paths := [str(Path(path).resolve()) for path in (args.data, args.load) if path]:
+        name += f"-{zlib.crc32(os.fsencode(' '.join(paths))):08x}"  # other data or weights make another run
     logger.set_logger_dir(args.logdir or Path("train_log", name + "-eval" * args.eval))
     if args.drawn:
         logger.warning(NOT_IMAGENET, imagenet.data_folder())
         args.data = draw_dataset(Path(str(logger.get_logger_dir()), "drawn-patterns"))
     try:
         config = get_config(args)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, tf.CheckpointError) as error:
         raise SystemExit(f"error: {error}") from None
     tf.launch_train_with_config(config, TRAINERS[args.trainer](args.towers, devices=args.devices))
     if args.drawn:

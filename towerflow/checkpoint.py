@@ -109,8 +109,8 @@ def read_newest(folder: Path) -> tuple[Path, dict[str, Any]] | None:
         try:
             return path, read(path)
         except (DamagedCheckpoint, FileNotFoundError) as error:
-            problems.append(str(error))
-            logger.warning("%s Trying the checkpoint before it.", error)
+            problems.append(str(error) if path.exists() else f"{path} is missing.")
+            logger.warning("%s Trying the checkpoint before it.", problems[-1])
     raise CheckpointError(
         f"No checkpoint in {folder} can be loaded. {' '.join(problems)} "
         f"Restore one from a backup, or remove them and the file {POINTER!r} to start again."

@@ -94,6 +94,11 @@ class _Wrapped(ModelDesc):
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.module.load_state_dict(*args, **kwargs)
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """Inside another module, torch loads by the children's true names."""
+        own = {key: state_dict.pop(key) for key in list(state_dict) if key.startswith(prefix)}
+        state_dict.update({f"{prefix}module.{key.removeprefix(prefix)}": value for key, value in own.items()})
+
     def __getattr__(self, name: str) -> Any:
         module = vars(self).get("_modules", {}).get("module")
         if module is None or name.startswith("__"):

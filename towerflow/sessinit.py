@@ -69,12 +69,7 @@ class SaverRestore(SessionInit):
     def __init__(
         self, model_path: str | os.PathLike[str], prefix: str | None = None, ignore: Sequence[str] = ()
     ) -> None:
-        path = Path(model_path).expanduser().absolute()
-        self.path = path if path.exists() else path.with_name(f"{path.name}.pt")
-        if not self.path.exists():
-            raise FileNotFoundError(
-                f"There is no file {path} to load. Give a .pt, .safetensors or .npz file, or a log folder."
-            )
+        self.path = _find(model_path)
         self.prefix = f"{prefix.rstrip('./')}." if prefix else ""
         self.ignore = {ignore} if isinstance(ignore, str) else set(ignore)
 
@@ -82,7 +77,7 @@ class SaverRestore(SessionInit):
         return [self.path, *checkpoint.numbered_in(self.path).values()] if self.path.is_dir() else [self.path]
 
     def _run_init(self, sess: torch.nn.Module) -> None:
-        saved = _unwrap(_read_weights(self.path))
+        saved = read_weights(self.path)
         if unknown := sorted(self.ignore - saved.keys()):
             logger.warning("ignore lists names that %s does not have: %s", self.path, checks.abridge(unknown))
         weights = {self.prefix + name: value for name, value in saved.items() if name not in self.ignore}
@@ -109,7 +104,20 @@ def SmartInit(obj: Any, *, ignore_mismatch: bool = False) -> SessionInit:
 get_model_loader = SmartInit
 
 
-def _read_weights(path: Path) -> Any:
+def _find(name: str | os.PathLike[str]) -> Path:
+    path = Path(name).expanduser().absolute()
+    for candidate in (path, Path(f"{path}.pt")):
+        if candidate.exists():
+            return candidate
+    raise FileNotFoundError(f"There is no file {path} to load. Give a .pt, .safetensors or .npz file, or a log folder.")
+
+
+def read_weights(path: str | os.PathLike[str]) -> Mapping[str, Any]:
+    """The weights by name in a file, or in a log folder's newest checkpoint."""
+    return _unwrap(_read_file(_find(path)))
+
+
+def _read_file(path: Path) -> Any:
     if path.is_dir() or path.name == checkpoint.POINTER:
         newest = checkpoint.read_newest(path if path.is_dir() else path.parent)
         if newest is None:
@@ -139,11 +147,17 @@ def _unwrap(saved: Any) -> Mapping[str, Any]:
     return next((saved[key] for key in keys if isinstance(saved.get(key), Mapping)), saved)
 
 
-def _load_by_name(model: torch.nn.Module, saved: Mapping[str, Any], origin: str, ignore_mismatch: bool) -> None:
-    own = model.state_dict()
-    for wrapper in ("module.", "_orig_mod."):  # left by DistributedDataParallel and torch.compile
+def without_wrappers(saved: Mapping[str, Any], own: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Drop the prefixes that DistributedDataParallel and torch.compile add, unless the model has them too."""
+    for wrapper in ("module.", "_orig_mod."):
         if not own.keys() & saved.keys():
             saved = {name.removeprefix(wrapper): value for name, value in saved.items()}
+    return saved
+
+
+def _load_by_name(model: torch.nn.Module, saved: Mapping[str, Any], origin: str, ignore_mismatch: bool) -> None:
+    own = model.state_dict()
+    saved = without_wrappers(saved, own)
     weights = {
         name: torch.as_tensor(value) if isinstance(own[name], torch.Tensor) else value
         for name, value in saved.items()

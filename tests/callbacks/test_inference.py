@@ -131,8 +131,10 @@ def test_validation_changes_nothing_in_training_even_on_the_same_flow():
 
 
 def test_dropped_samples_are_reported(capsys):
-    train(tf.InferenceRunner(tf.BatchData(tf.DataFromArrays(*line_data(11)), 4), tf.ScalarStats("loss")))
-    assert "leaves out 3 samples" in capsys.readouterr().out
+    loader = torch.utils.data.DataLoader(list(zip(*line_data(11), strict=True)), 4, drop_last=True)
+    for flow in (tf.BatchData(tf.DataFromArrays(*line_data(11)), 4), loader):
+        train(tf.InferenceRunner(flow, tf.ScalarStats("loss")))
+        assert "leaves out 3 samples" in capsys.readouterr().out
 
 
 class Sharded(torch.utils.data.IterableDataset):

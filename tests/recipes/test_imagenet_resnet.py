@@ -71,6 +71,7 @@ def test_the_schedule(batch, epochs, expected):
         b"sea lion\nn02\nn01\n",
         b"\xef\xbb\xbfsea lion\r\nn02 \r\n\r\nn01",
         "sea lion\r\nn02\r\nn01\r\n".encode("utf-16"),
+        b'sea lion\n1,"n02"\nn01: a fish\n',
         b"# classes\nsea lion\nn02 goldfish, Carassius\nn01\tcaf\xe9\n",
     ],
 )
@@ -119,7 +120,10 @@ def test_a_folder_of_images_fake_data_and_a_missing_folder(monkeypatch):
 def test_timms_weights_give_timms_errors():
     from huggingface_hub import hf_hub_download
 
-    weights = hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+    try:
+        weights = hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"the weights cannot be downloaded: {error}")
     run("--eval", "--depth", "18", "--load", weights, "--data", IMAGENET_SAMPLE, "--logdir", "log")
     net = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
     classes = Path(IMAGENET_SAMPLE, "synsets.txt").read_text().split()
@@ -128,3 +132,48 @@ def test_timms_weights_give_timms_errors():
     with torch.no_grad():
         wrong = sum(classes[net(image[None]).argmax()] != pictures.classes[label] for image, label in pictures)
     assert stats_in("log")[-1]["val-error-top1"] * len(pictures) == pytest.approx(wrong, abs=4.01)
+
+
+@pytest.fixture
+def tiny(monkeypatch):
+    """Runs the recipe in this process, with a narrow net on twenty pictures."""
+    monkeypatch.setattr(drawn_patterns, "IMAGES_PER_CLASS", {"train": 2, "val": 1})
+    monkeypatch.setitem(imagenet_resnet.FULL_SIZE, "width", 4)
+    drawn_patterns.draw_dataset(Path("images"))
+
+    def main(*more):
+        flags = [
+            "--data",
+            "images",
+            "--depth",
+            "18",
+            "--size",
+            "32",
+            "--batch",
+            "10",
+            "--devices",
+            "1",
+            "--epochs",
+            "1",
+        ]
+        monkeypatch.setattr(sys, "argv", ["recipe", *flags, *more])
+        imagenet_resnet.main()
+
+    return main
+
+
+def test_loaded_weights_must_fit_apart_from_a_new_head(tiny, capsys):
+    torch.save(ResNet(18, 1000, width=4).state_dict(), "other-classes.pt")
+    tiny()
+    tiny("--load", "other-classes.pt")
+    assert "Loaded 120 of the model's 122" in capsys.readouterr().out and len(os.listdir("train_log")) == 2
+    for wrong in (["--eval"], ["--depth", "34"]):
+        with pytest.raises(SystemExit, match=r"does not fit.*--depth"):
+            tiny("--load", "other-classes.pt", *wrong)
+
+
+def test_resuming_with_the_classes_in_another_order_is_refused(tiny):
+    tiny()
+    Path("images/synsets.txt").write_text("\n".join(sorted(os.listdir("images/train"), reverse=True)))
+    with pytest.raises(RuntimeError, match="list of classes was checks"):
+        tiny("--epochs", "2")

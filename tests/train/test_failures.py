@@ -208,7 +208,7 @@ def test_replicas_that_drift_apart_are_detected(kind):
     def without_broadcast(self):
         self.trainer.model.linear.bias.data = self.trainer.model.linear.bias.data + 1
 
-    with pytest.raises(tf.TowerError, match=r"drifted apart .* linear\.bias\..*broadcast"):
+    with pytest.raises(tf.TowerError, match=r"drifted apart in linear\.bias\..*broadcast"):
         train(on(trigger_step=without_broadcast), trainer=sync(2, 2, kind))
 
 

@@ -8,7 +8,7 @@ import torch
 from torch.nn.utils import prune
 
 import towerflow as tf
-from tests.support.kit import Crash, Line, assert_same_bits, crash_at, line_flow, on, seeded, stats_in, train
+from tests.support.kit import Crash, Line, Noisy, assert_same_bits, crash_at, line_flow, on, seeded, stats_in, train
 
 
 def launch(folder, make, *more):
@@ -57,7 +57,37 @@ def map_with_a_memory():
     return [], {"dataflow": tf.MapData(line_flow(), lambda dp: [dp[0] + rng.normal(size=dp[0].shape), dp[1]])}
 
 
-@pytest.mark.parametrize("make", [tensor_attribute, new_buffer, pruned, observing, map_with_a_memory])
+def torch_scheduler():
+    def start(self):
+        self.scheduler = torch.optim.lr_scheduler.StepLR(self.trainer.optimizer, 2, 0.1)
+
+    return [on(before_train=start, trigger=lambda self: self.scheduler.step())], {}
+
+
+class Averaged(tf.Callback):
+    def _before_train(self):
+        self.average = torch.optim.swa_utils.AveragedModel(self.trainer.model)
+
+    def _trigger(self):
+        self.average.update_parameters(self.trainer.model)
+        self.trainer.monitors.put_scalar("average", self.average.module.bias)
+
+    def state_dict(self):
+        return self.average.state_dict()
+
+    def load_state_dict(self, state):
+        self.average.load_state_dict(state)
+
+
+def averaged_wrapped_model():
+    model = tf.ModelDesc.wrap(torch.nn.Linear(3, 1), lambda net, x, y: net(x).square().mean(), torch.optim.Adam)
+    return [Averaged()], {"model": model}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [tensor_attribute, new_buffer, pruned, observing, map_with_a_memory, torch_scheduler, averaged_wrapped_model],
+)
 def test_the_resumed_run_is_the_unbroken_one(make):
     with pytest.raises(Crash):
         launch("broken", make, crash_at(12))
@@ -131,3 +161,26 @@ def test_an_extended_run_follows_its_new_schedule(logdir, capsys):
         train(tf.ModelSaver(), setter, kind=tf.AutoResumeTrainConfig, max_epoch=last)
     assert [record["learning_rate"] for record in stats_in(logdir)] == [0.1, 0.1, 0.001, 0.1, 0.1, 0.01, 0.01]
     assert capsys.readouterr().out.count("schedule of learning_rate has changed") == 1
+
+
+def test_edits_that_the_checkpoint_overrides_are_named_and_another_layer_is_refused(logdir, capsys):
+    class Edited(Noisy):
+        def optimizer(self):
+            return torch.optim.AdamW(self.parameters(), lr=0.5)
+
+    train(tf.ModelSaver(), kind=tf.AutoResumeTrainConfig, model=Noisy())
+    (model := Edited()).linear.requires_grad_(False)
+    train(tf.ModelSaver(), kind=tf.AutoResumeTrainConfig, model=model, max_epoch=2)
+    assert "other values for requires_grad, lr, but the checkpoint's hold" in capsys.readouterr().out
+    (model := Noisy()).body[2] = torch.nn.Tanh()
+    with pytest.raises(tf.CheckpointError, match=r"body\.2 was Dropout and is now Tanh"):
+        train(tf.ModelSaver(), kind=tf.AutoResumeTrainConfig, model=model, max_epoch=3)
+
+
+def test_a_finished_run_gets_its_stats_back_after_a_false_start(logdir):
+    train(tf.ModelSaver(), max_epoch=2)
+    stats = stats_in(logdir)
+    with pytest.raises(Crash):
+        train(tf.ModelSaver(), crash_at(2))
+    train(tf.ModelSaver(), kind=tf.AutoResumeTrainConfig, max_epoch=2)
+    assert stats_in(logdir) == stats

@@ -35,7 +35,6 @@ class GPUUtilizationTracker(Callback):
         if cards and (missing := [index for index in ids if index not in cards]):
             raise ValueError(f"There is no GPU {missing[0]} to track. nvidia-smi lists {list(cards)}.")
         self._cards = {index: cards[index] for index in ids if index in cards}
-        self._unreadable: set[int] = set()
         if not self._cards:
             logger.warning("GPUUtilizationTracker found no GPU, so it tracks nothing.")
 
@@ -54,9 +53,7 @@ class GPUUtilizationTracker(Callback):
             try:
                 percent = pynvml.nvmlDeviceGetUtilizationRates(card).gpu
             except pynvml.NVMLError as error:  # MIG and WSL have no such reading
-                if index not in self._unreadable:
-                    self._unreadable.add(index)
-                    logger.warning("GPU %d does not report its utilisation: %s", index, error)
+                self.trainer.warn_once(f"GPU {index} does not report its utilisation: {error}")
             else:
                 self._readings.setdefault(index, []).append(percent)
 

@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from towerflow.callbacks.base import Callback, RunContext, RunValues
 from towerflow.callbacks.inferencers import Inferencer
 from towerflow.dataflow.base import length_of, separate_copy, stages
@@ -12,6 +14,17 @@ from towerflow.dataflow.transforms import BatchData
 from towerflow.towers.evaluation import Evaluation
 from towerflow.towers.placement import count_towers
 from towerflow.utils import checks, logger
+
+
+def _count_dropped(stage: Any) -> int:
+    if isinstance(stage, BatchData) and not stage.remainder:
+        return (length_of(stage.ds) or 0) % stage.batch_size
+    loader = getattr(stage, "source", None)
+    return (
+        (length_of(loader.dataset) or 0) % loader.batch_size
+        if isinstance(loader, DataLoader) and loader.drop_last and loader.batch_size
+        else 0
+    )
 
 
 class InferenceRunner(Callback):
@@ -52,9 +65,8 @@ class InferenceRunner(Callback):
         self._evaluation = Evaluation(self.trainer, self._flow, ranks, self._tower_name)
         self.trainer.hyperparameters.flows.append(self._flow)
         for stage in stages(self._flow):
-            drops = isinstance(stage, BatchData) and not stage.remainder
-            if drops and (dropped := (length_of(stage.ds) or 0) % stage.batch_size):  # type: ignore[attr-defined]
-                logger.warning("Validation leaves out %d samples. Use BatchData(..., remainder=True).", dropped)
+            if dropped := _count_dropped(stage):
+                logger.warning("Validation leaves out %d samples. Use remainder=True, or drop_last=False.", dropped)
         for inferencer in self.infs:
             inferencer.trainer = self.trainer
 

@@ -163,6 +163,10 @@ class JSONWriter(_Collector):
         self._records, self._written = state["records"].splitlines(), None
         self._write()  # drops the stats that came after the checkpoint
 
+    def rewrite_if_missing(self, state: Any) -> None:
+        if self._path and not self._path.exists():
+            self.load_state_dict(state)
+
 
 class ScalarPrinter(_Collector):
     """Logs a table of the stats. `whitelist` and `blacklist` hold regular expressions for their names."""

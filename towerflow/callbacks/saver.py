@@ -216,6 +216,9 @@ class MinSaver(_Saver):
     def load_state_dict(self, state: Any) -> None:
         self.best, self._scored, self._triggered_at = state["best"], state["scored"], state["triggered_at"]
         self._earlier = []
+        if self.best is not None and not (self._folder / self.filename).exists():
+            self.trainer.warn_once(f"{self.filename} is gone, so {self} looks for the best from here on.")
+            self.best = self._scored = None
 
 
 class MaxSaver(MinSaver):

@@ -15,8 +15,6 @@ from towerflow.utils import logger, process
 from towerflow.utils.channel import PeerLost
 from towerflow.utils.errors import Interrupted, TowerError
 
-START_SECONDS = 120  # importing torch can be slow, however short the timeout for steps
-
 
 class LocalCluster:
     def __init__(self, placement: Placement, timeout: float | None, on_signal: Callable[[int], None]) -> None:
@@ -29,6 +27,7 @@ class LocalCluster:
         self._on_signal = on_signal
         self._chief = threading.current_thread()
         self._working_since: float | None = None
+        self._progress_count = 0
         self._failing = threading.RLock()
         self._over = threading.Event()  # failed, or closed
         self._can_nudge = process.NUDGE_SIGNAL is not None and self._chief is threading.main_thread()
@@ -107,6 +106,8 @@ class LocalCluster:
     def _hear(self, kind: str, detail: Any) -> None:
         if kind == "signal":
             self._on_signal(detail)
+        elif kind == "progress":
+            self._progress_count += 1
         else:
             self.fail(detail)
 
@@ -116,9 +117,9 @@ class LocalCluster:
         watched, waited = None, 0.0
         # Ticks are counted, so that time for which the whole job was suspended is not.
         while not self._over.wait(tick):
-            now = self._working_since, process.progress_count
+            now = self._working_since, self._progress_count
             watched, waited = now, waited + tick if now[0] is not None and now == watched else 0
-            if waited >= (self._timeout if self.started else max(self._timeout, START_SECONDS)):
+            if waited >= (self._timeout if self.started else max(self._timeout, process.START_SECONDS)):
                 self.fail(self._describe_stall())
 
     def _describe_stall(self) -> str:

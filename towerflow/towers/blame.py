@@ -39,6 +39,8 @@ def _advice(error: Exception) -> str:
             "\nThe device is out of memory. Use more towers: with split_batch=True they share the same batch "
             "and take turns, so each needs less."
         )
+    if "more than 1 value per channel" in text:
+        return "\nBatchNorm sees only its own tower's rows. Use fewer towers, or a larger batch."
     if "view size is not compatible" in text:
         return "\nIf the model is in channels_last format, use reshape() for view(), or set channels_last=False."
     return ""

@@ -39,8 +39,8 @@ class Evaluation:
         parcel = pack_indexed(flow) if self._ranks != [0] else None
         self._devices_read = parcel is not None
         if parcel:
-            workers = trainer.group.link.size - 1
-            trainer.run_on_devices(_install, id(self), each=[flow, *[parcel] * workers])
+            workers = trainer.devices.count - 1
+            trainer.devices.run(_install, id(self), each=[flow, *[parcel] * workers])
 
     def run(self, names: Sequence[str], between_rounds: Callable[[], None]) -> Generator[list[Any], None, None]:
         """Yield each batch's fetches. Close the generator, as the model is in eval mode until then."""
@@ -63,12 +63,12 @@ class Evaluation:
             release(twin)
 
     def _deal(self, turns: Iterator[Turn], ranks: Sequence[int]) -> dict[int, Turn]:
-        with self._trainer.working(), doing(f"reading data for {self._name}"):
+        with self._trainer.devices.cluster.working(), doing(f"reading data for {self._name}"):
             return dict(zip(ranks, turns, strict=False))
 
     def _evaluate(self, names: Sequence[str], dealt: dict[int, Turn]) -> list[list[Any]]:
-        each = [dealt.get(rank) for rank in range(self._trainer.group.link.size)]
-        results = self._trainer.run_on_devices(_evaluate, id(self), self._name, names, each=each)
+        each = [dealt.get(rank) for rank in range(self._trainer.devices.count)]
+        results = self._trainer.devices.run(_evaluate, id(self), self._name, names, each=each)
         return [results[rank] for rank in dealt if results[rank] is not None]
 
     def _start_pass(self) -> Iterator[Any]:
@@ -77,8 +77,8 @@ class Evaluation:
         numbers, sharers = range(self._length or 0), len(self._ranks)
         if self._devices_read:
             shares = {rank: numbers[turn::sharers] for turn, rank in enumerate(self._ranks)}
-            each = [shares.get(rank, ()) for rank in range(self._trainer.group.link.size)]
-            self._trainer.run_on_devices(_start_reading, id(self), sharers, each=each)
+            each = [shares.get(rank, ()) for rank in range(self._trainer.devices.count)]
+            self._trainer.devices.run(_start_reading, id(self), sharers, each=each)
             return itertools.repeat(None, len(numbers))
         rewind(flow, self._seed)
         if is_indexed(flow):
@@ -110,7 +110,7 @@ def _eval_mode(trainer: Any) -> Iterator[None]:
     buffers = Buffers(trainer.model)
     values = buffers.copy()
     gpus = [device for device in trainer.placement.devices[:1] if device.type == "cuda"]
-    if drift := trainer.describe_drift():
+    if drift := trainer.devices.describe_drift():
         logger.warning("%s From this validation on, the chief's weights hold.", drift)
     trainer.model.eval()
     trainer.broadcast()

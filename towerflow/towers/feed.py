@@ -8,6 +8,7 @@ from typing import Any
 
 from towerflow.dataflow import datapoints
 from towerflow.dataflow.base import DataFlow, length_of, place_of, restart, stages
+from towerflow.dataflow.dataset import ImageFolder
 from towerflow.dataflow.stage import Request, Stage, as_dataflow, can_rewind, is_indexed, read, release
 from towerflow.dataflow.stream import EMPTY_FLOW, Stream
 from towerflow.towers.blame import doing
@@ -71,7 +72,12 @@ class Feed:
 
     def describe(self) -> dict[str, Any]:
         """What a resumed run must not change."""
-        return {"batch size": self._batch_sizes, "split_batch": self.split, "dataflow length": self.length}
+        return {
+            "batch size": self._batch_sizes,
+            "split_batch": self.split,
+            "list of classes": [name for s in stages(self.flow) if isinstance(s, ImageFolder) for name in s.classes],
+            "dataflow length": self.length,
+        }
 
     @functools.cached_property
     def _batch_sizes(self) -> list[int]:
@@ -155,7 +161,7 @@ def open_indexed(parcel: Parcel) -> Stage:
     return flow
 
 
-def install_reader(group: Group, flow: Stage | Parcel, split: bool) -> None:
+def install_reader(group: Group, split: bool, flow: Stage | Parcel) -> None:
     own = open_indexed(flow) if isinstance(flow, Parcel) else flow
     group.local["reader"] = _Reader(own, group.towers, group.placement.towers, split, group.link.size)
 

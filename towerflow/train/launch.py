@@ -37,6 +37,8 @@ def launch_train_with_config(config: TrainConfig, trainer: TowerTrainer) -> None
         _plan(config, trainer, seed, saved, stack)
         if saved:
             saved.check(trainer, config.model)
+            if config.session_init:
+                logger.info("The starting weights are not loaded, as the run continues from %s.", saved.path)
             if saved.is_finished(config.max_epoch):
                 saved.show_result(trainer, config.model)
                 return
@@ -50,9 +52,7 @@ def launch_train_with_config(config: TrainConfig, trainer: TowerTrainer) -> None
             callback.setup_graph(trainer)
         for holder in trainer.hyperparameters.holders:
             trainer.hyperparameters.check_reachable(holder)
-        if config.session_init and saved:
-            logger.info("session_init is not used, as the run continues from a checkpoint.")
-        elif config.session_init:
+        if config.session_init and not saved:
             config.session_init.init(config.model)
         trainer.main_loop(saved)
         trainer._wind_down()

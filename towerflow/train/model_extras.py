@@ -18,6 +18,14 @@ def structure_of(model: torch.nn.Module) -> dict[str, tuple[int, ...] | None]:
     return {name: tuple(value.shape) if isinstance(value, torch.nn.Parameter) else None for name, value in state}
 
 
+def kinds_of(model: torch.nn.Module) -> dict[str, str]:
+    return {name: type(module).__name__ for name, module in model.named_modules() if name}
+
+
+def was_launched(model: torch.nn.Module) -> bool:
+    return model in _at_launch
+
+
 class ModelExtras:
     """Only attributes that changed during the run are saved, so one that the user edits between runs stays edited."""
 
@@ -27,7 +35,7 @@ class ModelExtras:
             _at_launch[model] = copy.deepcopy(plain_attributes(model))
         self._baseline = _at_launch[model]
         self._restored: Attributes = {}
-        self.structure = structure_of(model)
+        self.structure, self.kinds = structure_of(model), kinds_of(model)
         # Other buffers may hold an infinity on purpose.
         statistics = ((name, b) for name, b in model.named_buffers() if name.endswith(("running_mean", "running_var")))
         watched = (*model.named_parameters(), *statistics)
@@ -38,6 +46,7 @@ class ModelExtras:
         keys = changed_attributes(self._baseline, now).keys() | (self._restored.keys() & now.keys())
         return {
             "structure": self.structure,
+            "kinds": self.kinds,
             "attributes": [(*key, now[key], getattr(now[key], "is_cpu", True)) for key in sorted(keys)],
             "frozen": [name for name, parameter in model.named_parameters() if not parameter.requires_grad],
             "buffers": [
@@ -49,7 +58,7 @@ class ModelExtras:
 
     def load_state_dict(self, state: dict[str, Any], device: torch.device) -> None:
         modules = dict(self._model.named_modules())
-        self.structure = state["structure"]
+        self.structure, self.kinds = state["structure"], state["kinds"]
         self._restored = {
             (path, name): value if on_host else value.to(device) for path, name, value, on_host in state["attributes"]
         }

@@ -7,11 +7,14 @@ from typing import Any
 import torch
 
 from towerflow import checkpoint, storable
+from towerflow.callbacks.base import innermost
+from towerflow.callbacks.monitors import JSONWriter
 from towerflow.towers import optimizer_state
 from towerflow.train.loop import Progress
-from towerflow.train.model_extras import structure_of
+from towerflow.train.model_extras import kinds_of, structure_of, was_launched
 from towerflow.utils import checks, logger, seeding
 from towerflow.utils.errors import START_ANEW, CheckpointError
+from towerflow.utils.nested import is_simple
 
 _FIXES = {
     "tower count": "Give the trainer {before} towers again; they run on any number of devices.",
@@ -35,7 +38,27 @@ def _optimizer_kinds(trainer: Any) -> list[str]:
 def _arithmetic(trainer: Any) -> dict[str, Any]:
     """What a resumed run may change, at the price of no longer being the same run."""
     config = trainer.config
-    return {"precision": config.precision, "clip_grad_norm": config.clip_grad_norm, "compile": config.compile}
+    settings = {"precision": config.precision, "clip_grad_norm": config.clip_grad_norm, "compile": config.compile}
+    return settings | {"average": getattr(trainer, "average", True)}
+
+
+def starting_settings(trainer: Any) -> dict[str, Any]:
+    """What the script sets before the launch, and a checkpoint overrides."""
+    settings: dict[str, Any] = {"requires_grad": [p.requires_grad for p in trainer.group.replica.parameters]}
+    for groups in trainer.group.updater.groups():
+        for key, value in (item for group in groups for item in group.items() if is_simple(item[1])):
+            settings.setdefault(key, []).append(value)
+    return settings
+
+
+def _schedulers(trainer: Any) -> dict[str, Any]:
+    """torch's rate schedulers, which people keep in the model or a callback without thinking of them as state."""
+    holders = {
+        "model": trainer.model,
+        **dict(zip(trainer.callback_keys, map(innermost, trainer.callbacks), strict=True)),
+    }
+    found = ((f"{key}.{name}", value) for key, holder in holders.items() for name, value in vars(holder).items())
+    return {name: value for name, value in found if isinstance(value, torch.optim.lr_scheduler.LRScheduler)}
 
 
 def capture(trainer: Any) -> dict[str, Any]:
@@ -46,6 +69,8 @@ def capture(trainer: Any) -> dict[str, Any]:
         "identity": _identity(trainer),
         "arithmetic": _arithmetic(trainer),
         "optimizer_kinds": _optimizer_kinds(trainer),
+        "starting_settings": trainer.starting_settings,
+        "schedulers": {name: scheduler.state_dict() for name, scheduler in _schedulers(trainer).items()},
         "seed": trainer.seed,
         "threads": trainer.placement.threads,
         "channels_last": trainer.channels_last,
@@ -89,7 +114,7 @@ class SavedRun:
         return CheckpointError(f"Cannot resume from {self.path}: {change}. {fix} {START_ANEW}")
 
     def _refuse_change(self, what: str, before: Any, now: Any) -> CheckpointError:
-        before, now = (" x ".join(map(str, v)) or "none" if isinstance(v, list) else v for v in (before, now))
+        before, now = (checks.abridge(map(str, v)) or "none" if isinstance(v, list) else v for v in (before, now))
         fix = _FIXES.get(what, "Change it back.").format(before=before)
         return self._refuse(f"the {what} was {before} and is now {now}", fix)
 
@@ -105,6 +130,9 @@ class SavedRun:
         changes = [f"{name} is new" for name in own if name not in saved and name not in self._state["model"]]
         changes += [f"{name} is gone" for name in saved if name not in own and name in self._state["model"]]
         changes += [f"{n} was {saved[n]} and is now {own[n]}" for n in own if n in saved and saved[n] != own[n]]
+        if not was_launched(model):
+            kinds, now = self._run["model_extras"]["kinds"], kinds_of(model)
+            changes += [f"{n} was {kinds[n]} and is now {now[n]}" for n in now if kinds.get(n, now[n]) != now[n]]
         if changes:
             raise self._refuse(f"the model has changed ({checks.abridge(changes)})", "Use the same model.")
 
@@ -114,10 +142,18 @@ class SavedRun:
 
     def show_result(self, trainer: Any, model: torch.nn.Module) -> None:
         """Leave the model and the trainer as the finished run did."""
-        logger.info("%s has reached epoch %d already. Raise max_epoch to go on.", self.path, self._run["epoch_num"])
+        logger.info(
+            "%s has reached epoch %d already. Ask for more epochs to go on, or use another log folder to start anew.",
+            self.path,
+            self._run["epoch_num"],
+        )
         self.load_weights(model)
         trainer.global_step, trainer.epoch_num = self._state["global_step"], self._run["epoch_num"]
         trainer.monitors.load_state_dict(self._run["history"])
+        for key, callback in zip(trainer.callback_keys, trainer.callbacks, strict=True):
+            if isinstance(callback, JSONWriter) and key in self._state["callbacks"]:
+                callback.setup_graph(trainer)
+                callback.rewrite_if_missing(storable.decode(self._state["callbacks"][key]))
 
     def channels_last(self, config: Any) -> bool | None:
         return self._run["channels_last"] if config.channels_last is None else config.channels_last
@@ -158,6 +194,13 @@ class SavedRun:
         for what, now in _arithmetic(trainer).items():
             if now != (before := self._run["arithmetic"][what]):
                 logger.warning("%s was %r and is now %r, so the run will differ from here on.", what, before, now)
+        began, own = self._run["starting_settings"], trainer.starting_settings
+        if edited := [key for key in began if own.get(key, began[key]) != began[key]]:
+            logger.warning(
+                "The script now starts with other values for %s, but the checkpoint's hold. To change them in a "
+                "resumed run, use a ScheduledHyperParamSetter or an epoch-level hook.",
+                ", ".join(edited),
+            )
         if trainer.config.seed != self.seed:
             logger.info("The saved seed, %d, takes the place of the config's.", self.seed)
         saved = self._state["callbacks"]
@@ -176,6 +219,9 @@ class SavedRun:
         for key, callback in zip(trainer.callback_keys, trainer.callbacks, strict=True):
             if key in self._state["callbacks"]:
                 callback.load_state_dict(storable.decode(self._state["callbacks"][key]))
+        for name, scheduler in _schedulers(trainer).items():
+            if name in run["schedulers"]:
+                scheduler.load_state_dict(run["schedulers"][name])
         self.load_weights(trainer.model, strict=True)
         trainer.model_extras.load_state_dict(run["model_extras"], device)
         # A callback may have added groups, so they are rebuilt from the parameters' names.
@@ -186,7 +232,7 @@ class SavedRun:
         trainer.broadcast()
         trainer.load_state_dict({"optimizer": self._state["optimizer"]})
         if run["arithmetic"]["precision"] == trainer.config.precision:
-            trainer.run_on_devices(optimizer_state.set_loss_scale, *run["loss_scale"])
+            trainer.devices.run(optimizer_state.set_loss_scale, *run["loss_scale"])
         trainer.broadcast()
         seeding.set_global_states(run["random"])
         if run["gpu_random"] is not None and device.type == "cuda":

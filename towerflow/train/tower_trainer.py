@@ -1,30 +1,26 @@
-"""The chief's side of every trainer: it starts the devices, and has them do each piece of work together."""
+"""The base of every trainer: the loop, with steps that run on towers."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from towerflow import storable
 from towerflow.callbacks.saver import savers_among
 from towerflow.checkpoint import BackgroundWriter
-from towerflow.cluster.local import LocalCluster
 from towerflow.config import TrainConfig
 from towerflow.model import ModelDesc
-from towerflow.towers import group, layout, optimizer_state, outputs
+from towerflow.towers import layout, outputs
 from towerflow.towers.feed import Feed, Share, install_reader
 from towerflow.towers.group import Group
-from towerflow.towers.link import Link
-from towerflow.towers.mirror import pack_model
 from towerflow.towers.placement import Placement, check_devices, count_towers, place
 from towerflow.towers.replica import Order, Scalars, Settings
 from towerflow.train import resume
+from towerflow.train.devices import Devices
 from towerflow.train.hyperparameters import HyperParameters
 from towerflow.train.loop import Trainer
 from towerflow.train.means import EpochMeans
 from towerflow.train.model_extras import ModelExtras
 from towerflow.utils import checks, logger
 from towerflow.utils.errors import Interrupted, StopTraining, TowerError
-from towerflow.utils.user_globals import WithUserGlobals
 
 # A GPU's scalars are read this often, as each reading makes the host wait for it.
 READ_SCALARS_EVERY = 100
@@ -60,7 +56,6 @@ class TowerTrainer(Trainer):
         self._devices = check_devices(devices)
         self.threads = None if threads is None else checks.whole_number("threads", threads)
         self.timeout = None if timeout is None else checks.positive_number("timeout", timeout)
-        self._live = False
 
     def _step_on_device(self) -> Callable[[Group, Order, Share], StepResult]:
         """The function that every device runs for one step."""
@@ -81,60 +76,19 @@ class TowerTrainer(Trainer):
         self.writer, self.means, self.minimize_calls = BackgroundWriter(), EpochMeans(), 0
         self._minimized_in_step = -1
         settings = Settings(seed, config.precision, config.clip_grad_norm, config.compile, config.gpu_memory_fraction)
-        self._cluster = LocalCluster(self.placement, self.timeout, self.stop_signals.note)
-        with self._cluster.running(), group.using_device(self.placement, 0, settings), layout.returning(self.model):
-            channels = [child.channel for child in self._cluster.children]
-            parcel = pack_model(WithUserGlobals(self.model)) if channels else None
-            self.group = Group(Link(0, len(channels) + 1, channels), self.placement, self.model, settings)
+        self.devices = Devices(self.placement, self.timeout, self.stop_signals.note)
+        with self.devices.running(self.model, settings):
+            self.group = self.devices.group
             self.optimizer: Any = self.group.updater.built
             self.hyperparameters = HyperParameters(self.group, [self.feed.flow] if self.feed else [])
-            with self.working():
-                for rank, channel in enumerate(channels, 1):
-                    channel.send((rank, self.placement, settings, group.process_settings(), parcel))
-            del parcel
-            try:
-                self._connect()
-                yield
-            finally:
-                self._live = False
-                self._cluster.close()
-                self.group.disconnect()
-
-    def _connect(self) -> None:
-        self._run(group.connect, [self._choose_transport()] * self.group.link.size)
-        self._cluster.on_failure = self.group.transport.abort
-        self._live = True
-        if self.group.link.size > 1:
-            logger.info("The devices exchange gradients through %s.", self.group.transport.description)
-        if self.channels_last is not False:  # until the first step shows otherwise
-            layout.set_channels_last(self.model, True)
-        # Before any callback, which may keep views of the weights, they move to where they will stay.
-        self.run_on_devices(_nothing)
-        self._cluster.started = True
-        if self.feed and self.feed.parcel:
-            flows = [self.feed.flow] + [self.feed.parcel] * (self.group.link.size - 1)
-            self._run(install_reader, [(flow, self.feed.split) for flow in flows])
-
-    def working(self) -> contextlib.AbstractContextManager[None]:
-        """Around work that is timed for hangs, and whose failure stops every device."""
-        return self._cluster.working()
-
-    def _run(self, function: Callable[..., Any], arguments: Sequence[Sequence[Any]]) -> list[Any]:
-        with self.working():
-            for channel, theirs in zip(self.group.link.channels, arguments[1:], strict=True):
-                channel.send((function, theirs))
-            return [function(self.group, *arguments[0]), *self.group.link.receive_all()]
-
-    def run_on_devices(
-        self, function: Callable[..., Any], *arguments: Any, each: Sequence[Any] | None = None
-    ) -> list[Any]:
-        """Call `function(group, *arguments)` on every device, adding its entry of `each` if that is given."""
-        size = self.group.link.size
-        if not self._live:
-            raise RuntimeError("The trainer is not running. Use it from a callback, during the launch.")
-        if changes := self.group.mirror.changes(for_workers=size > 1):
-            function, arguments = _after_changes, (changes, function, *arguments)
-        return self._run(function, [arguments] * size if each is None else [(*arguments, own) for own in each])
+            self.starting_settings = resume.starting_settings(self)
+            if channels_last is not False:  # until the first step shows otherwise
+                layout.set_channels_last(self.model, True)
+            self.devices.connect(*self._choose_transport())
+            if self.feed and self.feed.parcel:
+                flows = [self.feed.flow] + [self.feed.parcel] * (self.devices.count - 1)
+                self.devices.run(install_reader, self.feed.split, each=flows)
+            yield
 
     def run_step(self) -> None:
         self.minimize()
@@ -146,8 +100,8 @@ class TowerTrainer(Trainer):
         if self.channels_last is None:
             self._choose_layout(shares[0], loss)
         order = Order(self.minimize_calls, self.global_step, loss, optimizer, self._fetches)
-        results: list[StepResult] = self.run_on_devices(self._step_on_device(), order, each=shares)
-        if self.group.updater.sees_all_gradients and self.group.link.size > 1 and self.group.transport.owners:
+        results: list[StepResult] = self.devices.run(self._step_on_device(), order, each=shares)
+        if self.group.updater.sees_all_gradients and self.devices.have_owners:
             self.group.mirror.follow_attributes()  # `before_update` ran only here
         self.minimize_calls += 1
         self._minimized_in_step = self.global_step
@@ -163,7 +117,7 @@ class TowerTrainer(Trainer):
     def _deal(self) -> list[Share]:
         assert self.feed is not None
         between_steps = self._minimized_in_step != self.global_step
-        with self.working():
+        with self.devices.cluster.working():
             try:
                 self.stop_signals.interrupt_at_once = self.feed.is_live and between_steps
                 if self.stop_signals.interrupt_at_once:
@@ -173,7 +127,7 @@ class TowerTrainer(Trainer):
                 stop = reason  # raised below, as the devices are still in step
             except TowerError:
                 # A signal to the whole group also ends the processes of a user's own loader.
-                if self.stop_signals.received and between_steps and not self._cluster.failure:
+                if self.stop_signals.received and between_steps and not self.devices.cluster.failure:
                     raise Interrupted from None
                 raise
             finally:
@@ -184,7 +138,7 @@ class TowerTrainer(Trainer):
         self.channels_last = False
         if layout.has_convolutions(self.model):
             assert self.feed is not None
-            with self.working():
+            with self.devices.cluster.working():
                 self.channels_last = layout.takes_channels_last(self.group.replica, self.feed.sample(share), loss)
             logger.info("channels_last is %s.", "on" if self.channels_last else "off: the model does not take it")
             if not self.channels_last:
@@ -192,9 +146,8 @@ class TowerTrainer(Trainer):
                 self.broadcast()
 
     def read_scalars(self) -> None:
-        """Bring `means` up to date. It also raises for a non-finite loss that a GPU has not yet reported."""
-        if self._live and not self.placement.on_cpus:
-            self.means.add(self.run_on_devices(_read_scalars))
+        """Bring `means` up to date."""
+        self.means.add(self.devices.unread_scalars())
 
     def broadcast(self) -> None:
         self.group.mirror.stale = True
@@ -204,17 +157,7 @@ class TowerTrainer(Trainer):
         if "group" not in vars(self):
             raise RuntimeError("This trainer has trained nothing. A finished run's state is in its checkpoint.")
         self.read_scalars()
-        self._check_drift()
-        live = self._live
-        shares = (
-            self.run_on_devices(optimizer_state.export_share) if live else [optimizer_state.export_share(self.group)]
-        )
-        wholes = optimizer_state.join_shares(shares)
-        names = list(self.group.updater.optimizers)
-        return {
-            "model": storable.plain(self.model.state_dict(), "The model's state"),
-            "optimizer": wholes[0] if names == [None] else dict(zip(names, wholes, strict=True)),
-        }
+        return self.devices.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Replace the weights, the optimizer's state, or both, on every device."""
@@ -224,38 +167,20 @@ class TowerTrainer(Trainer):
             self.model.load_state_dict(state["model"])
             self.broadcast()
         if "optimizer" in state:
-            wholes = [state["optimizer"] if n is None else state["optimizer"][n] for n in self.group.updater.optimizers]
-            self.run_on_devices(optimizer_state.load_share, wholes)
+            self.devices.load_optimizer_state(state["optimizer"])
 
     def checkpoint(self) -> dict[str, Any]:
         """A copy of everything that resuming from this point needs."""
         return resume.capture(self)
 
-    def describe_drift(self) -> str | None:
-        if not self._live or self.group.link.size == 1 or self.group.mirror.stale:
-            return None
-        names = {id(parameter): name for name, parameter in self.model.named_parameters()}
-        drifted = [names.get(id(self.group.replica.parameters[n]), "?") for n in self.run_on_devices(_drifted)[0]]
-        if not drifted:
-            return None
-        return (
-            f"The replicas have drifted apart by step {self.global_step}: they differ in {checks.abridge(drifted)}. "
-            "A step-level hook that changes weights must call trainer.broadcast(), and forward must not change them."
-        )
-
-    def _check_drift(self) -> None:
-        if drift := self.describe_drift():
-            self._cluster.fail(drift)
-            self._cluster.check()
-
     def check_in(self) -> None:
-        self._cluster.check()
+        self.devices.cluster.check()
         self.writer.check()
         super().check_in()
 
     def _end_steps(self) -> None:
         self.read_scalars()
-        self._check_drift()
+        self.devices.check_drift()
         stats = self.means.take()
         if self.steps_per_epoch and (rate := self.hyperparameters.learning_rate) is not None:
             stats.setdefault("learning_rate", rate)
@@ -276,28 +201,6 @@ class TowerTrainer(Trainer):
     def _wind_down(self) -> None:
         """After a run that did not fail: leave the optimizer's whole state in the chief."""
         self.writer.wait()
-        if self._cluster.abandoned:  # by a StopTraining in mid-step
-            return
-        self.read_scalars()
-        if self.group.link.size > 1 and self.group.transport.owners is not None:
-            wholes = optimizer_state.join_shares(self.run_on_devices(optimizer_state.export_share))
-            for optimizer, whole in zip(self.group.updater.optimizers.values(), wholes, strict=True):
-                optimizer.load_state_dict(whole)
-
-
-def _after_changes(own: Group, changes: dict[str, Any], function: Callable[..., Any], *arguments: Any) -> Any:
-    group.apply_changes(own, changes)
-    return function(own, *arguments)
-
-
-def _nothing(own: Group) -> None:
-    pass
-
-
-def _read_scalars(own: Group) -> list[Scalars]:
-    own.replica.read_scalars()
-    return own.replica.take_scalars()
-
-
-def _drifted(own: Group) -> list[int]:
-    return own.transport.drifted()
+        if not self.devices.cluster.abandoned:  # by a StopTraining in mid-step
+            self.read_scalars()
+            self.devices.bring_optimizer_state_home()

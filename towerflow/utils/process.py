@@ -24,6 +24,8 @@ STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1
 # Ignored by default, so it is harmless to a process that has no handler for it yet.
 NUDGE_SIGNAL = getattr(signal, "SIGURG", None)
 
+START_SECONDS = 120  # importing torch can be slow, however short the timeout for steps
+
 _BOOTSTRAP = (
     "import json, sys; start = json.loads(sys.argv[1]); sys.path[:] = start.pop('path'); "
     "from towerflow.utils.process import _run_child; _run_child(**start)"
@@ -36,12 +38,11 @@ _listeners: list[Listener] = []
 _own_notes: int | None = None
 _own_activity = ""
 _awaited: "Child | None" = None
-progress_count = 0
 
 
 @contextlib.contextmanager
 def listening(listener: Listener) -> Iterator[None]:
-    """Hear ("failed", message) and ("signal", number) from every process below this one."""
+    """Hear ("failed", message), ("signal", number) and ("progress", None) from every process below this one."""
     _listeners.append(listener)
     try:
         yield
@@ -68,8 +69,7 @@ def own_activity() -> str:
 
 def note_progress() -> None:
     """Tell the watchdog that long work is moving."""
-    global progress_count
-    progress_count += 1
+    report("progress", None)
 
 
 def describe_awaited() -> str:
@@ -86,6 +86,7 @@ class Child:
         self.failure: str | None = None
         self._parent = os.getpid()
         self._stopping = False
+        self._started_by = time.monotonic() + START_SECONDS
         self._notes = linux.SharedBlock(os.memfd_create("towerflow-notes"))
         os.write(self._notes.fd, b"starting".ljust(_ACTIVITY_BYTES))
         (ours, theirs), (our_events, their_events) = socket.socketpair(), socket.socketpair()
@@ -168,6 +169,8 @@ class Child:
         global _awaited
         try:
             _awaited = self
+            while time.monotonic() < self._started_by and not self.channel.ready(0.2) and self.activity == "starting":
+                note_progress()
             return self.channel.receive()
         except PeerLost:
             if self.failure is None:

@@ -31,8 +31,8 @@ class ImageFolder(Shuffled):
         labels = {name: label for label, name in enumerate(self.classes)}
         if unknown := [name for name in folders if name not in labels]:
             raise ValueError(
-                f"{self.dir} has folders that are not among the {len(labels)} classes: "
-                f"{checks.abridge(unknown)}. Rename or remove them, or add them to the classes."
+                f"{self.dir} has folders that are not among the {len(labels)} classes: {checks.abridge(unknown)}. "
+                f"The classes are: {checks.abridge(self.classes, 3)}. Rename the folders, or correct the classes."
             )
         files = [(path, labels[name]) for name in folders for path in _images(self.dir, name)]
         if not files:

@@ -1,0 +1,135 @@
+"""The chief's handle on all devices: it starts them, and has them do each piece of work together."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from towerflow import storable
+from towerflow.cluster.local import LocalCluster
+from towerflow.model import ModelDesc
+from towerflow.towers import layout, optimizer_state
+from towerflow.towers.group import Group, apply_changes, connect, process_settings, using_device
+from towerflow.towers.link import Link
+from towerflow.towers.mirror import pack_model
+from towerflow.towers.placement import Placement
+from towerflow.towers.replica import Scalars, Settings
+from towerflow.utils import checks, logger
+from towerflow.utils.user_globals import WithUserGlobals
+
+
+class Devices:
+    group: Group  # the chief's own
+
+    def __init__(self, placement: Placement, timeout: float | None, on_signal: Callable[[int], None]) -> None:
+        self.placement = placement
+        self.count = len(placement.devices)
+        self.cluster = LocalCluster(placement, timeout, on_signal)
+        self._live = False
+
+    @contextlib.contextmanager
+    def running(self, model: ModelDesc, settings: Settings) -> Iterator[None]:
+        with self.cluster.running(), using_device(self.placement, 0, settings), layout.returning(model):
+            self._hand_out(model, settings)
+            try:
+                yield
+            finally:
+                self._live = False
+                self.cluster.close()
+                self.group.disconnect()
+
+    def _hand_out(self, model: ModelDesc, settings: Settings) -> None:
+        channels = [child.channel for child in self.cluster.children]
+        parcel = pack_model(WithUserGlobals(model)) if channels else None  # as it is before `optimizer()` runs
+        self.group = Group(Link(0, self.count, channels), self.placement, model, settings)
+        with self.cluster.working():
+            for rank, channel in enumerate(channels, 1):
+                channel.send((rank, self.placement, settings, process_settings(), parcel))
+
+    def connect(self, owners: list[int] | None, shared: bool) -> None:
+        self._run(connect, [(owners, shared)] * self.count)
+        self.cluster.on_failure = self.group.transport.abort
+        self._live = True
+        # The weights move to where they will stay now, before a callback can take views of them.
+        self._run(apply_changes, [(self.group.mirror.changes(for_workers=self.count > 1),)] * self.count)
+        self.cluster.started = True
+        if self.count > 1:
+            logger.info("The devices exchange gradients through %s.", self.group.transport.description)
+
+    def run(self, function: Callable[..., Any], *arguments: Any, each: Sequence[Any] | None = None) -> list[Any]:
+        """Call `function(group, *arguments)` on every device, adding its entry of `each` if that is given.
+
+        Whatever callbacks have changed in the chief goes along, and is applied first.
+        """
+        if not self._live:
+            raise RuntimeError("The trainer is not running. Use it from a callback, during the launch.")
+        if changes := self.group.mirror.changes(for_workers=self.count > 1):
+            function, arguments = _after_changes, (changes, function, *arguments)
+        return self._run(function, [arguments] * self.count if each is None else [(*arguments, own) for own in each])
+
+    def _run(self, function: Callable[..., Any], arguments: Sequence[Sequence[Any]]) -> list[Any]:
+        with self.cluster.working():
+            for channel, theirs in zip(self.group.link.channels, arguments[1:], strict=True):
+                channel.send((function, theirs))
+            return [function(self.group, *arguments[0]), *self.group.link.receive_all()]
+
+    @property
+    def have_owners(self) -> bool:
+        """Whether some of the updating is left to other devices."""
+        return self.count > 1 and self.group.transport.owners is not None
+
+    def unread_scalars(self) -> list[list[Scalars]]:
+        """It raises for a non-finite loss that a GPU has not yet reported. CPUs report with each step."""
+        return self.run(_read_scalars) if self._live and not self.placement.on_cpus else []
+
+    def _optimizer_states(self) -> list[dict[str, Any]]:
+        export = optimizer_state.export_share
+        return optimizer_state.join_shares(self.run(export) if self._live else [export(self.group)])
+
+    def state_dict(self) -> dict[str, Any]:
+        self.check_drift()
+        names, wholes = list(self.group.updater.optimizers), self._optimizer_states()
+        return {
+            "model": storable.plain(self.group.replica.model.state_dict(), "The model's state"),
+            "optimizer": wholes[0] if names == [None] else dict(zip(names, wholes, strict=True)),
+        }
+
+    def load_optimizer_state(self, state: dict[Any, Any]) -> None:
+        wholes = [state if name is None else state[name] for name in self.group.updater.optimizers]
+        self.run(optimizer_state.load_share, wholes)
+
+    def bring_optimizer_state_home(self) -> None:
+        if self.have_owners:
+            for optimizer, whole in zip(self.group.updater.optimizers.values(), self._optimizer_states(), strict=True):
+                optimizer.load_state_dict(whole)
+
+    def describe_drift(self) -> str | None:
+        if not self._live or self.count == 1 or self.group.mirror.stale:
+            return None
+        replica = self.group.replica
+        names = {id(parameter): name for name, parameter in replica.model.named_parameters()}
+        drifted = [names.get(id(replica.parameters[number]), "?") for number in self.run(_drifted)[0]]
+        if not drifted:
+            return None
+        return (
+            f"The replicas have drifted apart in {checks.abridge(drifted)}. A step-level hook that changes "
+            "weights must call trainer.broadcast(), and forward must not change them."
+        )
+
+    def check_drift(self) -> None:
+        if drift := self.describe_drift():
+            self.cluster.fail(drift)
+            self.cluster.check()
+
+
+def _after_changes(group: Group, changes: dict[str, Any], function: Callable[..., Any], *arguments: Any) -> Any:
+    apply_changes(group, changes)
+    return function(group, *arguments)
+
+
+def _read_scalars(group: Group) -> list[Scalars]:
+    group.replica.read_scalars()
+    return group.replica.take_scalars()
+
+
+def _drifted(group: Group) -> list[int]:
+    return group.transport.drifted()
