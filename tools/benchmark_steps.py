@@ -75,7 +75,7 @@ WORK = {
 
 def report(stamps: list[float], loss: float) -> None:
     timed = stamps[len(stamps) // 5 :]  # the first fifth warms up
-    print(json.dumps({"seconds": (timed[-1] - timed[0]) / (len(timed) - 1), "loss": loss}))
+    print(json.dumps({"seconds": (timed[-1] - timed[0]) / (len(timed) - 1), "loss": loss}), flush=True)
 
 
 def run_towerflow(work: Work) -> None:
@@ -119,7 +119,8 @@ def run_ddp_rank(rank: int, work: Work, store: str) -> None:
     dist.all_reduce(total)
     if rank == 0:
         report(stamps, total.item() / work.steps / DEVICES)
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # gloo's threads can abort an interpreter that is shutting down
 
 
 def run_ddp(work: Work) -> None:
