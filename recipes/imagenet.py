@@ -1,8 +1,5 @@
 """What ImageNet recipes share: the data, the loss and the optimizer."""
 
-import codecs
-import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -21,6 +18,7 @@ from towerflow import (
     dataset,
     imgaug,
 )
+from towerflow.dataflow.dataset.folders import default_folder
 
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 WEIGHT_DECAY = 1e-4
@@ -30,42 +28,23 @@ EIGENVALUES = 255 * np.array([0.2175, 0.0188, 0.0045])
 EIGENVECTORS = np.array([[-0.5675, 0.7192, 0.4009], [-0.5808, -0.0045, -0.8140], [-0.5836, -0.6948, 0.4203]])
 
 
-def data_folder() -> Path:
-    return Path(os.environ.get("TENSORPACK_DATASET") or "~/tensorpack_data").expanduser()
-
-
 def find_imagenet() -> Path | None:
-    folders = (data_folder() / name for name in ("ilsvrc12", "ILSVRC12", "imagenet", "ImageNet"))
-    return next((folder for folder in folders if (folder / "val").is_dir()), None)
+    folders = (default_folder(name) for name in ("ilsvrc12", "ILSVRC12", "imagenet", "ImageNet"))
+    return next((folder for folder in folders if (folder / "val").is_dir() or (folder / "val.lmdb").exists()), None)
 
 
-def find_classes(root: Path) -> list[str]:
-    """From `synsets.txt`, a class to a line, or else from the training folders' names."""
-    parts = [root / part for part in ("train", "val") if (root / part).is_dir()]
-    if not parts:
-        raise FileNotFoundError(
-            f"There is no {root / 'train'} or {root / 'val'}. --data needs train/<class>/ and val/<class>/."
-        )
-    listing = root / "synsets.txt"
-    if not listing.exists():
-        return dataset.ImageFolder(parts[0]).classes
-    content = listing.read_bytes()
-    try:
-        text = content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", "replace")
-    folders = {folder.name for part in parts for folder in part.glob("[!.]*") if folder.is_dir()} - {"__MACOSX"}
-    lines = [line.strip() for line in text.splitlines() if line.strip(" \t\u00a0\x1a") and not line.startswith("#")]
-    # A line may also number or describe its class, as in "0 n01440764 tench, Tinca tinca".
-    words = [re.split(r"""[\s,;:"']+""", line) for line in lines]
-    classes = [
-        next((name for name in (line, *each) if name in folders), line) for line, each in zip(lines, words, strict=True)
-    ]
-    if missing := sorted(folders - {*classes}):
-        raise ValueError(f"{listing} has no line for the folder {missing[0]!r}. List every class, one to a line.")
-    if repeated := next((name for index, name in enumerate(classes) if name in classes[:index]), None):
-        raise ValueError(f"{listing} lists {repeated!r} twice. Give each class one line.")
-    return classes
+def find_classes(data: Path) -> list[str]:
+    """`data` holds the parts "train" and "val", or is a single pack."""
+    if not data.is_file():
+        return dataset.find_classes(data)
+    if classes := dataset.ImagePack(data).classes:
+        return classes
+    raise ValueError(f"{data} does not name its classes. Put it in a folder as train.lmdb, beside a synsets.txt.")
+
+
+def open_images(data: Path, part: str, classes: list[str]) -> DataFlow:
+    shuffle = part == "train"
+    return dataset.ImagePack(data, shuffle) if data.is_file() else dataset.open_part(data, part, shuffle, classes)
 
 
 def training_flow(root: Path, classes: list[str], size: int, batch: int, processes: int) -> DataFlow:
@@ -80,15 +59,15 @@ def training_flow(root: Path, classes: list[str], size: int, batch: int, process
         imgaug.RandomOrderAug(jitter),
         imgaug.Flip(horiz=True),
     ]
-    images = dataset.ImageFolder(root / "train", classes=classes)
+    images = open_images(root, "train", classes)
     if len(images) < batch:
-        raise ValueError(f"{images.dir} has {len(images)} images, too few for a batch of {batch}. Lower --batch.")
+        raise ValueError(f"{root} has {len(images)} training images, too few for a batch of {batch}. Lower --batch.")
     return MultiProcessRunner(BatchData(AugmentImageComponent(images, steps), batch), 4, processes)
 
 
 def validation_flow(root: Path, classes: list[str], size: int, batch: int, processes: int) -> DataFlow:
     steps = [imgaug.ResizeShortestEdge(round(size * 256 / 224), CUBIC), imgaug.CenterCrop(size)]
-    images = dataset.ImageFolder(root / "val", shuffle=False, classes=classes)
+    images = open_images(root, "val", classes)
     return MultiProcessRunner(BatchData(AugmentImageComponent(images, steps), batch, remainder=True), 4, processes)
 
 

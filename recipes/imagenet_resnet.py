@@ -15,6 +15,7 @@ import towerflow as tf
 from drawn_patterns import draw_dataset
 from resnet import DEPTHS, ResNet
 from towerflow import logger
+from towerflow.dataflow.dataset.folders import default_folder
 from towerflow.sessinit import read_weights, without_wrappers
 from towerflow.utils.linux import usable_cores
 
@@ -43,7 +44,7 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument
     add("--batch", type=positive, default=256, help="images in a step, over all towers (default: 256)")
     source = parser.add_mutually_exclusive_group().add_argument
-    source("--data", type=Path, metavar="DIR", help="holds train/<class>/, val/<class>/ and perhaps synsets.txt")
+    source("--data", type=Path, help="holds train/<class>/ and val/<class>/, or is what pack_images.py wrote")
     source("--fake", action="store_true", help="train on noise, 100 steps an epoch, to measure speed")
     add("-d", "--depth", type=int, choices=DEPTHS, help="default: 50")
     add("--size", type=positive, help="side of the input in pixels (default: 224)")
@@ -125,6 +126,9 @@ def get_config(args: argparse.Namespace) -> tf.TrainConfig:
     if args.fake:
         shapes = [[args.batch, args.size, args.size, 3], [args.batch]]
         flow: tf.DataFlow = tf.FakeData(shapes, 100, False, ["uint8", "int32"], [(0, 256), (0, 1000)])
+    elif args.data.is_file() and not args.eval:
+        logger.warning("%s is a single pack, so nothing is validated. Pack a folder with train/ and val/.", args.data)
+        flow = imagenet.training_flow(args.data, classes, args.size, args.batch, processes)
     else:
         errors = [tf.ClassificationError(f"wrong-top{k}", f"val-error-top{k}") for k in (1, 5)]
         batch = -(-args.batch // args.towers)
@@ -160,7 +164,7 @@ def main() -> None:
         name += f"-{zlib.crc32(os.fsencode(' '.join(paths))):08x}"  # other data or weights make another run
     logger.set_logger_dir(args.logdir or Path("train_log", name + "-eval" * args.eval))
     if args.drawn:
-        logger.warning(NOT_IMAGENET, imagenet.data_folder())
+        logger.warning(NOT_IMAGENET, default_folder())
         args.data = draw_dataset(Path(str(logger.get_logger_dir()), "drawn-patterns"))
     try:
         config = get_config(args)
@@ -168,7 +172,7 @@ def main() -> None:
         raise SystemExit(f"error: {error}") from None
     tf.launch_train_with_config(config, TRAINERS[args.trainer](args.towers, devices=args.devices))
     if args.drawn:
-        logger.warning(NOT_IMAGENET, imagenet.data_folder())
+        logger.warning(NOT_IMAGENET, default_folder())
 
 
 if __name__ == "__main__":

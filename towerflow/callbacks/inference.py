@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 from towerflow.callbacks.base import Callback, RunContext, RunValues
 from towerflow.callbacks.inferencers import Inferencer
 from towerflow.dataflow.base import length_of, separate_copy, stages
+from towerflow.dataflow.dataset.classes import check_validation
 from towerflow.dataflow.stage import as_dataflow, can_rewind, release
 from towerflow.dataflow.transforms import BatchData
 from towerflow.towers.evaluation import Evaluation
@@ -61,6 +62,8 @@ class InferenceRunner(Callback):
     def _setup_graph(self) -> None:
         if self.trainer.feed and {*map(id, stages(self._flow))} & {*map(id, stages(self.trainer.feed.flow))}:
             self._flow = separate_copy(self._flow)  # or restarting it would move the training data too
+        if self.trainer.feed:
+            check_validation(self.trainer.feed.flow, self._flow)
         ranks = self._ranks(len(self.trainer.placement.devices))
         self._evaluation = Evaluation(self.trainer, self._flow, ranks, self._tower_name)
         self.trainer.hyperparameters.flows.append(self._flow)

@@ -1,8 +1,22 @@
 """Input pipelines. This package works without the trainer, and without importing torch."""
 
 from towerflow.dataflow import dataset, imgaug
+from towerflow.dataflow.augment import AugmentImageComponent
 from towerflow.dataflow.base import DataFlow, ProxyDataFlow, RNGDataFlow
-from towerflow.dataflow.prefetch import MultiProcessRunner, PrefetchData, QueueInput
+from towerflow.dataflow.combine import ConcatData, JoinData, RandomMixData
+from towerflow.dataflow.diagnostics import PrintData, TestDataSpeed
+from towerflow.dataflow.input_source import FeedInput, QueueInput, StagingInput, TFDatasetInput
+from towerflow.dataflow.parallel_map import MultiProcessMapData, MultiProcessMapDataZMQ, MultiThreadMapData
+from towerflow.dataflow.passes import CacheData, FixedSizeData, LocallyShuffleData, RepeatedData
+from towerflow.dataflow.prefetch import (
+    MultiProcessRunner,
+    MultiProcessRunnerZMQ,
+    MultiThreadPrefetchData,
+    MultiThreadRunner,
+    PrefetchData,
+    PrefetchDataZMQ,
+)
+from towerflow.dataflow.serialize import LMDBData, LMDBSerializer, NumpySerializer
 from towerflow.dataflow.sources import (
     DataFromArrays,
     DataFromDataset,
@@ -11,11 +25,13 @@ from towerflow.dataflow.sources import (
     DataFromQueue,
     FakeData,
 )
-from towerflow.dataflow.transforms import AugmentImageComponent, BatchData, MapData, MapDataComponent
+from towerflow.dataflow.transforms import BatchData, MapData, MapDataComponent, SelectComponent
 
 __all__ = [
     "AugmentImageComponent",
     "BatchData",
+    "CacheData",
+    "ConcatData",
     "DataFlow",
     "DataFromArrays",
     "DataFromDataset",
@@ -23,13 +39,34 @@ __all__ = [
     "DataFromList",
     "DataFromQueue",
     "FakeData",
+    "FeedInput",
+    "FixedSizeData",
+    "JoinData",
+    "LMDBData",
+    "LMDBSerializer",
+    "LocallyShuffleData",
     "MapData",
     "MapDataComponent",
+    "MultiProcessMapData",
+    "MultiProcessMapDataZMQ",
     "MultiProcessRunner",
+    "MultiProcessRunnerZMQ",
+    "MultiThreadMapData",
+    "MultiThreadPrefetchData",
+    "MultiThreadRunner",
+    "NumpySerializer",
     "PrefetchData",
+    "PrefetchDataZMQ",
+    "PrintData",
     "ProxyDataFlow",
     "QueueInput",
     "RNGDataFlow",
+    "RandomMixData",
+    "RepeatedData",
+    "SelectComponent",
+    "StagingInput",
+    "TFDatasetInput",
+    "TestDataSpeed",
     "dataset",
     "imgaug",
 ]

@@ -23,8 +23,10 @@ class Place:
     seed: int  # this stage's own stream
     lap: int = -1  # the pass under way
     index: int = 0  # datapoints given in this pass
+    cursor: int = 0  # whatever else the stage counts in this pass
     count: int = 0  # datapoints handled in all passes
     served: int = 0  # datapoints drawn from a user's `__iter__`
+    started: bool = False  # this pass belongs to the current pass of the stage above
     resuming: bool = False  # the next `iter` continues this pass
     cache: dict[str, Any] = field(default_factory=dict)
 
@@ -125,8 +127,10 @@ def inputs_of(flow: DataFlow) -> list[DataFlow]:
 
 
 def _held_flows(value: Any) -> list[DataFlow]:
-    if isinstance(value, (list, tuple, dict)) and len(value) <= 1024:  # longer ones hold data
-        return [item for item in (value.values() if isinstance(value, dict) else value) if isinstance(item, DataFlow)]
+    if isinstance(value, (list, tuple, dict)):
+        items = value.values() if isinstance(value, dict) else value
+        holds_data = len(items) > 1024 and not isinstance(next(iter(items)), DataFlow)
+        return [] if holds_data else [item for item in items if isinstance(item, DataFlow)]
     return [value] if isinstance(value, DataFlow) else []
 
 

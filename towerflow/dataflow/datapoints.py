@@ -143,6 +143,14 @@ def fingerprint(datapoint: Any) -> str:
     return digest.hexdigest()
 
 
+def component(datapoint: Any, index: Any) -> Any:
+    try:
+        return datapoint[index]
+    except (LookupError, TypeError):
+        known = list(datapoint) if isinstance(datapoint, Mapping) else list(range(len(as_components(datapoint))))
+        raise LookupError(f"The datapoint has no component {index!r}. Use one of {known}.") from None
+
+
 def replace_component(datapoint: Any, index: Any, value: Any) -> Any:
     if isinstance(datapoint, Mapping):
         return {**datapoint, index: value}

@@ -1,4 +1,4 @@
-"""Data processes that compute an indexed flow ahead of its reader."""
+"""Data processes that compute datapoints ahead of their reader."""
 
 import collections
 import contextlib
@@ -6,16 +6,17 @@ import itertools
 import sys
 import traceback
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from towerflow.dataflow.threads import ReadAhead, in_order
 from towerflow.utils import linux, logger, process
 from towerflow.utils.channel import Channel, PeerLost
 from towerflow.utils.parcel import Parcel
 from towerflow.utils.user_globals import WithUserGlobals
 
-# Unanswered requests must fit in a socket's buffer, or both ends could wait to send.
+# Each message in flight may hold a file descriptor.
 MOST_AHEAD_PER_PROCESS = 64
 
 
@@ -63,6 +64,8 @@ def open_flow(parcel: Parcel) -> Any:
 
 
 class ReaderPool:
+    """Processes that each hold a copy of `flow`, which is anything with `_answer(request)`."""
+
     def __init__(self, flow: Any, processes: int, ahead: int) -> None:
         parcel = flow if isinstance(flow, Parcel) else pack_flow(flow)
         self._children: list[process.Child] = []
@@ -73,19 +76,21 @@ class ReaderPool:
         self._ahead = min(max(ahead, 2 * processes), MOST_AHEAD_PER_PROCESS * processes)
         self._owed: collections.deque[process.Child] = collections.deque()
 
-    def answer(self, requests: Iterable[Any]) -> Iterator[Any]:
+    def answer(self, requests: Iterable[Any], is_ready: Callable[[], bool] = lambda: True) -> Iterator[Any]:
         while self._owed:  # left by a pass that was abandoned
             self._owed.popleft().receive()
         owed = self._owed = collections.deque()
-        turns = zip(itertools.cycle(self._children), requests)
-        while owed is self._owed:
-            for child, request in itertools.islice(turns, self._ahead + 1 - len(owed)):
-                send_quietly(child, request)
-                owed.append(child)
-            if not owed:
-                return
-            yield receive_datapoint(owed.popleft())
-        raise RuntimeError("A flow with data processes serves one pass at a time. Build a second flow.")
+        turns = itertools.cycle(self._children)
+
+        def submit(request: Any) -> Callable[[], Any]:
+            send_quietly(child := next(turns), request)
+            owed.append(child)
+            return lambda: receive_datapoint(owed.popleft())
+
+        for datapoint in in_order(submit, requests, self._ahead, is_ready):
+            yield datapoint
+            if owed is not self._owed:
+                raise RuntimeError("A flow with data processes serves one pass at a time. Build a second flow.")
 
 
 def _stop(children: list[process.Child]) -> None:
@@ -95,9 +100,10 @@ def _stop(children: list[process.Child]) -> None:
 
 def _serve(channel: Channel) -> None:
     flow = open_flow(channel.receive())
+    # Taking requests in a thread means that both ends never wait to send at once.
+    requests = ReadAhead((channel.receive() for _ in itertools.count()), MOST_AHEAD_PER_PROCESS + 1)
     with linux.keeping_freed_memory():
-        while True:
-            request = channel.receive()
+        for request in requests:
             try:
                 reply = Parcel.pack(flow._answer(request))
             except Exception:

@@ -7,7 +7,7 @@ from towerflow.dataflow.base import DataFlow, inputs_of, place_of, stages
 from towerflow.dataflow.stage import DataFromIterable, is_builtin
 
 Position = dict[str, Any]
-_COUNTERS = ("lap", "index", "count", "served")
+_COUNTERS = ("lap", "index", "cursor", "count", "served", "started")
 
 
 def _keeper(flow: DataFlow) -> Any:
@@ -46,18 +46,24 @@ def seek(flow: Any, position: Position, mid_pass: bool) -> None:
     place = place_of(flow)
     for name in _COUNTERS:
         setattr(place, name, position[name])
-    place.resuming = mid_pass and place.lap >= 0
+    place.resuming = mid_pass and place.started
+    place.cache.pop("running", None)  # whatever a stage had set going from its old position
     if "state" in position:
         _keeper(flow).load_state_dict(copy.deepcopy(position["state"]))
     if "rng" in position:
         flow.rng.set_state(position["rng"])
     if "generator" in position:
         _loader_generator(flow).set_state(position["generator"])
-    if flow._shapes_data:
-        for source, inner in zip(inputs_of(flow), position["inputs"], strict=True):
-            seek(source, inner, mid_pass)
-    else:
+    if getattr(flow, "_places_input", False):
         place.cache["input positions"] = position["inputs"]
+    else:
+        for source, inner in zip(inputs_of(flow), position["inputs"], strict=True):
+            seek(source, inner, place.resuming or getattr(flow, "_spans_passes", False))
+
+
+def starts_passes_afresh(flow: DataFlow) -> bool:
+    """Whether a position taken between passes is enough to replay the next one from."""
+    return all(can_seek(stage) for stage in stages(flow) if getattr(stage, "_spans_passes", False))
 
 
 def may_hide_state(flow: DataFlow) -> bool:

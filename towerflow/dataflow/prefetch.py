@@ -1,93 +1,101 @@
-"""Stages that read ahead of training. They change the speed, never the datapoints."""
+"""Runners, which compute a whole flow ahead of its reader. They change the speed, never the datapoints."""
 
-import queue as queues
-import threading
-import weakref
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from towerflow.dataflow import datapoints, pool
-from towerflow.dataflow.base import DataFlow, place_of, restart, set_seed
-from towerflow.dataflow.position import Position, can_seek, position_of, seek
-from towerflow.dataflow.stage import Wrapper, is_indexed, one_pass
-from towerflow.utils import checks, linux, logger, process, seeding
-from towerflow.utils.channel import Channel
-from towerflow.utils.parcel import Parcel
-
-# Whether the pass has ended, the datapoint if not, and the flow's position if it is of use.
-Item = tuple[bool, Any, Position | None]
-Start = tuple[Position, bool] | None
+from towerflow.dataflow import datapoints
+from towerflow.dataflow.base import DataFlow, inputs_of, length_of, place_of, separate_copy, set_seed
+from towerflow.dataflow.combine import Interleaved
+from towerflow.dataflow.passes import FixedSizeData
+from towerflow.dataflow.position import position_of
+from towerflow.dataflow.producers import InlineProducer, ProcessProducer, ThreadProducer, slow_parts
+from towerflow.dataflow.stage import PassThrough, can_rewind, is_addressable, is_builtin, skip_records
+from towerflow.dataflow.threads import map_in_threads
+from towerflow.utils import checks, linux, logger, seeding
 
 
-def _produce(flow: DataFlow, start: Start) -> Iterator[Item]:
-    if start:
-        seek(flow, *start)
-    seekable = can_seek(flow)
-    while True:
-        for datapoint in one_pass(flow):
-            yield False, datapoint, position_of(flow) if seekable else None
-        yield True, None, position_of(flow)
-
-
-class _Prefetch(Wrapper):
-    """An indexed input stays indexed and is computed by `_processes` processes.
+class Prefetch(PassThrough):
+    """An addressable input stays so, and is computed by `_processes` processes.
 
     A streamed one is read by a single producer, as copies of it would repeat each other's samples.
     """
 
-    _shapes_data = False
+    _places_input = True
     _processes = 1
     _ahead = 50
 
-    def _producer(self, start: Start) -> Any:
+    def _producer(self) -> Any:
         raise NotImplementedError
 
-    def _read(self, lap: int, index: int) -> Any:
-        return self.ds._read(lap, index)
-
-    def _read_batch(self, lap: int, rows: range) -> Any:
-        return self.ds._read_batch(lap, rows)
-
-    def _read_parts(self, lap: int, index: int, wanted: range, parts: int) -> list[Any]:
-        return self.ds._read_parts(lap, index, wanted, parts)
+    def _in_thread(self, ahead: int, keep: Callable[[Any], Any] = datapoints.copy_arrays) -> ThreadProducer:
+        if _runs_user_code_here(self.ds):
+            say_threads_are_inexact(self)
+        return ThreadProducer(self.ds, ahead, keep)
 
     def _read_ahead(self) -> tuple[int, int]:
-        processes, ahead = super()._read_ahead()
-        return (processes, ahead) if processes > self._processes else (self._processes, self._ahead)
+        return max(super()._read_ahead(), (self._processes, self._ahead))
+
+    def _start(self, mid_pass: bool) -> dict[str, Any]:
+        """Set the producer going from where the reader stands, unless it already is."""
+        cache = place_of(self).cache
+        if "helper" not in cache:
+            cache["helper"] = self._producer()
+        if not cache.get("running"):
+            known = cache.get("input positions")
+            cache["input positions"] = known or [position_of(self.ds)]
+            cache["helper"].begin((known[0], mid_pass) if known else None)
+            cache["running"] = True
+        return cache
 
     def _stream(self) -> Iterator[Any]:
-        place = place_of(self)
-        cache = place.cache
-        if "helper" not in cache:
-            start = (cache["input positions"][0], place.index > 0) if "input positions" in cache else None
-            cache["helper"] = self._producer(start)
-        elif cache["in pass"]:  # the last pass was abandoned, but the producer is still in it
-            while not cache["helper"].take()[0]:
-                pass
-        cache["in pass"] = True
-        while cache["in pass"]:
+        cache = self._start(mid_pass=place_of(self).index > 0)
+        cache["running"] = not can_rewind(self.ds)  # what was read from a live source must not be thrown away
+        while True:
             ended, datapoint, position = cache["helper"].take()
-            cache["in pass"] = not ended
-            if position:
-                cache["input positions"] = [position]
-            if not ended:
-                yield datapoint
+            cache["input positions"] = [position]
+            if ended:
+                break
+            yield datapoint
+        cache["running"] = True
+        for ours, theirs in zip(skip_records(self.ds), datapoint, strict=False):
+            ours.update(theirs)
+
+    def _use_copies(self, runner: Callable[[], Any], count: int) -> bool:
+        """Read `count` runners in turn, unless the input can be shared out exactly."""
+        if is_addressable(self.ds):
+            logger.info("independent=True is not needed: the workers share out %s exactly.", type(self.ds).__name__)
+            return False
+        if not can_rewind(self.ds):
+            raise ValueError("independent=True needs copies of the flow, but a queue or an iterator has none.")
+        length = length_of(self.ds)
+        self.ds = Interleaved([runner() for _ in range(count)])
+        if length:
+            self.ds = FixedSizeData(self.ds, length)
+        self._processes = 0
+        return True
 
 
-class MultiProcessRunner(_Prefetch):
-    """Computes `ds` in `num_proc` data processes, about `num_prefetch` datapoints ahead."""
+class MultiProcessRunner(Prefetch):
+    """Computes `ds` in `num_proc` data processes, about `num_prefetch` datapoints ahead.
 
-    def __init__(self, ds: Any, num_prefetch: int, num_proc: int) -> None:
+    With `independent=True`, each process runs its own copy of a streamed flow under its own seed, and their
+    datapoints are taken in turn. That suits a flow of random samples; any other would repeat itself.
+    """
+
+    def __init__(self, ds: Any, num_prefetch: int, num_proc: int, *, independent: bool = False) -> None:
         super().__init__(ds)
         self._ahead = checks.whole_number("num_prefetch", num_prefetch)
         self._processes = checks.whole_number("num_proc", num_proc, minimum=0)
-        if self._processes and not linux.is_linux():
-            logger.warning("Data processes need Linux, so this flow is read between steps.")
-            self._processes = 0
-        if self._processes > 1 and not is_indexed(self.ds):
+        if independent and num_proc:
+            ahead = -(-num_prefetch // num_proc)
+            self._use_copies(lambda: MultiProcessRunner(separate_copy(self.ds), ahead, 1), num_proc)
+        self._processes = usable_processes(self._processes)
+        if self._processes > 1 and not is_addressable(self.ds) and not slow_parts(self.ds):
             logger.warning(
                 "%s is streamed, so one process reads it, not %d. To use them all, build it from indexed "
-                "stages: DataFromDataset, MapData(..., one_to_one=True) and the like.",
+                "stages such as DataFromDataset and MapData(..., one_to_one=True), move the work into "
+                "MultiProcessMapData, or pass independent=True if copies of it give different samples.",
                 type(self.ds).__name__,
                 self._processes,
             )
@@ -101,101 +109,82 @@ class MultiProcessRunner(_Prefetch):
         else:
             super().reset_state()
 
-    def _producer(self, start: Start) -> Any:
+    def _producer(self) -> Any:
         if not self._processes:
-            return _InlineProducer(self.ds, start)
-        return _ProcessProducer(self.ds, start, min(self._ahead, pool.MOST_AHEAD_PER_PROCESS))
+            return InlineProducer(self.ds)
+        return ProcessProducer(self.ds, self._ahead, self._processes if self._processes > 1 else 0)
 
 
-class QueueInput(_Prefetch):
-    """Reads `ds` ahead of training: a streamed flow in a thread, an indexed one in a data process.
+class MultiProcessRunnerZMQ(MultiProcessRunner):
+    """MultiProcessRunner with Tensorpack's other signature: `hwm` datapoints ahead. It needs no ZeroMQ."""
 
-    `queue` is a `queue.Queue` whose `maxsize` says how far ahead; the default is 50.
+    def __init__(self, ds: Any, num_proc: int = 1, hwm: int = 50, *, independent: bool = False) -> None:
+        super().__init__(ds, checks.whole_number("hwm", hwm), num_proc, independent=independent)
+
+
+class MultiThreadRunner(Prefetch):
+    """Like MultiProcessRunner, in threads that share the flow which `get_df()` builds. It is streamed.
+
+    With `independent=True`, each thread has a flow of its own.
     """
 
-    def __init__(self, ds: Any, queue: "queues.Queue[Any] | None" = None) -> None:
-        super().__init__(ds)
-        if queue is not None:
-            self._ahead = checks.whole_number("The queue's maxsize", getattr(queue, "maxsize", None))
-
-    def _producer(self, start: Start) -> Any:
-        if not vars(self).get("_warned"):
-            self._warned = True
-            logger.info(
-                "QueueInput reads this flow in a thread. The run repeats exactly only if the flow draws its "
-                "random numbers from self.rng; MultiProcessRunner has no such limit."
+    def __init__(
+        self, get_df: Callable[[], Any], num_prefetch: int, num_thread: int, *, independent: bool = False
+    ) -> None:
+        if not callable(get_df):
+            raise TypeError("get_df must be a function that builds the flow, such as `lambda: flow`.")
+        super().__init__(get_df())
+        self._ahead = checks.whole_number("num_prefetch", num_prefetch)
+        self._threads = checks.whole_number("num_thread", num_thread)
+        if independent:
+            ahead = -(-num_prefetch // num_thread)
+            if self._use_copies(lambda: MultiThreadRunner(lambda: separate_copy(get_df()), ahead, 1), num_thread):
+                self._threads = 0
+        elif num_thread > 1 and not is_addressable(self.ds):
+            logger.warning(
+                "%s is streamed, so one thread reads it, not %d. Use MultiThreadMapData, or pass "
+                "independent=True if copies of it give different samples.",
+                type(self.ds).__name__,
+                num_thread,
             )
-        return _ThreadProducer(self.ds, start, self._ahead)
+
+    def _can_address(self) -> bool:
+        return False
+
+    def _producer(self) -> Any:
+        if is_addressable(self.ds):
+            if _runs_user_code_here(self.ds):
+                say_threads_are_inexact(self)
+            reader = functools.partial(map_in_threads, self.ds._answer, self._threads, self._ahead)
+            place_of(self.ds).cache["reader"] = reader
+        elif self._threads:
+            return self._in_thread(self._ahead)
+        return InlineProducer(self.ds)
 
 
-class _InlineProducer:
-    def __init__(self, flow: DataFlow, start: Start) -> None:
-        self.take = _produce(flow, start).__next__
-
-    def close(self) -> None:
-        pass
-
-
-class _ThreadProducer:
-    def __init__(self, flow: DataFlow, start: Start, ahead: int) -> None:
-        self._items: queues.SimpleQueue[Item | BaseException] = queues.SimpleQueue()
-        room, closed = threading.Semaphore(ahead), threading.Event()
-        self._room = room
-        source, items = _produce(flow, start), self._items
-
-        def fill() -> None:
-            try:
-                while room.acquire() and not closed.is_set():
-                    ended, datapoint, position = next(source)
-                    items.put((ended, datapoints.copy_arrays(datapoint), position))
-            except BaseException as error:
-                items.put(error)
-
-        def close() -> None:
-            closed.set()
-            room.release()
-            if threading.current_thread() is not thread:
-                thread.join(1)  # it may be waiting on a live queue for ever
-
-        thread = threading.Thread(target=fill, name="towerflow-data", daemon=True)
-        self.close = weakref.finalize(self, close)
-        thread.start()
-
-    def take(self) -> Item:
-        item = self._items.get()
-        if isinstance(item, BaseException):
-            self._items.put(item)  # a later call must not wait for a thread that has ended
-            raise item
-        self._room.release()
-        return item
+def usable_processes(wanted: int) -> int:
+    if wanted and not linux.is_linux():
+        logger.warning("Data processes need Linux, so this flow is read between steps.")
+        return 0
+    return wanted
 
 
-class _ProcessProducer:
-    def __init__(self, flow: DataFlow, start: Start, ahead: int) -> None:
-        parcel = pool.pack_flow(flow)
-        self._child = process.Child("The data process", _serve)
-        self.close = weakref.finalize(self, self._child.stop)
-        pool.send_quietly(self._child, (parcel, place_of(flow).given_seed, start))
-        for _ in range(ahead):
-            pool.send_quietly(self._child, "more")
-
-    def take(self) -> Item:
-        pool.send_quietly(self._child, "more")
-        return pool.receive_datapoint(self._child)
+def say_threads_are_inexact(stage: DataFlow) -> None:
+    if not vars(stage).get("_said_inexact"):
+        vars(stage)["_said_inexact"] = True
+        logger.info(
+            "%s runs your code in a thread. The run repeats exactly only if that code draws its random numbers "
+            "from self.rng or through imgaug; data processes have no such limit.",
+            type(stage).__name__,
+        )
 
 
-def _serve(channel: Channel) -> None:
-    parcel, seed, start = channel.receive()
-    flow = pool.open_flow(parcel)
-    restart(flow, seed)
-    source = _produce(flow, start)
-    failure = None
-    while channel.receive():
-        try:
-            reply = failure or Parcel.pack(next(source))
-        except Exception:
-            reply = failure = Parcel.pack(pool.Failure.current())
-        channel.send_parcel(reply)
+def _runs_user_code_here(flow: Any) -> bool:
+    if isinstance(flow, Prefetch):
+        return False
+    return not is_builtin(flow) or flow._runs_user_code or any(map(_runs_user_code_here, inputs_of(flow)))
 
 
 PrefetchData = MultiProcessRunner
+PrefetchDataZMQ = MultiProcessRunnerZMQ
+MultiThreadPrefetchData = MultiThreadRunner

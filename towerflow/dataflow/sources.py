@@ -22,16 +22,20 @@ class Shuffled(Stage):
 
     def _order(self, lap: int) -> np.ndarray:
         place = place_of(self)
-        if place.cache.get("order of") != (lap, len(self)):
+        made_for, order = place.cache.get("order", (None, None))  # one entry, as threads may share it
+        if made_for != (lap, len(self)):
             # RandomState, because NumPy promises that its streams never change.
             order = np.random.RandomState(seeding.derive(place.seed, "order", lap) >> 32).permutation(len(self))
-            place.cache.update({"order of": (lap, len(self)), "order": order})
-        return place.cache["order"]
+            place.cache["order"] = (lap, len(self)), order
+        return order
+
+    def _number(self, lap: int, index: int) -> int:
+        return int(self._order(lap)[index]) if self.shuffle else index
 
     def _read(self, lap: int, index: int) -> Any:
         if self._runs_user_code:
             seeding.seed_globals(seeding.derive(place_of(self).seed, lap, index))
-        return self._item(int(self._order(lap)[index]) if self.shuffle else index)
+        return self._item(self._number(lap, index))
 
 
 class DataFromList(Shuffled):
@@ -145,10 +149,11 @@ class FakeData(Stage):
 
     def _read(self, lap: int, index: int) -> Any:
         place = place_of(self)
-        if self.random or "point" not in place.cache:
+        point = None if self.random else place.cache.get("point")
+        if point is None:
             rng = np.random.RandomState((seeding.derive(place.seed, lap, index) if self.random else place.seed) >> 32)
             kinds = zip(self.shapes, self.dtype, self.domain, strict=True)
-            place.cache["point"] = [
+            point = place.cache["point"] = [
                 np.asarray(rng.uniform(span[0], span[1], shape), dtype) for shape, dtype, span in kinds
             ]
-        return list(place.cache["point"])
+        return list(point)

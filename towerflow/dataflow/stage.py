@@ -1,32 +1,65 @@
-"""The base of the built-in flows, and the two ways to read a flow.
+"""The base of the built-in flows, and the ways to read a flow.
 
 A flow is *indexed* if datapoint k of pass p can be computed from (seed, p, k) alone: any process can then
 compute any part of it, and resuming is a seek. Every other flow is *streamed*, and is read in order.
+One that would be indexed but may drop datapoints is *addressable*: it is streamed, yet helpers can share its work.
 """
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from towerflow.dataflow import datapoints
-from towerflow.dataflow.base import DataFlow, ProxyDataFlow, RNGDataFlow, place_of, set_seed, stages
+from towerflow.dataflow.base import (
+    DataFlow,
+    ProxyDataFlow,
+    RNGDataFlow,
+    inputs_of,
+    length_of,
+    place_of,
+    restart,
+    set_seed,
+    stages,
+)
 from towerflow.dataflow.pool import ReaderPool
-from towerflow.utils import linux, seeding
+from towerflow.utils import linux, logger, seeding
 
 # Pass, index and, for a batch that is split, which parts of how many.
 Request = tuple[int, int] | tuple[int, int, range, int]
+ENDLESS = 2**62
+# A flow is empty only after this many passes in a row: a resumed one may have nothing left, and a filter be unlucky.
+MOST_EMPTY_PASSES = 3
+
+
+@dataclass
+class Dropped:
+    """What `_read` gives for a datapoint that is left out."""
+
+    bad_file: str | None = None
+    reason: str = ""
 
 
 class Stage(RNGDataFlow):
-    """A built-in flow defines `_read` if it can be indexed, `_stream` if it can be streamed, or both."""
+    """A built-in flow defines `_read` if it can be addressed, `_stream` if it can be streamed, or both."""
 
     _runs_user_code = False  # which may draw from the global generators
+    _is_slow = False  # a datapoint costs much more than sending it between processes
+    _drops = False  # `_read` may give `Dropped`
+    _gives_copies = False  # so a datapoint outlasts the next, whatever its source does with its buffers
     _seeks = True  # its Place says all about where it stands
     _may_keep_state = False  # in a user's function, where no position can see it
     _rewinds = True  # False for a live source
+    _repeats = True  # False if training ends with the first pass
+    _spans_passes = False  # a new pass carries on with the input's pass
+    _places_input = False  # its input has been read further, so it keeps that position itself
+
+    def _can_address(self) -> bool:
+        return True
 
     def _can_index(self) -> bool:
-        return True
+        return self._can_address() and not any(getattr(stage, "_drops", False) for stage in stages(self))
 
     def _read(self, lap: int, index: int) -> Any:
         raise NotImplementedError
@@ -42,11 +75,11 @@ class Stage(RNGDataFlow):
 
     def _read_ahead(self) -> tuple[int, int]:
         """How many processes should compute this flow, and how many datapoints ahead."""
-        return 0, 0
+        return max((flow._read_ahead() for flow in inputs_of(self) if isinstance(flow, Stage)), default=(0, 0))
 
     def _is_copied(self) -> bool:
         """Whether data processes compute this flow."""
-        return self._can_index() and self._read_ahead()[0] > 0
+        return self._can_address() and self._read_ahead()[0] > 0
 
     def _answer(self, request: Request) -> Any:
         return self._read(*request) if len(request) == 2 else self._read_parts(*request)
@@ -60,21 +93,37 @@ class Stage(RNGDataFlow):
     def _one_pass(self) -> Iterator[Any]:
         place = place_of(self)
         if not place.resuming:
-            place.lap, place.index = place.lap + 1, 0
-        place.resuming = False
-        if self._can_index():
-            source = read(self, zip(itertools.repeat(place.lap), range(place.index, len(self))))
-        else:
-            source = self._stream()
+            place.lap, place.index, place.cursor = place.lap + 1, 0, 0
+            for flow in () if self._spans_passes or self._places_input else inputs_of(self):
+                place_of(flow).started = place_of(flow).resuming = False
+        place.resuming, place.started = False, True
+        source = self._addressed_pass() if self._can_address() else self._stream()
         for place.index, datapoint in enumerate(source, place.index + 1):  # noqa: B020
             yield datapoint
+
+    def _addressed_pass(self) -> Iterator[Any]:
+        place, bad_files = place_of(self), 0
+        for answer in read(self, zip(itertools.repeat(place.lap), range(place.cursor, extent(self)))):
+            place.cursor += 1
+            if not isinstance(answer, Dropped):
+                yield answer
+            elif answer.bad_file:
+                bad_files += 1
+                (record,) = skip_records(self)
+                if answer.bad_file not in record:
+                    logger.warning("Skipping an image. %s", answer.reason)
+                record[answer.bad_file] = answer.reason
+        if bad_files:
+            logger.warning("Skipped %d of %d images in this pass.", bad_files, place.cursor)
 
     def _release(self) -> None:
         """Stop any process or thread that works for this stage."""
         cache = self._place.cache if "_place" in vars(self) else {}
-        cache.pop("parcel", None)
-        if helper := cache.pop("helper", None):
-            helper.close()
+        for key in ("parcel", "running"):
+            cache.pop(key, None)
+        for key in ("stager", "helper"):
+            if helper := cache.pop(key, None):
+                helper.close()
 
     def seed(self, seed: int) -> None:
         self._release()
@@ -87,11 +136,42 @@ class Wrapper(Stage, ProxyDataFlow):
     def __init__(self, ds: Any) -> None:
         self.ds: Any = as_dataflow(ds)
 
-    def _can_index(self) -> bool:
+    def _can_address(self) -> bool:
         return is_indexed(self.ds)
 
-    def _read_ahead(self) -> tuple[int, int]:
-        return self.ds._read_ahead()
+
+class Router(Stage):
+    """A flow whose datapoints are other flows', unchanged."""
+
+    def _route(self, lap: int, index: int) -> tuple[Any, int, int]:
+        """The flow, pass and index that a datapoint comes from."""
+        raise NotImplementedError
+
+    def _read(self, lap: int, index: int) -> Any:
+        flow, lap, index = self._route(lap, index)
+        return flow._read(lap, index)
+
+    def _read_parts(self, lap: int, index: int, wanted: range, parts: int) -> list[Any]:
+        flow, lap, index = self._route(lap, index)
+        return flow._read_parts(lap, index, wanted, parts)
+
+
+class PassThrough(Wrapper, Router):
+    """A flow with the datapoints, and the seed, of its input."""
+
+    _shapes_data = False
+
+    def _can_address(self) -> bool:
+        return is_addressable(self.ds)
+
+    def _route(self, lap: int, index: int) -> tuple[Any, int, int]:
+        return self.ds, lap, index
+
+    def _read_batch(self, lap: int, rows: range) -> Any:
+        return self.ds._read_batch(lap, rows)
+
+    def _stream(self) -> Iterator[Any]:
+        return one_pass(self.ds)
 
 
 class DataFromIterable(Stage):
@@ -107,7 +187,7 @@ class DataFromIterable(Stage):
     def __len__(self) -> int:
         return len(self.source)  # type: ignore[arg-type]
 
-    def _can_index(self) -> bool:
+    def _can_address(self) -> bool:
         return False
 
     def _stream(self) -> Iterator[Any]:
@@ -138,9 +218,28 @@ def is_builtin(flow: DataFlow) -> bool:
     return type(flow).__iter__ is Stage.__iter__
 
 
-def is_indexed(flow: Any) -> bool:
+def _is_unchanged(flow: DataFlow) -> bool:
     # A subclass with its own `reset_state` expects that call in the process that reads it.
-    return is_builtin(flow) and type(flow).reset_state.__module__.startswith("towerflow.") and flow._can_index()
+    return is_builtin(flow) and type(flow).reset_state.__module__.startswith("towerflow.")
+
+
+def is_addressable(flow: Any) -> bool:
+    return _is_unchanged(flow) and flow._can_address()
+
+
+def is_indexed(flow: Any) -> bool:
+    return _is_unchanged(flow) and flow._can_index()
+
+
+def extent(flow: DataFlow) -> int:
+    """The length of an addressable flow, which has none only if it is endless."""
+    length = length_of(flow)
+    return ENDLESS if length is None else length
+
+
+def skip_records(flow: DataFlow) -> list[dict[str, str]]:
+    """Where the pipeline's sources list the bad files that they skip."""
+    return [vars(stage)["skipped"] for stage in stages(flow) if isinstance(stage, Stage) and "skipped" in vars(stage)]
 
 
 def can_rewind(flow: DataFlow) -> bool:
@@ -149,15 +248,23 @@ def can_rewind(flow: DataFlow) -> bool:
 
 def one_pass(flow: Any) -> Iterator[Any]:
     """Plain iteration, but free to leave the global generators changed."""
-    return flow._one_pass() if is_builtin(flow) else _seeded(flow, flow.__iter__)
+    return flow._one_pass() if is_builtin(flow) else _users_pass(flow)
+
+
+def _users_pass(flow: DataFlow) -> Iterator[Any]:
+    place = place_of(flow)
+    place.cursor, place.resuming, place.started = place.cursor if place.resuming else 0, False, True
+    yield from _seeded(flow, flow.__iter__)
 
 
 def read(flow: Stage, requests: Iterable[Request], sharers: int = 1) -> Iterator[Any]:
-    """Answer requests of an indexed flow, in order. `sharers` devices divide its processes among them."""
+    """Answer requests of an addressable flow, in order. `sharers` devices divide its processes among them."""
+    cache = place_of(flow).cache
+    if "reader" in cache:  # lent by a streamed stage above it
+        return cache["reader"](requests)
     processes, ahead = flow._read_ahead()
     if not processes or not linux.is_linux():
         return map(flow._answer, requests)
-    cache = place_of(flow).cache
     if "helper" not in cache:
         cache["helper"] = ReaderPool(cache.get("parcel", flow), -(-processes // sharers), ahead)
     return cache["helper"].answer(requests)
@@ -175,14 +282,28 @@ def release(flow: DataFlow) -> None:
             stage._release()
 
 
+@contextlib.contextmanager
+def fresh_pass(source: Any) -> Iterator[DataFlow]:
+    """The flow, ready to be read once from the start. One that has a seed keeps it."""
+    flow = as_dataflow(source)
+    restart(flow, place_of(flow).given_seed)
+    try:
+        yield flow
+    finally:
+        release(flow)
+
+
 def _seeded(flow: DataFlow, start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
     """Run a user's iterator with the global generators seeded anew for each datapoint."""
     place = place_of(flow)
+    if place.cursor:  # a resumed pass that had ended, which the flow's own state would take for a new one
+        return
     seeding.seed_globals(seeding.derive(place.seed, "next", place.served))
     for datapoint in start():
         place.served += 1
         yield datapoint
         seeding.seed_globals(seeding.derive(place.seed, "next", place.served))
+    place.cursor = 1
 
 
 def _sparing_globals(source: Iterator[Any]) -> Iterator[Any]:

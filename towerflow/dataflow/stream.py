@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from towerflow.dataflow import datapoints
-from towerflow.dataflow.base import DataFlow, place_of, set_seed
-from towerflow.dataflow.position import can_seek, may_hide_state, position_of, seek
-from towerflow.dataflow.stage import can_rewind, one_pass
+from towerflow.dataflow.base import DataFlow, place_of, set_seed, stages
+from towerflow.dataflow.position import can_seek, may_hide_state, position_of, seek, starts_passes_afresh
+from towerflow.dataflow.stage import MOST_EMPTY_PASSES, can_rewind, one_pass
 from towerflow.utils import logger, process, seeding
-from towerflow.utils.errors import START_ANEW, CheckpointError
+from towerflow.utils.errors import START_ANEW, CheckpointError, StopTraining
 
 # Replaying every pass also rebuilds what a flow carries from pass to pass, so it is done while it is cheap.
 REPLAY_ALL_SECONDS = 10.0
@@ -47,7 +47,8 @@ class Stream:
             if saved is not None:
                 self._saved = None
                 self._continue(saved)
-            early = [datapoints.copy_arrays(self._take_one()) for _ in range(count - 1)]
+            keep = (lambda point: point) if getattr(self._flow, "_gives_copies", False) else datapoints.copy_arrays
+            early = [keep(self._take_one()) for _ in range(count - 1)]
             return [*early, self._take_one()]
         except BaseException:
             self._saved = saved or {**state, "position": None, "last": datapoints.fingerprint(last)}
@@ -66,11 +67,15 @@ class Stream:
     def _next(self) -> Any:
         for datapoint in self._pass or ():
             return datapoint
-        self._state.update(pass_start=position_of(self._flow), taken_in_pass=0, seconds_in_pass=0.0)
-        self._state["start"] = self._state["start"] or self._state["pass_start"]
-        self._pass = one_pass(self._flow)
-        for datapoint in self._pass:
-            return datapoint
+        if self._pass is not None and not all(getattr(stage, "_repeats", True) for stage in stages(self._flow)):
+            logger.warning("The input gives one pass, which ended after %d datapoints.", self._state["taken"])
+            raise StopTraining("the input has ended")
+        for _ in range(MOST_EMPTY_PASSES):
+            self._state.update(pass_start=position_of(self._flow), taken_in_pass=0, seconds_in_pass=0.0)
+            self._state["start"] = self._state["start"] or self._state["pass_start"]
+            self._pass = one_pass(self._flow)
+            for datapoint in self._pass:
+                return datapoint
         if self._state["taken"] and not can_rewind(self._flow):
             raise ValueError(
                 f"The dataflow ran out after {self._state['taken']} datapoints, and an iterator cannot start "
@@ -129,7 +134,10 @@ class Stream:
         return None
 
     def _replay(self, saved: dict[str, Any]) -> str | None:
-        whole = saved["seconds"] <= REPLAY_ALL_SECONDS
+        too_slow = f"replaying it takes over {REPLAY_LIMIT_SECONDS:.0f} seconds"
+        whole = saved["seconds"] <= REPLAY_ALL_SECONDS or not starts_passes_afresh(self._flow)
+        if whole and saved["seconds"] > REPLAY_LIMIT_SECONDS:
+            return too_slow
         count = saved["taken" if whole else "taken_in_pass"]
         if problem := self._seek(saved["start" if whole else "pass_start"], mid_pass=False):
             return problem
@@ -137,7 +145,7 @@ class Stream:
         deadline = time.monotonic() + REPLAY_LIMIT_SECONDS
         for _ in range(count):
             if time.monotonic() > deadline:
-                return f"replaying it takes over {REPLAY_LIMIT_SECONDS:.0f} seconds"
+                return too_slow
             self._take_one()
             process.note_progress()
         if datapoints.fingerprint(self._last) == saved["last"]:

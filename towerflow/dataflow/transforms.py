@@ -2,15 +2,13 @@
 
 import copy as copying
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
-from towerflow.dataflow import datapoints, imgaug
+from towerflow.dataflow import datapoints
 from towerflow.dataflow.base import place_of
-from towerflow.dataflow.stage import Wrapper, one_pass
-from towerflow.utils import checks, logger, seeding
+from towerflow.dataflow.stage import Dropped, Wrapper, extent, is_addressable, one_pass
+from towerflow.utils import checks, seeding
 
 
 class BatchData(Wrapper):
@@ -31,7 +29,7 @@ class BatchData(Wrapper):
 
     def _read_parts(self, lap: int, index: int, wanted: range, parts: int) -> list[Any]:
         start = index * self.batch_size
-        size = min(self.batch_size, len(self.ds) - start)
+        size = min(self.batch_size, extent(self.ds) - start)
         spans = (datapoints.part_range(size, part, parts) for part in wanted)
         return [self._stack(lap, range(start + s.start, start + s.stop)) if s else None for s in spans]
 
@@ -68,28 +66,38 @@ class MapData(Wrapper):
         self.one_to_one = one_to_one
         self._may_keep_state = not one_to_one
 
-    def _can_index(self) -> bool:
-        return self.one_to_one and super()._can_index()
+    def _can_address(self) -> bool:
+        return not self._may_keep_state and is_addressable(self.ds)
 
-    def _apply(self, datapoint: Any, seed: int) -> Any:
-        seeding.seed_globals(seed)
+    def _apply(self, datapoint: Any) -> Any:
         return self.func(copying.copy(datapoint))
 
+    def _seed_of(self, number: int) -> int:
+        return seeding.derive(place_of(self).seed, "map", number)
+
+    def _seed_for(self, number: int) -> None:
+        seeding.seed_globals(self._seed_of(number))
+
     def _map(self, datapoint: Any, number: int) -> Any:
-        result = self._apply(datapoint, seeding.derive(place_of(self).seed, "map", number))
+        self._seed_for(number)
+        result = self._apply(datapoint)
         if result is None and self.one_to_one:
-            raise ValueError("A map with one_to_one=True returned None. Return a datapoint, or drop one_to_one.")
-        return result
+            raise ValueError(
+                "The map function returned None, which one_to_one=True and strict=True forbid. "
+                "Return a datapoint, or leave that argument out."
+            )
+        return Dropped() if result is None else result
 
     def _read(self, lap: int, index: int) -> Any:
-        return self._map(self.ds._read(lap, index), lap * len(self) + index)
+        datapoint = self.ds._read(lap, index)
+        return datapoint if isinstance(datapoint, Dropped) else self._map(datapoint, lap * extent(self) + index)
 
     def _stream(self) -> Iterator[Any]:
         place = place_of(self)
         for datapoint in one_pass(self.ds):
             result = self._map(datapoint, place.count)
             place.count += 1
-            if result is not None:
+            if not isinstance(result, Dropped):
                 yield result
 
 
@@ -100,35 +108,27 @@ class MapDataComponent(MapData):
         super().__init__(ds, func, one_to_one)
         self.index = index
 
-    def _apply(self, datapoint: Any, seed: int) -> Any:
-        seeding.seed_globals(seed)
-        value = self.func(datapoint[self.index])
+    def _apply(self, datapoint: Any) -> Any:
+        value = self.func(datapoints.component(datapoint, self.index))
         return None if value is None else datapoints.replace_component(datapoint, self.index, value)
 
 
-class AugmentImageComponent(MapDataComponent):
-    """Applies `imgaug` steps to the image at `index`.
+class SelectComponent(Wrapper):
+    """Keeps the components at `idxs`, which are positions or keys, as a list in that order."""
 
-    `copy` protects the source from steps that work in place. With `catch_exceptions`,
-    a datapoint whose augmentation fails is logged and dropped, so the flow is streamed.
-    """
+    _shapes_data = False
 
-    def __init__(
-        self, ds: Any, augmentors: Any, index: Any = 0, copy: bool = True, catch_exceptions: bool = False
-    ) -> None:
-        self.augs = imgaug.AugmentorList(augmentors if isinstance(augmentors, (list, tuple)) else [augmentors])
-        super().__init__(ds, self._augment, index, one_to_one=not catch_exceptions)
-        self._copy = copy
+    def __init__(self, ds: Any, idxs: Sequence[Any]) -> None:
+        super().__init__(ds)
+        if isinstance(idxs, (int, str)):
+            raise TypeError(f"idxs must be a list, such as [{idxs!r}].")
+        self.idxs = list(idxs)
 
-    def _apply(self, datapoint: Any, seed: int) -> Any:
-        self.augs.seed(seeding.derive(seed, "augment"))
-        return super()._apply(datapoint, seed)
+    def _select(self, datapoint: Any) -> list[Any]:
+        return [datapoints.component(datapoint, index) for index in self.idxs]
 
-    def _augment(self, image: Any) -> Any:
-        try:
-            return self.augs.augment(np.array(image) if self._copy else image)
-        except Exception as error:
-            if self.one_to_one:
-                raise
-            logger.warning("Dropped a datapoint whose augmentation failed: %r", error)
-            return None
+    def _read(self, lap: int, index: int) -> Any:
+        return self._select(self.ds._read(lap, index))
+
+    def _stream(self) -> Iterator[Any]:
+        return map(self._select, one_pass(self.ds))

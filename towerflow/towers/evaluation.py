@@ -7,9 +7,21 @@ from typing import Any
 
 import torch
 
-from towerflow.dataflow.base import DataFlow, length_of, restart, separate_copy, set_seed, stages
+from towerflow.dataflow.base import DataFlow, inputs_of, length_of, restart, separate_copy, set_seed, stages
+from towerflow.dataflow.combine import JoinData
 from towerflow.dataflow.datapoints import copy_arrays
-from towerflow.dataflow.stage import DataFromIterable, Stage, can_rewind, is_indexed, one_pass, read, release, rewind
+from towerflow.dataflow.passes import LocallyShuffleData, RepeatedData
+from towerflow.dataflow.stage import (
+    DataFromIterable,
+    Stage,
+    can_rewind,
+    is_builtin,
+    is_indexed,
+    one_pass,
+    read,
+    release,
+    rewind,
+)
 from towerflow.model import all_modules
 from towerflow.towers import outputs
 from towerflow.towers.blame import doing
@@ -36,6 +48,8 @@ class Evaluation:
         self._length = length_of(flow)
         if self._length == 0:
             raise ValueError(_EMPTY)
+        if self._length is None and any(isinstance(s, RepeatedData) and s.num == -1 for s in _unbounded(flow)):
+            raise ValueError("The validation dataflow is endless. Remove its RepeatedData, or add FixedSizeData.")
         parcel = pack_indexed(flow) if self._ranks != [0] else None
         self._devices_read = parcel is not None
         if parcel:
@@ -89,10 +103,19 @@ class Evaluation:
     def _streamed_pass(self) -> Iterator[Any]:
         """A DataFlow may be endless and mean its length. Any other iterable ends, and may misjudge its length."""
         batches = one_pass(self._flow)
-        ends_by_itself = any(isinstance(stage, DataFromIterable) for stage in stages(self._flow))
+        kinds = [type(stage) for stage in stages(self._flow)]
+        ends_by_itself = LocallyShuffleData not in kinds and any(issubclass(kind, DataFromIterable) for kind in kinds)
         yield from itertools.islice(batches, None if ends_by_itself else self._length)
         if can_rewind(self._flow) and next(batches, None) is not None:
             self._trainer.warn_once(f"Validation stops after the {self._length} batches of __len__; the flow has more.")
+
+
+def _unbounded(flow: DataFlow) -> Iterator[DataFlow]:
+    """The stages whose passes must end for this flow's to end."""
+    if is_builtin(flow) and length_of(flow) is None and not (isinstance(flow, JoinData) and not is_indexed(flow)):
+        yield flow
+        for source in inputs_of(flow):
+            yield from _unbounded(source)
 
 
 def _at_least_one(batches: Iterator[Any]) -> Iterator[Any]:

@@ -6,15 +6,20 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from towerflow.dataflow import datapoints
 from towerflow.dataflow.base import DataFlow, length_of, place_of, restart, stages
-from towerflow.dataflow.dataset import ImageFolder
-from towerflow.dataflow.stage import Request, Stage, as_dataflow, can_rewind, is_indexed, read, release
+from towerflow.dataflow.dataset.classes import named_classes, warn_of_shifts
+from towerflow.dataflow.input_source import StagingInput
+from towerflow.dataflow.stage import Request, Stage, as_dataflow, can_rewind, extent, is_indexed, read, release
 from towerflow.dataflow.stream import EMPTY_FLOW, Stream
+from towerflow.dataflow.threads import ReadAhead
 from towerflow.towers.blame import doing
 from towerflow.towers.group import Group
+from towerflow.towers.inputs import stage_for
 from towerflow.towers.placement import Placement, name_towers
-from towerflow.utils import logger, seeding
+from towerflow.utils import linux, logger, seeding
 from towerflow.utils.parcel import Parcel
 from towerflow.utils.user_globals import WithUserGlobals
 
@@ -23,24 +28,36 @@ Share = list[Any] | int
 
 
 class _Reader:
-    """Computes some towers' datapoints of an indexed flow, step after step."""
+    """Computes some towers' datapoints of an indexed flow, step after step. `device` runs them, if one does."""
 
-    def __init__(self, flow: Any, towers: range, all_towers: int, split: bool, sharers: int) -> None:
+    def __init__(
+        self, flow: Any, towers: range, all_towers: int, split: bool, sharers: int, device: torch.device | None = None
+    ) -> None:
         self._flow, self._towers, self._all_towers, self._split = flow, towers, all_towers, split
-        self._sharers = sharers
+        self._sharers, self._device = sharers, device
         self._next_step: int | None = None
 
     def _requests(self, step: int) -> Iterator[Request]:
-        length = len(self._flow)
+        length = extent(self._flow)
         for number in itertools.count(step):
             if self._split:
                 yield *divmod(number, length), self._towers, self._all_towers
             else:
                 yield from (divmod(number * self._all_towers + tower, length) for tower in self._towers)
 
+    def _start(self, step: int) -> Iterator[Any]:
+        cache = place_of(self._flow).cache
+        if "stager" in cache:
+            cache.pop("stager").close()
+        answers = read(self._flow, self._requests(step), self._sharers)
+        if isinstance(self._flow, StagingInput) and self._device and linux.is_linux():  # or its code would run here
+            ahead = self._flow.nr_stage * (1 if self._split else len(self._towers))
+            answers = cache["stager"] = ReadAhead(map(functools.partial(stage_for, self._device), answers), ahead)
+        return answers
+
     def take(self, step: int) -> list[Any]:
         if step != self._next_step:
-            self._answers = read(self._flow, self._requests(step), self._sharers)
+            self._answers = self._start(step)
         self._next_step = step + 1
         if self._split:
             return next(self._answers)
@@ -63,7 +80,12 @@ class Feed:
         self.steps = 0
         self.parcel = pack_indexed(self.flow) if len(placement.devices) > 1 else None
         self._stream = None if self.indexed else Stream(self.flow)
-        self._reader = _Reader(self.flow, range(placement.towers), placement.towers, split, 1)
+        device = placement.devices[0] if len(placement.devices) == 1 else None
+        self._reader = _Reader(self.flow, range(placement.towers), placement.towers, split, 1, device)
+        if isinstance(self.flow, StagingInput):
+            keep = functools.partial(stage_for, device) if device else datapoints.copy_arrays
+            self.flow._staging = keep, 1 if split else placement.towers
+        warn_of_shifts(self.flow)
 
     def steps_in_pass(self) -> int:
         if self.length is None:
@@ -75,7 +97,7 @@ class Feed:
         return {
             "batch size": self._batch_sizes,
             "split_batch": self.split,
-            "list of classes": [name for s in stages(self.flow) if isinstance(s, ImageFolder) for name in s.classes],
+            "list of classes": [name for classes in named_classes(self.flow) for name in classes],
             "dataflow length": self.length,
         }
 
@@ -94,6 +116,7 @@ class Feed:
         if self._stream:
             self._stream.close()
         self.parcel = None
+        vars(self.flow).pop("_staging", None)
         release(self.flow)
 
     def deal(self) -> list[Share]:
@@ -163,7 +186,8 @@ def open_indexed(parcel: Parcel) -> Stage:
 
 def install_reader(group: Group, split: bool, flow: Stage | Parcel) -> None:
     own = open_indexed(flow) if isinstance(flow, Parcel) else flow
-    group.local["reader"] = _Reader(own, group.towers, group.placement.towers, split, group.link.size)
+    device = group.placement.devices[group.link.rank]
+    group.local["reader"] = _Reader(own, group.towers, group.placement.towers, split, group.link.size, device)
 
 
 def take(group: Group, share: Share) -> list[Any]:

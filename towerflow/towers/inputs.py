@@ -1,5 +1,6 @@
 """From a datapoint to the arguments of `forward` on a device."""
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from towerflow.dataflow.datapoints import as_components, count_rows
+from towerflow.dataflow.datapoints import as_components, copy_arrays, count_rows
 from towerflow.model import ModelDesc
 from towerflow.utils.nested import map_leaves
 
@@ -30,6 +31,35 @@ class Inputs:
         return all(count_rows([value]) == 0 for value in (*self.args, *self.kwargs.values()))
 
 
+def _fresh_tensor(leaf: Any, pinned: bool) -> Any:
+    """Always a copy: alignment and strides change bits, and `forward` may write to its inputs."""
+    if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
+        if (
+            not (leaf.flags.writeable and leaf.flags.c_contiguous and leaf.dtype.isnative)
+            or min(leaf.strides, default=0) < 0
+        ):
+            leaf = np.array(leaf, leaf.dtype.newbyteorder("="), order="C")
+        leaf = torch.from_numpy(leaf)
+    elif not isinstance(leaf, torch.Tensor) or leaf.layout != torch.strided or leaf.is_nested or not leaf.is_cpu:
+        return leaf
+    dtype = _ARRIVES_AS.get(leaf.dtype, leaf.dtype)
+    return torch.empty(leaf.shape, dtype=dtype, device="cpu", pin_memory=pinned).copy_(leaf.detach())
+
+
+def stage_for(device: torch.device, datapoint: Any) -> Any:
+    """Make the copies that `to_host` would, in any thread and ahead of time."""
+
+    def stage(leaf: Any) -> Any:
+        if (tensor := _fresh_tensor(leaf, device.type == "cuda")) is leaf:
+            return copy_arrays(leaf)
+        tensor._is_staged = True
+        return tensor
+
+    # A new thread would pin memory through GPU 0.
+    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        return map_leaves(stage, datapoint)
+
+
 class Stager:
     def __init__(self, model: ModelDesc, device: torch.device) -> None:
         self._signature = model._input_signature()
@@ -44,8 +74,8 @@ class Stager:
         if layout not in self._names:
             self._names[layout] = self._bind(layout)
         if named:
-            return Inputs([], map_leaves(self._fresh_tensor, dict(components)), [])
-        return Inputs(map_leaves(self._fresh_tensor, list(components)), {}, self._names[layout])
+            return Inputs([], map_leaves(self._own_tensor, dict(components)), [])
+        return Inputs(map_leaves(self._own_tensor, list(components)), {}, self._names[layout])
 
     def _bind(self, layout: Any) -> list[str]:
         try:
@@ -64,20 +94,13 @@ class Stager:
         )
         return [name for group in names for name in group]
 
-    def _fresh_tensor(self, leaf: Any) -> Any:
-        """Always a copy: alignment and strides change bits, and `forward` may write to its inputs."""
-        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
-            if (
-                not (leaf.flags.writeable and leaf.flags.c_contiguous and leaf.dtype.isnative)
-                or min(leaf.strides, default=0) < 0
-            ):
-                leaf = np.array(leaf, leaf.dtype.newbyteorder("="), order="C")
-            leaf = torch.from_numpy(leaf)
-        elif not isinstance(leaf, torch.Tensor) or leaf.layout != torch.strided or leaf.is_nested or not leaf.is_cpu:
-            return leaf
-        dtype = _ARRIVES_AS.get(leaf.dtype, leaf.dtype)
+    def _own_tensor(self, leaf: Any) -> Any:
         pinned = self._copy_stream is not None
-        return torch.empty(leaf.shape, dtype=dtype, device="cpu", pin_memory=pinned).copy_(leaf.detach())
+        if isinstance(leaf, torch.Tensor):
+            whole = leaf._base if pinned and leaf._base is not None else leaf  # uploading a part copies it anyway
+            if getattr(whole, "_is_staged", False):
+                return leaf
+        return _fresh_tensor(leaf, pinned)
 
     def to_device(self, inputs: Inputs) -> tuple[list[Any], dict[str, Any]]:
         if self._device.type == "cpu":

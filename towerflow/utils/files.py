@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import secrets
 import sys
 import time
 from collections.abc import Iterator
@@ -17,12 +18,18 @@ _locks: set[IO[bytes]] = set()
 @contextlib.contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
     """Yield a file that takes the place of `path` once it is whole."""
-    partial = path.with_name(f".{path.name}{_PARTIAL_SUFFIX}")
+    with replacing_by_name(path, durable) as partial, open(partial, "w+b") as file:
+        yield file
+
+
+@contextlib.contextmanager
+def replacing_by_name(path: Path, durable: bool = True) -> Iterator[Path]:
+    """The same, for a writer that opens the file itself. Two that write at once leave one whole file."""
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{_PARTIAL_SUFFIX}")
     try:
-        with open(partial, "w+b") as file:
-            yield file
-            file.flush()
-            if durable:
+        yield partial
+        if durable:
+            with open(partial, "r+b") as file:
                 os.fsync(file.fileno())
         os.replace(partial, path)
     finally:

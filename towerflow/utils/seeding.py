@@ -12,6 +12,7 @@ import numpy as np
 
 # Only one thread may reseed the global generators, or it would change another's draws.
 _owner = threading.main_thread()
+_in_thread = threading.local()
 
 
 def derive(*parts: int | str) -> int:
@@ -23,7 +24,21 @@ def draw_seed() -> int:
     return int(np.random.randint(2**31))
 
 
+def ambient_rng() -> np.random.RandomState:
+    """This thread's generator for augmentors. Unlike the global ones, any thread can seed it."""
+    if not hasattr(_in_thread, "rng"):
+        _in_thread.rng = np.random.RandomState(draw_seed() if "seed" not in vars(_in_thread) else 0)
+    if (seed := vars(_in_thread).pop("seed", None)) is not None:
+        _in_thread.rng.seed(seed >> 16 & 0xFFFFFFFF)
+    return _in_thread.rng
+
+
+def seed_ambient(seed: int) -> None:
+    _in_thread.seed = seed  # put off, as most datapoints and steps never draw from it
+
+
 def seed_globals(seed: int) -> None:
+    seed_ambient(seed)
     if threading.current_thread() is not _owner:
         return
     random.seed(seed)
@@ -44,7 +59,8 @@ def set_global_states(states: dict[str, Any]) -> None:
     if threading.current_thread() is not _owner:
         return
     random.setstate(states["python"])
-    np.random.set_state(states["numpy"])
+    kind, key, *rest = states["numpy"]
+    np.random.set_state((kind, key.tolist(), *rest))  # NumPy reads a list three times as fast
     if "torch" in states:
         sys.modules["torch"].set_rng_state(states["torch"])
 

@@ -1,62 +1,58 @@
 """Images in a folder for each class."""
 
 import os
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-import numpy as np
+from towerflow.dataflow.dataset import folders
+from towerflow.dataflow.dataset.classes import checked
+from towerflow.dataflow.dataset.image_source import ImageFiles
+from towerflow.dataflow.images.formats import MAX_PIXELS
+from towerflow.utils import checks, logger
 
-from towerflow.dataflow.opencv import read_image
-from towerflow.dataflow.sources import Shuffled
-from towerflow.utils import checks
-
-_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
+_HELD_OUT = ("val", "valid", "validation", "dev", "eval", "test", "testing")
 
 
-class ImageFolder(Shuffled):
+class ImageFolder(ImageFiles):
     """Yields `[RGB uint8 HWC image, label]` from `dir/<class>/`.
 
     A label is the class's position in `classes`, by default the sorted folder names.
-    Give a validation folder the training folder's `classes`, so that the two cannot disagree.
+    A `val` or `test` folder that lacks some of the classes of a `train` folder beside it takes that one's.
     """
 
-    def __init__(self, dir: str | os.PathLike[str], shuffle: bool = True, classes: Sequence[str] | None = None) -> None:
-        self.dir = os.path.abspath(os.path.expanduser(dir))
-        self.shuffle = shuffle
+    classes: list[str]
+
+    def __init__(
+        self,
+        dir: str | os.PathLike[str],
+        shuffle: bool = True,
+        classes: Sequence[str] | None = None,
+        *,
+        on_error: str = "raise",
+        max_pixels: int = MAX_PIXELS,
+    ) -> None:
+        super().__init__(shuffle, on_error, max_pixels)
+        self.dir = folders.absolute(dir)
         layout = f"Expected images in {os.path.join(self.dir, '<class>', '')}."
         if not os.path.isdir(self.dir):
             raise FileNotFoundError(f"There is no folder {self.dir}. Check the path. {layout}")
-        folders = [entry.name for entry in _visible(self.dir) if entry.is_dir()]
-        self.classes = folders if classes is None else list(classes)
-        labels = {name: label for label, name in enumerate(self.classes)}
-        if unknown := [name for name in folders if name not in labels]:
-            raise ValueError(
-                f"{self.dir} has folders that are not among the {len(labels)} classes: {checks.abridge(unknown)}. "
-                f"The classes are: {checks.abridge(self.classes, 3)}. Rename the folders, or correct the classes."
-            )
-        files = [(path, labels[name]) for name in folders for path in _images(self.dir, name)]
-        if not files:
+        self.classes = self._default_classes() if classes is None else checked(classes)
+        self._keep(folders.labelled_images(self.dir, self.classes))
+        if not len(self):
             raise ValueError(f"No images were found. {layout}")
-        # Arrays, unlike lists of strings, are shared between processes.
-        self._paths = np.array([os.fsencode(path) for path, _ in files])
-        self._labels = np.array([label for _, label in files], np.int32)
 
-    def __len__(self) -> int:
-        return len(self._labels)
-
-    def _item(self, number: int) -> Any:
-        return [read_image(os.path.join(self.dir, os.fsdecode(self._paths[number]))), int(self._labels[number])]
-
-
-def _visible(folder: str) -> list["os.DirEntry[str]"]:
-    with os.scandir(folder) as entries:
-        kept = [entry for entry in entries if not entry.name.startswith(".") and entry.name != "__MACOSX"]
-    return sorted(kept, key=lambda entry: entry.name)
-
-
-def _images(root: str, folder: str) -> Iterator[str]:
-    for entry in _visible(os.path.join(root, folder)):
-        if entry.is_dir():
-            yield from _images(root, os.path.join(folder, entry.name))
-        elif entry.name.lower().endswith(_SUFFIXES):
-            yield os.path.join(folder, entry.name)
+    def _default_classes(self) -> list[str]:
+        own, (parent, name) = folders.class_folders(self.dir), os.path.split(self.dir)
+        beside = (os.path.join(parent, other) for other in ("train", "Train", "training", "Training"))
+        training = next(filter(os.path.isdir, beside), None) if name.lower() in _HELD_OUT else None
+        trained = folders.class_folders(training) if training else []
+        if trained and (unknown := sorted({*own} - {*trained})):
+            logger.warning(
+                "%s has classes that %s lacks, so their labels differ: %s. Pass both the same `classes`.",
+                *(self.dir, training, checks.abridge(unknown)),
+            )
+        elif own and len(own) < len(trained):
+            logger.info(
+                "%s has %d of the %d classes of %s, and takes its labels.", name, len(own), len(trained), training
+            )
+            return trained
+        return own

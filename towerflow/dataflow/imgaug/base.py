@@ -1,30 +1,40 @@
 """The augmentor protocol, and ways to combine augmentors."""
 
 from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
+from towerflow.dataflow.images.decode import pixels_of
 from towerflow.utils import seeding
+
+_Method = TypeVar("_Method")
+
+
+def takes_undecoded(augment: _Method) -> _Method:
+    """Marks an `augment` that can take an image before it is decoded, and may return it so."""
+    augment.takes_undecoded = True  # type: ignore[attr-defined]
+    return augment
 
 
 class ImageAugmentor:
-    """Override `augment`, and draw random numbers from `self.rng`."""
+    """Override `augment`, and draw random numbers from `self.rng`.
+
+    Inside any dataflow, thread or data process, `rng` is seeded anew for each datapoint.
+    """
 
     _rng: np.random.RandomState | None = None
 
     @property
     def rng(self) -> np.random.RandomState:
-        if self._rng is None:
-            self._rng = np.random.RandomState(seeding.draw_seed())
-        return self._rng
+        return self._rng or seeding.ambient_rng()
 
     def reset_state(self) -> None:
-        self.seed(seeding.draw_seed())
+        self._rng = None
 
     def seed(self, seed: int) -> None:
-        if self._rng is None:
-            self._rng = np.random.RandomState(0)
-        self._rng.seed(seed % 2**32)
+        """Use a generator of its own, until `reset_state`."""
+        self._rng = np.random.RandomState(seed % 2**32)
 
     def augment(self, img: np.ndarray) -> np.ndarray:
         raise NotImplementedError(f"{type(self).__name__} must define augment(img).")
@@ -42,10 +52,11 @@ class AugmentorList(ImageAugmentor):
     def _order(self) -> Sequence[ImageAugmentor]:
         return self.augmentors
 
-    def augment(self, img: np.ndarray) -> np.ndarray:
+    @takes_undecoded
+    def augment(self, img: Any) -> np.ndarray:
         for step in self._order():
-            step._rng = self.rng
-            img = step.augment(img)
+            step._rng = self._rng
+            img = step.augment(img if hasattr(step.augment, "takes_undecoded") else pixels_of(img))
         return img
 
 

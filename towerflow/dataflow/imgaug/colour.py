@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from towerflow.dataflow.images.libraries import cv2
 from towerflow.dataflow.imgaug.base import ImageAugmentor
-from towerflow.dataflow.opencv import cv2
 
 _GREY_OF_RGB = np.array([0.299, 0.587, 0.114])
 

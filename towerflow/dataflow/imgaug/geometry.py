@@ -1,19 +1,32 @@
 """Resizing, cropping and flipping. `interp` is an OpenCV constant."""
 
 import math
+from typing import Any
 
 import numpy as np
 
-from towerflow.dataflow.imgaug.base import ImageAugmentor
-from towerflow.dataflow.opencv import cv2
+from towerflow.dataflow.images.decode import Resized, pixels_of
+from towerflow.dataflow.images.jpeg import Jpeg
+from towerflow.dataflow.images.libraries import cv2
+from towerflow.dataflow.imgaug.base import ImageAugmentor, takes_undecoded
 from towerflow.utils import checks
 
 _LINEAR = 1  # cv2.INTER_LINEAR
 
 
-def _resize(img: np.ndarray, height: int, width: int, interp: int) -> np.ndarray:
+def _resize(img: Any, height: int, width: int, interp: int) -> Any:
+    if isinstance(img, Jpeg):
+        return Resized(img, height, width, interp)
+    img = pixels_of(img)
     # OpenCV drops a channel axis of length 1.
     return cv2().resize(img, (width, height), interpolation=interp).reshape(height, width, *img.shape[2:])
+
+
+def _two_sides(name: str, shape: Any) -> list[int]:
+    sides = list(shape) if np.ndim(shape) else [shape, shape]
+    if len(sides) != 2:
+        raise ValueError(f"{name} must be a side or (height, width), not {shape!r}.")
+    return [checks.whole_number(name, side) for side in sides]
 
 
 class ResizeShortestEdge(ImageAugmentor):
@@ -21,26 +34,59 @@ class ResizeShortestEdge(ImageAugmentor):
         self.size = checks.whole_number("size", size)
         self.interp = interp
 
+    @takes_undecoded
     def augment(self, img: np.ndarray) -> np.ndarray:
         height, width = (int(side * self.size / min(img.shape[:2]) + 0.5) for side in img.shape[:2])
         return _resize(img, height, width, self.interp)
 
 
-class CenterCrop(ImageAugmentor):
+class _Crop(ImageAugmentor):
+    def __init__(self, crop_shape: int | tuple[int, int]) -> None:
+        self.crop_shape = _two_sides("crop_shape", crop_shape)
+
+    def _margin(self, spare: int) -> int:
+        raise NotImplementedError
+
+    @takes_undecoded
+    def augment(self, img: np.ndarray) -> np.ndarray:
+        (height, width), (rows, columns) = self.crop_shape, img.shape[:2]
+        if height > rows or width > columns:
+            raise ValueError(
+                f"Cannot crop {height}x{width} from an image of {rows}x{columns}. "
+                "Put ResizeShortestEdge or CenterPaste before the crop."
+            )
+        top, left = self._margin(rows - height), self._margin(columns - width)
+        return img[top : top + height, left : left + width]
+
+
+class CenterCrop(_Crop):
     """`crop_shape` is a side, or (height, width)."""
 
-    def __init__(self, crop_shape: int | tuple[int, int]) -> None:
-        self.crop_shape = [checks.whole_number("crop_shape", side) for side in np.broadcast_to(crop_shape, 2)]
+    def _margin(self, spare: int) -> int:
+        return spare // 2
+
+
+class RandomCrop(_Crop):
+    """`crop_shape` is a side, or (height, width)."""
+
+    def _margin(self, spare: int) -> int:
+        return self.rng.randint(spare + 1)
+
+
+class CenterPaste(ImageAugmentor):
+    """Puts the image in the middle of a black background: a side, or (height, width)."""
+
+    def __init__(self, background_shape: int | tuple[int, int]) -> None:
+        self.background_shape = _two_sides("background_shape", background_shape)
 
     def augment(self, img: np.ndarray) -> np.ndarray:
-        height, width = self.crop_shape
-        top, left = (img.shape[0] - height) // 2, (img.shape[1] - width) // 2
-        if min(top, left) < 0:
-            raise ValueError(
-                f"Cannot crop {height}x{width} from an image of {img.shape[0]}x{img.shape[1]}. "
-                "Put ResizeShortestEdge before the crop."
-            )
-        return img[top : top + height, left : left + width]
+        (height, width), (rows, columns) = self.background_shape, img.shape[:2]
+        if rows > height or columns > width:
+            raise ValueError(f"An image of {rows}x{columns} does not fit on {height}x{width}. Resize or crop it first.")
+        result = np.zeros((height, width, *img.shape[2:]), img.dtype)
+        top, left = (height - rows) // 2, (width - columns) // 2
+        result[top : top + rows, left : left + columns] = img
+        return result
 
 
 class GoogleNetRandomCropAndResize(ImageAugmentor):
@@ -58,17 +104,19 @@ class GoogleNetRandomCropAndResize(ImageAugmentor):
         self.target_shape = checks.whole_number("target_shape", target_shape)
         self.interp = interp
 
+    @takes_undecoded
     def augment(self, img: np.ndarray) -> np.ndarray:
         rows, columns = img.shape[:2]
-        side = self.target_shape
+        side, draw = self.target_shape, self.rng.random_sample  # `uniform` and `randint` cost ten times as much
+        (least, most), (narrowest, widest) = self.crop_area_fraction, self.aspect_ratio_range
         for _ in range(10):
-            area = rows * columns * self.rng.uniform(*self.crop_area_fraction)
-            ratio = self.rng.uniform(*self.aspect_ratio_range)
+            area = rows * columns * (least + draw() * (most - least))
+            ratio = narrowest + draw() * (widest - narrowest)
             height, width = int(math.sqrt(area / ratio) + 0.5), int(math.sqrt(area * ratio) + 0.5)
-            if self.rng.random_sample() < 0.5:
+            if draw() < 0.5:
                 height, width = width, height
             if 0 < height <= rows and 0 < width <= columns:
-                top, left = self.rng.randint(rows - height + 1), self.rng.randint(columns - width + 1)
+                top, left = int(draw() * (rows - height + 1)), int(draw() * (columns - width + 1))
                 return _resize(img[top : top + height, left : left + width], side, side, self.interp)
         return CenterCrop(side).augment(ResizeShortestEdge(side, self.interp).augment(img))
 
@@ -80,7 +128,12 @@ class Flip(ImageAugmentor):
         self.horiz = horiz
         self.prob = prob
 
-    def augment(self, img: np.ndarray) -> np.ndarray:
+    @takes_undecoded
+    def augment(self, img: Any) -> Any:
         if self.rng.random_sample() >= self.prob:
             return img
-        return cv2().flip(img, 1 if self.horiz else 0).reshape(img.shape)
+        code = 1 if self.horiz else 0
+        if isinstance(img, Resized) and img.flip is None:
+            img.flip = code
+            return img
+        return cv2().flip(pixels_of(img), code).reshape(img.shape)

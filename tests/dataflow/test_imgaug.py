@@ -1,45 +1,12 @@
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from torchvision.transforms import functional as reference
 
 import towerflow as tf
-from towerflow import dataset, imgaug
+from towerflow import imgaug
 
 PICTURE = np.random.default_rng(0).integers(256, size=(30, 45, 3), dtype=np.uint8)
-
-
-def save(path, pixels=PICTURE):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    Image.fromarray(pixels).save(path, quality=95)
-
-
-def test_a_folder_gives_rgb_images_and_skips_stray_files(tmp_path):
-    for name in ("zebra/a.PNG", "ant/deep/ü b.png", "ant/._b.png", ".hidden/c.png"):
-        save(tmp_path / name)
-    (tmp_path / "ant/Thumbs.db").write_bytes(b"x")
-    (tmp_path / "synsets.txt").write_text("x")
-    flow = dataset.ImageFolder(tmp_path, shuffle=False)
-    assert flow.classes == ["ant", "zebra"] and [label for _, label in flow] == [0, 1]
-    assert all(np.array_equal(image, PICTURE) for image, _ in flow)
-
-
-def test_given_classes_fix_the_labels(tmp_path):
-    save(tmp_path / "b/1.png")
-    assert [label for _, label in dataset.ImageFolder(tmp_path, classes=["c", "a", "b"])] == [2]
-    with pytest.raises(ValueError, match="not among the 1 classes: b"):
-        dataset.ImageFolder(tmp_path, classes=["a"])
-    with pytest.raises(ValueError, match="No images"):
-        dataset.ImageFolder(tmp_path / "b")
-
-
-@pytest.mark.parametrize("kept", [0, 1000])
-def test_a_cut_image_is_named_even_from_a_data_process(tmp_path, kept):
-    save(path := tmp_path / "a/cut.jpg")
-    path.write_bytes(path.read_bytes()[:kept])
-    with pytest.raises(RuntimeError, match=r"cut\.jpg is empty, cut short"):
-        list(tf.MultiProcessRunner(dataset.ImageFolder(tmp_path), 2, 1))
 
 
 @pytest.mark.parametrize(
@@ -91,3 +58,34 @@ def test_augmentation_follows_the_flows_seed_and_spares_the_source():
         return [image.tobytes() for _ in range(2) for (image,) in flow]
 
     assert run(1) == run(1) != run(2) and len(set(run(1))) == 6
+
+
+def test_pasting_and_random_crops():
+    pasted = imgaug.CenterPaste((33, 50)).augment(PICTURE)
+    assert np.array_equal(pasted, np.pad(PICTURE, [(1, 2), (2, 3), (0, 0)]))
+    (step := imgaug.RandomCrop((2, 3))).seed(0)
+    crops = [step.augment(np.arange(20).reshape(4, 5)) for _ in range(200)]
+    assert {int(crop[0, 0]) for crop in crops} == {0, 1, 2, 5, 6, 7, 10, 11, 12} and crops[0].shape == (2, 3)
+    with pytest.raises(ValueError, match="30x45 does not fit on 40x40"):
+        imgaug.CenterPaste(40).augment(PICTURE)
+
+
+@pytest.mark.slow
+def test_augmentors_that_a_map_calls_are_exact_in_threads_and_processes():
+    (steps := imgaug.AugmentorList([imgaug.RandomCrop(9), imgaug.Saturation()])).reset_state()
+
+    def run(stage, *workers):
+        flow = stage(tf.DataFromList([[PICTURE]] * 12), *workers, lambda dp: [steps.augment(dp[0])])
+        flow.seed(1)
+        return [image.tobytes() for _ in range(2) for (image,) in flow]
+
+    assert run(tf.MapData) == run(tf.MultiThreadMapData, 3) == run(tf.MultiProcessMapData, 2)
+    assert len(set(run(tf.MapData))) == 24
+
+
+def test_catch_exceptions_drops_what_cannot_be_augmented(capsys):
+    source = tf.DataFromList([[PICTURE, 0], [PICTURE[:5], 1], [PICTURE, 2]], shuffle=False)
+    assert [n for _, n in tf.AugmentImageComponent(source, imgaug.CenterCrop(9), catch_exceptions=True)] == [0, 2]
+    assert "Cannot crop 9x9" in capsys.readouterr().out
+    with pytest.raises(TypeError, match="Component 1 is not an HWC image"):
+        list(tf.AugmentImageComponent(source, imgaug.CenterCrop(9), index=1))

@@ -1,0 +1,129 @@
+"""Random pipelines. No torch here, so data processes start quickly."""
+
+import itertools
+
+import numpy as np
+from hypothesis import strategies as st
+
+import towerflow.dataflow as df
+from towerflow.utils import seeding
+
+
+class Drawing(df.RNGDataFlow):
+    """Resumes by replay."""
+
+    def __init__(self, values):
+        self.values = values
+
+    def __len__(self):
+        return len(self.values)
+
+    def __iter__(self):
+        yield from ([int(value)] for value in self.rng.permutation(self.values))
+
+
+class Counting(df.DataFlow):
+    """Resumes by its state."""
+
+    def __init__(self, values):
+        self.values, self.done = values, 0
+
+    def __len__(self):
+        return len(self.values)
+
+    def __iter__(self):
+        while self.done < len(self.values):
+            self.done += 1
+            yield [self.values[self.done - 1]]
+        self.done = 0
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.done = state["done"]
+
+
+def noisy(datapoint):
+    """Draws as augmentors do, which is exact in threads too."""
+    return [datapoint[0] + int(seeding.ambient_rng().randint(1000)) * 1000]
+
+
+def drop_some(datapoint):
+    return None if datapoint[0] % 1000 % 4 == 3 else noisy(datapoint)
+
+
+def fold(datapoint):
+    """One number that depends on every value and its place, and that `drop_some` keeps."""
+    values = np.concatenate([np.ravel(component) for component in datapoint]).tolist()
+    return [sum(place * value for place, value in enumerate(values, 1)) % 1_000_003 * 1000]
+
+
+SOURCES = {
+    "list": lambda values: df.DataFromList([[value] for value in values]),
+    "arrays": lambda values: df.DataFromArrays(values),
+    "dataset": lambda values: df.DataFromDataset([(value,) for value in values]),
+    "drawing": Drawing,
+    "counting": Counting,
+}
+# Each is built from its input, a small number and the count of workers, which is 0 for none.
+STAGES = {
+    "map": lambda ds, n, workers: df.MapData(ds, noisy, one_to_one=True),
+    "filter": lambda ds, n, workers: df.MapData(ds, drop_some),
+    "batch": lambda ds, n, workers: df.MapData(df.BatchData(ds, n, remainder=True), fold, one_to_one=True),
+    "fixed": lambda ds, n, workers: df.FixedSizeData(ds, 2 * n + 1),
+    "fixed afresh": lambda ds, n, workers: df.FixedSizeData(ds, 2 * n + 1, keep_state=False),
+    "repeat": lambda ds, n, workers: df.RepeatedData(ds, n),
+    "endless": lambda ds, n, workers: df.FixedSizeData(df.RepeatedData(ds, -1), 3 * n),
+    "shuffle": lambda ds, n, workers: df.FixedSizeData(df.LocallyShuffleData(ds, n + 2, 1 + n % 2), 4 * n),
+    "cache": lambda ds, n, workers: df.CacheData(ds, shuffle=n > 1),
+    "select": lambda ds, n, workers: df.SelectComponent(ds, [0]),
+    "feed": lambda ds, n, workers: df.FeedInput(ds),
+    "thread map": lambda ds, n, workers: df.MultiThreadMapData(ds, workers + 1, drop_some, buffer_size=n + workers),
+    "threads": lambda ds, n, workers: df.MultiThreadRunner(lambda: ds, n + workers, workers + 1),
+    "processes": lambda ds, n, workers: df.MultiProcessRunner(ds, n + workers, workers) if workers else ds,
+    "process map": lambda ds, n, workers: df.MultiProcessMapData(ds, workers, drop_some, buffer_size=n),
+    "strict process map": lambda ds, n, workers: df.MultiProcessMapData(ds, workers, noisy, strict=True),
+}
+JOINS = {
+    "concat": df.ConcatData,
+    "mix": df.RandomMixData,
+    "join": lambda flows: df.MapData(df.JoinData(flows), fold, one_to_one=True),
+}
+INDEXED = {"list", "arrays", "dataset", "map", "batch", "fixed", "fixed afresh", "repeat", "endless", "select"}
+IN_PROCESSES = {"processes", "process map", "strict process map"}
+
+
+def plans(names):
+    """Nested tuples that `build` takes."""
+    sources = st.tuples(st.sampled_from([name for name in SOURCES if name in names]), st.integers(2, 9))
+    steps = st.lists(st.tuples(st.sampled_from(sorted(names & STAGES.keys())), st.integers(1, 4)), max_size=3)
+
+    def chain(inputs):
+        return st.builds(lambda plan, above: [*itertools.accumulate(above, stack, initial=plan)][-1], inputs, steps)
+
+    def stack(plan, step):
+        return *step, plan
+
+    return chain(chain(sources) | st.tuples(st.sampled_from(sorted(JOINS)), chain(sources), chain(sources)))
+
+
+def build(plan, workers=0, starts=None):
+    name, *rest = plan
+    starts = starts or itertools.count(0, 100)
+    if name in SOURCES:
+        start = next(starts)
+        return SOURCES[name](list(range(start, start + rest[0])))
+    if name in JOINS:
+        return JOINS[name]([build(part, workers, starts) for part in rest])
+    return STAGES[name](build(rest[1], workers, starts), rest[0], workers)
+
+
+def values_of(datapoints):
+    return [np.asarray(datapoint[0]).tolist() for datapoint in datapoints]
+
+
+def plainly(flow, count, seed=5):
+    """The first values of plain iteration, pass after pass."""
+    flow.seed(seed)
+    return values_of(itertools.islice((datapoint for _ in range(count) for datapoint in flow), count))

@@ -1,0 +1,102 @@
+"""Applying `imgaug` steps to a flow's images."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from towerflow.dataflow import datapoints, imgaug
+from towerflow.dataflow.base import stages
+from towerflow.dataflow.dataset.image_source import ImageSource
+from towerflow.dataflow.images.decode import Resized, pixels_of
+from towerflow.dataflow.images.formats import BadImage
+from towerflow.dataflow.stage import Dropped, Router, extent
+from towerflow.dataflow.transforms import MapDataComponent
+from towerflow.utils import logger, seeding
+
+# Decoding empties the processor's caches, after which Python runs at half its speed. So they take long turns.
+_PLANNED_AT_ONCE = 16
+
+
+def _is_builtin(step: imgaug.ImageAugmentor) -> bool:
+    ours = type(step).__module__.startswith("towerflow.") and not isinstance(step, imgaug.MapImage)
+    return ours and all(map(_is_builtin, getattr(step, "augmentors", ())))
+
+
+class AugmentImageComponent(MapDataComponent):
+    """Applies `imgaug` steps to the image at `index`.
+
+    Over an image dataset, leading crops and resizes come before decoding, which then does only what they need.
+    `copy` protects any other source from steps that work in place. With `catch_exceptions`, a datapoint whose
+    augmentation fails is logged and dropped, so the flow is streamed.
+    """
+
+    _is_slow = True
+
+    def __init__(
+        self, ds: Any, augmentors: Any, index: Any = 0, copy: bool = True, catch_exceptions: bool = False
+    ) -> None:
+        self.augs = imgaug.AugmentorList(augmentors if isinstance(augmentors, (list, tuple)) else [augmentors])
+        super().__init__(ds, self._augment_array, index, one_to_one=not catch_exceptions)
+        self._copy = copy
+        self._may_keep_state, self._drops = False, catch_exceptions
+        self._runs_user_code = not _is_builtin(self.augs)
+
+    def _seed_for(self, number: int) -> None:
+        (seeding.seed_globals if self._runs_user_code else seeding.seed_ambient)(self._seed_of(number))
+
+    def _augment_array(self, image: Any) -> Any:
+        if np.ndim(image) < 2:
+            raise TypeError(
+                f"Component {self.index!r} is not an HWC image, but {image!r:.60}. "
+                "Check index. For encoded images in LMDB, read them with dataset.ImagePack."
+            )
+        return self._augment(np.array(image) if self._copy else image)
+
+    def _augment(self, image: Any) -> Any:
+        try:
+            return pixels_of(self.augs.augment(image))
+        except Exception as error:
+            if self.one_to_one or isinstance(error, BadImage):
+                raise
+            logger.warning("Dropped a datapoint whose augmentation failed: %r", error)
+            return None
+
+    def _read(self, lap: int, index: int) -> Any:
+        return self._read_with(self._augment, lap, index)
+
+    def _read_with(self, augment: Callable[[Any], Any], lap: int, index: int) -> Any:
+        """`augment` gets the image if it comes undecoded from a dataset."""
+        number, source = lap * extent(self) + index, self.ds
+        while isinstance(source, Router):
+            source, lap, index = source._route(lap, index)
+        if not (isinstance(source, ImageSource) and self.index == 0):
+            datapoint = source._read(lap, index)
+            return datapoint if isinstance(datapoint, Dropped) else self._map(datapoint, number)
+        self._seed_for(number)
+        datapoint = source._read_with(augment, lap, index)
+        return Dropped() if self._drops and isinstance(datapoint, list) and datapoint[0] is None else datapoint
+
+    def _read_batch(self, lap: int, rows: range) -> Any:
+        from_files = all(isinstance(stage, (Router, ImageSource)) for stage in stages(self.ds))
+        if from_files and self.index == 0 and not self._runs_user_code:
+            with contextlib.suppress(ValueError):  # the plain way says which file, or which shapes, are at fault
+                return self._decode_into_batch(lap, rows)
+        return super()._read_batch(lap, rows)
+
+    def _decode_into_batch(self, lap: int, rows: range) -> Any:
+        batch, labels = None, list[Any]()
+        for start in range(0, len(rows), _PLANNED_AT_ONCE):
+            planned = [self._read_with(self.augs.augment, lap, row) for row in rows[start : start + _PLANNED_AT_ONCE]]
+            for image, label in planned:
+                if batch is None:
+                    batch = np.empty((len(rows), *image.shape), getattr(image, "dtype", np.uint8))
+                if image.shape != batch.shape[1:]:
+                    raise ValueError("The images differ in shape.")
+                if isinstance(image, Resized):
+                    image.decode(into=batch[len(labels)])
+                else:
+                    batch[len(labels)] = pixels_of(image)
+                labels.append([label])
+        return [batch, *datapoints.stack(labels)]

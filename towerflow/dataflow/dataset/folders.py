@@ -1,0 +1,64 @@
+"""Finding class folders and images among whatever else a folder holds."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from towerflow.dataflow.images.formats import SUFFIXES, is_image
+from towerflow.utils import checks, logger
+
+_SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found", "__pycache__"}
+_NEVER_IMAGES = (".txt", ".json", ".xml", ".csv", ".npy", ".md", ".db", ".ini")  # and too common to open each
+
+
+def absolute(path: str | os.PathLike[str]) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def default_folder(name: str = "") -> Path:
+    return Path(os.environ.get("TENSORPACK_DATASET") or "~/tensorpack_data", name).expanduser()
+
+
+def _visible(folder: str | Path) -> list["os.DirEntry[str]"]:
+    with os.scandir(folder) as entries:
+        kept = [entry for entry in entries if not entry.name.startswith(".") and entry.name not in _SYSTEM_FOLDERS]
+    return sorted(kept, key=lambda entry: entry.name)
+
+
+def _counts_as_image(entry: "os.DirEntry[str]") -> bool:
+    """A file named like an image counts even if it is none, so that it is reported."""
+    name = entry.name.lower()
+    return name.endswith(SUFFIXES) or (
+        not name.endswith(_NEVER_IMAGES) and os.path.isfile(entry) and is_image(entry.path)
+    )
+
+
+def class_folders(root: str | Path) -> list[str]:
+    return [entry.name for entry in _visible(root) if os.path.isdir(entry)]
+
+
+def labelled_images(root: str, classes: Sequence[str]) -> Iterator[tuple[str, int]]:
+    labels = {name: label for label, name in enumerate(classes)}
+    folders, entries = class_folders(root), _visible(root)
+    if unknown := [name for name in folders if name not in labels]:
+        raise ValueError(
+            f"{root} has folders that are not among the {len(labels)} classes: {checks.abridge(unknown)}. "
+            f"The classes are: {checks.abridge(classes, 3)}. Rename the folders, or correct the classes."
+        )
+    if broken := [e.name for e in entries if not os.path.exists(e) and not e.name.lower().endswith(SUFFIXES)]:
+        raise FileNotFoundError(f"{os.path.join(root, broken[0])} is a link to nothing. Mend or remove it.")
+    loose = [entry.name for entry in entries if entry.name.lower().endswith(SUFFIXES) and os.path.isfile(entry)]
+    if loose and folders:
+        logger.warning("These images in %s are in no class's folder, and are left out: %s", root, checks.abridge(loose))
+    for name in folders:
+        yield from ((path, labels[name]) for path in _images(root, name, {os.path.realpath(root)}))
+
+
+def _images(root: str, folder: str, above: set[str]) -> Iterator[str]:
+    real = os.path.realpath(os.path.join(root, folder))
+    for entry in _visible(real) if real not in above else ():  # a link may lead back up
+        path = f"{folder}{os.sep}{entry.name}"
+        if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+            yield from _images(root, path, {*above, real})
+        elif _counts_as_image(entry):
+            yield path

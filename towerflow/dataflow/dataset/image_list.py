@@ -1,0 +1,73 @@
+"""Images that a text file lists, with their labels."""
+
+import os
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from towerflow.dataflow.dataset.classes import checked
+from towerflow.dataflow.dataset.folders import absolute
+from towerflow.dataflow.dataset.image_source import ImageFiles
+from towerflow.dataflow.dataset.list_file import ListFile
+from towerflow.dataflow.images.formats import MAX_PIXELS
+from towerflow.utils import checks
+
+
+class ImageList(ImageFiles):
+    """Yields `[RGB uint8 HWC image, label]` for each `path label` line of `file`.
+
+    Paths start from `root`, by default the file's folder. Labels are whole numbers or else names,
+    which count by their position in `classes`, by default the sorted names.
+    """
+
+    def __init__(
+        self,
+        file: str | os.PathLike[str],
+        root: str | os.PathLike[str] | None = None,
+        shuffle: bool = True,
+        classes: Sequence[str] | None = None,
+        *,
+        on_error: str = "raise",
+        max_pixels: int = MAX_PIXELS,
+    ) -> None:
+        super().__init__(shuffle, on_error, max_pixels)
+        self.file = absolute(file)
+        self.dir = os.path.dirname(self.file) if root is None else absolute(root)
+        if not os.path.isfile(self.file):
+            raise FileNotFoundError(f"There is no file {self.file}. Name a list of `path label` lines.")
+        if not os.path.isdir(self.dir):
+            raise FileNotFoundError(f"There is no folder {self.dir}. Set root to where the list's paths start.")
+        listing = ListFile(self.file, self.dir)
+        first_lines: dict[str, int] = {}  # of each label
+        self._keep(self._numbered(listing, first_lines))
+        if not len(self):
+            raise ValueError(f"{self.file} lists no images. Each line needs a path and a label: `cats/1.jpg 0`.")
+        labels = self._resolve(listing, first_lines, None if classes is None else checked(classes))
+        self.labels = np.array(labels, np.int64)[self.labels]
+
+    @staticmethod
+    def _numbered(listing: ListFile, first_lines: dict[str, int]) -> Iterator[tuple[str, int]]:
+        """Labels stand as their order of appearance until all are known."""
+        numbers: dict[str, int] = {}
+        for line, path, label in listing:
+            if label not in numbers:
+                numbers[label], first_lines[label] = len(numbers), line
+            yield path, numbers[label]
+
+    def _resolve(self, listing: ListFile, first_lines: dict[str, int], classes: list[str] | None) -> list[int]:
+        numbers = {label: listing.whole_number(line, label) for label, line in first_lines.items()}
+        names = [label for label, number in numbers.items() if number is None]
+        if classes is None and names and len(names) < len(numbers):
+            raise listing.error(
+                first_lines[names[0]],
+                f"the label {names[0]!r} is no number, but others are. Correct it, or pass the names as `classes`",
+            )
+        self.classes = classes or sorted(names) or None
+        known = {name: position for position, name in enumerate(self.classes or ())}
+        if numbers.keys() <= known.keys():
+            return [known[label] for label in numbers]
+        for label, number in numbers.items():
+            if number is None or (known and not 0 <= number < len(known)):
+                odd = next((name for name in names if name not in known), label)
+                raise listing.error(first_lines[odd], f"{odd!r} is not among the classes. {checks.suggest(odd, known)}")
+        return [number or 0 for number in numbers.values()]

@@ -1,0 +1,119 @@
+"""Parsing a list of `path label` lines, as people and spreadsheets save it."""
+
+import csv
+import os
+import re
+import unicodedata
+from collections.abc import Iterator
+
+from towerflow.dataflow.images.formats import SUFFIXES
+from towerflow.utils import logger
+from towerflow.utils.text import numbered_lines
+
+_DELIMITERS = "\t;,|"
+_GAP = rf"[\s{_DELIMITERS}]"
+_SUFFIX = "|".join(map(re.escape, SUFFIXES))
+_NAMES_AN_IMAGE = re.compile(rf"(?:{_SUFFIX})(?!\w)", re.I)
+# A path may hold gaps, so it ends at an image's suffix or, failing that, at the last gap.
+_AT_SUFFIX = re.compile(rf"""(.*(?:{_SUFFIX})\s*?["'”’]?){_GAP}+(.+)""", re.I)  # noqa: RUF001
+_AT_LAST_GAP = re.compile(rf"""(.*?){_GAP}+("[^"]*"|[^\s{_DELIMITERS}]+)""")
+_PATH_HEADING = re.compile(r"(\w+[ _-])?(path|file|image|img)s?([ _-]?(name|path))?", re.I)
+_LABEL_HEADING = re.compile(r"(label|class|target|category|y)(e?s)?([ _-]?(id|idx|index|name|number))?", re.I)
+_QUOTES = {'""', "''", "“”", "‘’"}  # noqa: RUF001
+_MOST_HEADER_LINES = 10
+
+
+def _unquote(field: str) -> str:
+    field = field.strip()
+    quoted = len(field) > 1 and field[0] + field[-1] in _QUOTES
+    return field[1:-1].replace('""', '"').strip() if quoted else field
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return [_unquote(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+
+
+class ListFile:
+    """Yields a line's number, path and label. A list with other columns needs a header that names these two."""
+
+    def __init__(self, file: str, root: str) -> None:
+        self._file, self._root = file, root
+        self._columns: tuple[str, int, int] | None = None  # the delimiter, the path's column and the label's
+
+    def error(self, number: int, problem: str) -> ValueError:
+        return ValueError(f"{self._file}, line {number}: {problem.rstrip('.')}.")
+
+    def __iter__(self) -> Iterator[tuple[int, str, str]]:
+        header: list[str] = []
+        in_header = True
+        for number, line in numbered_lines(self._file, keep_tabs=True):
+            if not line.strip(f' "{_DELIMITERS}') or line in header:  # as when two lists were joined
+                continue
+            path, label = self._split(number, line)
+            path = self._as_on_disk(path)
+            if line.lstrip('\t"').startswith("#") and not self._exists(path):
+                self._read_header(line, in_header)
+            elif path.lower().endswith(SUFFIXES) or self._exists(path):
+                if not label:
+                    raise self.error(number, f"{line!r} has no label. Write it after the path: `cats/1.jpg 0`")
+                in_header = False
+                yield number, path, label
+            elif in_header and len(header) < _MOST_HEADER_LINES and not _NAMES_AN_IMAGE.search(line):
+                logger.info("Line %d of %s is taken as a header: %s", number, self._file, line)
+                header.append(line)
+                self._read_header(line, in_header)
+            else:
+                raise self.error(number, f"{line!r} names no image under {self._root}. Correct or remove the line")
+
+    def _read_header(self, line: str, in_header: bool) -> None:
+        for delimiter in f"{_DELIMITERS} " if in_header else ():
+            cells = [cell.lstrip("# ") for cell in _cells(line, delimiter)]
+            paths = [column for column, cell in enumerate(cells) if _PATH_HEADING.fullmatch(cell)]
+            labels = [column for column, cell in enumerate(cells) if _LABEL_HEADING.fullmatch(cell)]
+            # With two columns, the patterns are better: they forgive a path that holds the delimiter.
+            if paths and labels and len(cells) > 2 and not line.startswith("# "):
+                self._columns = delimiter, paths[0], labels[0]
+                return
+
+    def _split(self, number: int, line: str) -> tuple[str, str]:
+        if self._columns:
+            delimiter, *columns = self._columns
+            cells = [*_cells(line, delimiter), *[""] * max(columns)]
+            return cells[columns[0]], cells[columns[1]]
+        line = line.strip(f" {_DELIMITERS}").removesuffix('""').rstrip(f" {_DELIMITERS}")
+        if match := _AT_SUFFIX.fullmatch(line):
+            path, label = match[1], re.sub(r"\s+#.*", "", match[2])
+            others = re.search(f"[{_DELIMITERS}]", label) or re.fullmatch(r"[-\d.]+\s+\S.*", label)
+            if others and not re.fullmatch(r'"[^"]*"', label) and not line.startswith("#"):
+                raise self.error(
+                    number,
+                    f"{line!r} has more than a path and a label. Remove the rest, or add a header that names "
+                    "every column, among them `path` and `label`",
+                )
+            return _unquote(path), _unquote(label)
+        if _unquote(line).lower().endswith(SUFFIXES) or line.lower().endswith(tuple(f'{s}"' for s in SUFFIXES)):
+            first = re.fullmatch(rf'("[^"]*"|[^\s{_DELIMITERS}]+){_GAP}+(.*)', line)
+            if first and not self._exists(_unquote(line)) and "/" not in first[1]:  # the label comes first
+                return _unquote(first[2]), _unquote(first[1])
+            return _unquote(line), ""
+        match = _AT_LAST_GAP.fullmatch(line)
+        return (_unquote(match[1]), _unquote(match[2])) if match else (_unquote(line), "")
+
+    def _exists(self, path: str) -> bool:
+        return os.path.isfile(os.path.join(self._root, path))
+
+    def _as_on_disk(self, path: str) -> str:
+        """A list from Windows has backslashes, one from macOS decomposed accents, and a typed one may have `~`."""
+        if path.isascii() and "\\" not in path and not path.startswith("~"):
+            return path
+        slashed = os.path.expanduser(path.replace("\\", "/"))
+        forms = (unicodedata.normalize(form, slashed) for form in ("NFC", "NFD"))
+        return next(filter(self._exists, (path, slashed, *forms, slashed.replace("\u00a0", " "))), slashed)
+
+    def whole_number(self, number: int, label: str) -> int | None:
+        """None if the label is a name."""
+        if match := re.fullmatch(r"([-+]?\d{1,18})(?:[.,]0{1,2})?", label.replace("\u2212", "-")):
+            return int(match[1])
+        if re.fullmatch(r"[-+]?[\d.,]+([eE][-+]?\d+)?", label):
+            raise self.error(number, f"the label {label!r} is not a whole number. Use whole numbers or names")
+        return None

@@ -1,0 +1,82 @@
+"""Decoding any ordinary image with Pillow, and what all decoders share: orientation, the size limit and errors."""
+
+import contextlib
+import io
+from typing import Any
+
+import numpy as np
+
+from towerflow.dataflow.images.libraries import pillow
+
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".avif", ".heic", ".heif"),
+)
+MAX_PIXELS = 2**27
+ORIENTATION_TAG = 0x0112
+
+# Not all that Pillow has: some start other programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF", "HEIF")
+
+
+class BadImage(ValueError):
+    """The message goes after the file's name."""
+
+
+def unreadable(detail: Any) -> BadImage:
+    return BadImage(f"is empty, cut short or not an image ({detail}). Replace or remove it.")
+
+
+def check_size(height: int, width: int, max_pixels: int) -> None:
+    if height * width > max_pixels:
+        raise BadImage(f"has {width}x{height} pixels, over the limit of {max_pixels:,}. Shrink it or raise max_pixels.")
+
+
+def upright(pixels: np.ndarray, orientation: Any) -> np.ndarray:
+    """A view that undoes an EXIF orientation."""
+    if orientation in (5, 6, 7, 8):
+        pixels = pixels.swapaxes(0, 1)
+    return pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+
+
+def _open(file: Any) -> Any:
+    pillow().init()
+    return pillow().open(file, formats=[name for name in _FORMATS if name in pillow().OPEN])
+
+
+def is_image(path: str) -> bool:
+    try:
+        with _open(path):
+            return True
+    except Exception as error:
+        return isinstance(error, pillow().DecompressionBombError)
+
+
+def decode_as_stored(content: bytes, max_pixels: int) -> tuple[np.ndarray, Any]:
+    """The RGB pixels of the first frame, without alpha, and the orientation that is still to be undone."""
+    library, orientation = pillow(), None
+    try:
+        with _open(io.BytesIO(content)) as image:
+            check_size(image.height, image.width, max_pixels)
+            image.load()
+            with contextlib.suppress(Exception):  # broken metadata does not spoil a picture
+                orientation = image.getexif().get(ORIENTATION_TAG)
+            return _to_rgb(image), orientation
+    except (BadImage, MemoryError):
+        raise
+    except library.DecompressionBombError as error:
+        fix = "Shrink it, or raise max_pixels and PIL.Image.MAX_IMAGE_PIXELS."
+        raise BadImage(f"has too many pixels. {error} {fix}") from error
+    except library.UnidentifiedImageError as error:
+        raise unreadable("no format that can be read" if content else "0 bytes") from error
+    except Exception as error:
+        raise unreadable(error) from error
+
+
+def _to_rgb(image: Any) -> np.ndarray:
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these to 255
+        grey = np.asarray(image)
+        if image.mode == "F" or grey.min() < 0 or grey.max() > 0xFFFF:
+            raise BadImage("has 32-bit pixels, whose range is unknown. Save it with 8 or 16 bits.")
+        return np.repeat((grey >> 8).astype(np.uint8)[..., None], 3, axis=2)
+    return np.array((image.convert("RGBA") if image.mode == "P" else image).convert("RGB"))
