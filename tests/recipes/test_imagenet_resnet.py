@@ -11,8 +11,11 @@ import torchvision
 import drawn_patterns
 import imagenet
 import imagenet_resnet
+import pack_images
+import towerflow as tf
 from resnet import DEPTHS, ResNet
 from tests.support.kit import ROOT, read_until, stats_in
+from tests.support.pictures import write_folder
 
 COMMAND = [sys.executable, str(ROOT / "recipes/imagenet_resnet.py")]
 # A folder with val/<wnid>/ and synsets.txt: the 250 pictures that docs/recipes.md describes.
@@ -177,3 +180,20 @@ def test_resuming_with_the_classes_in_another_order_is_refused(tiny):
     Path("images/synsets.txt").write_text("\n".join(sorted(os.listdir("images/train"), reverse=True)))
     with pytest.raises(RuntimeError, match="list of classes was checks"):
         tiny("--epochs", "2")
+
+
+@pytest.mark.slow
+def test_packs_train_as_their_folders_do():
+    def errors(data, *flags):
+        flags = ["--data", data, "-d", "18", "--size", "16", "--batch", "4", "--epochs", "1", "--towers", "1", *flags]
+        config = imagenet_resnet.get_config(imagenet_resnet.parse_arguments(flags))
+        config.callbacks = [c for c in config.callbacks if not isinstance(c, (tf.ModelSaver, tf.MinSaver))]
+        tf.logger.set_logger_dir(f"log of {Path(data).name}")
+        tf.launch_train_with_config(config, tf.SimpleTrainer(devices=["cpu"]))
+        (stats,) = stats_in(f"log of {Path(data).name}")
+        return stats["loss"], stats.get("val-error-top1")
+
+    write_folder("data/train", "abc"), write_folder("data/val", "ac")
+    pack_images.main(["data", "packs", "--processes", "0"])
+    loss, error = errors("data")
+    assert errors("packs") == (loss, error) and error is not None and errors("packs/train.lmdb") == (loss, None)

@@ -16,16 +16,18 @@ _locks: set[IO[bytes]] = set()
 
 
 @contextlib.contextmanager
-def replacing(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
-    """Yield a file that takes the place of `path` once it is whole."""
-    with replacing_by_name(path, durable) as partial, open(partial, "w+b") as file:
+def replacing(path: Path, durable: bool = True, contended: bool = False) -> Iterator[IO[bytes]]:
+    """Yield a file that takes the place of `path` once it is whole. If `contended`, others may be writing it too."""
+    with replacing_by_name(path, durable, contended) as partial, open(partial, "w+b") as file:
         yield file
 
 
 @contextlib.contextmanager
-def replacing_by_name(path: Path, durable: bool = True) -> Iterator[Path]:
-    """The same, for a writer that opens the file itself. Two that write at once leave one whole file."""
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{_PARTIAL_SUFFIX}")
+def replacing_by_name(path: Path, durable: bool = True, contended: bool = False) -> Iterator[Path]:
+    """The same, for a writer that opens the file itself."""
+    own = f".{secrets.token_hex(4)}" if contended else ""
+    partial = path.with_name(f".{path.name}{own}{_PARTIAL_SUFFIX}")
+    partial.unlink(missing_ok=True)  # left by a kill
     try:
         yield partial
         if durable:

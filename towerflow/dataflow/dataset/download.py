@@ -23,7 +23,10 @@ def download(url: str, path: Path, md5: str | None = None, size: int | None = No
     logger.info("Downloading %s to %s.", url, path.parent)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as reply, files.replacing(path) as file:
+        with (
+            urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as reply,
+            files.replacing(path, contended=True) as file,
+        ):
             digest = hashlib.md5(usedforsecurity=False)
             with tqdm(desc=path.name, total=reply.length, unit="B", unit_scale=True, mininterval=1) as bar:
                 while chunk := reply.read(1 << 16):
@@ -49,7 +52,7 @@ def unpack(archive: Path, names: Collection[str], folder: Path) -> None:
                 raise tarfile.TarError(f"it has no {missing[0]}")
             folder.mkdir(parents=True, exist_ok=True)
             for name in sorted(names, key=lambda name: found[name].offset):
-                with files.replacing(folder / name) as file:
+                with files.replacing(folder / name, contended=True) as file:
                     file.write(tar.extractfile(found[name]).read())  # type: ignore[union-attr]
     except (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise damaged(archive, error) from error
