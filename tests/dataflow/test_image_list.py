@@ -25,6 +25,7 @@ def read(content, **keywords):
     "content",
     [
         f"{A} 3\n{B} 0\n{C} 12\n",
+        f"{A} 3.000e+00\n{B} 0\n{C} 1.200e+01",
         f"{A}\t3\n{B},0\n{C} ; 12",
         f'\ufeffpath,label\r\n{A},3\r\n\r\n"{B}",0\r\n,\r\n{C},12,\r\n\x1a',
         f'"file name";"class"\r"{A}";"3"\r"{B}";"0"\r"{C}";"12"\r',
@@ -68,6 +69,7 @@ def test_labels_may_be_names():
         (f"{A},1,2\n", "line 1: .* more than a path and a label"),
         (f"{A} 1 2\n", "line 1: .* more than a path and a label"),
         (f"{A} 1\nTotal 1\n", "line 2: 'Total 1' names no image"),
+        (f"id,path\n0,{A}\n", "line 2: .* but no labels"),
         ("path,label\n", "lists no images"),
         ("", "lists no images"),
         (f"{A} 1\ngone.jpg 2\n", r"gone\.jpg cannot be read \(No such file"),
@@ -76,6 +78,11 @@ def test_labels_may_be_names():
 def test_a_wrong_list_is_explained(content, message):
     with pytest.raises(ValueError, match=message):
         read(content)
+
+
+def test_names_that_differ_only_in_their_spelling(capsys):
+    assert read(f"{A} caf\u00e9\n{B} cafe\u0301\n{C} Café") == [(0, 1), (1, 1), (2, 0)]
+    assert "both 'café' and 'Café'" in capsys.readouterr().out
 
 
 def test_missing_files_can_be_skipped():

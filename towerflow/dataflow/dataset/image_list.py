@@ -1,6 +1,7 @@
 """Images that a text file lists, with their labels."""
 
 import os
+import unicodedata
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -10,7 +11,15 @@ from towerflow.dataflow.dataset.folders import absolute
 from towerflow.dataflow.dataset.image_source import ImageFiles
 from towerflow.dataflow.dataset.list_file import ListFile
 from towerflow.dataflow.images.formats import MAX_PIXELS
-from towerflow.utils import checks
+from towerflow.utils import checks, logger
+
+
+def _warn_of_near_twins(file: str, names: list[str]) -> None:
+    first: dict[str, str] = {}
+    for name in names:
+        plain = " ".join(unicodedata.normalize("NFKC", name).casefold().split()).strip(".")
+        if first.setdefault(plain, name) != name:
+            logger.warning("%s has both %r and %r, which count as two classes.", file, first[plain], name)
 
 
 class ImageList(ImageFiles):
@@ -63,6 +72,8 @@ class ImageList(ImageFiles):
                 f"the label {names[0]!r} is no number, but others are. Correct it, or pass the names as `classes`",
             )
         self.classes = classes or sorted(names) or None
+        if classes is None:
+            _warn_of_near_twins(self.file, names)
         known = {name: position for position, name in enumerate(self.classes or ())}
         if numbers.keys() <= known.keys():
             return [known[label] for label in numbers]

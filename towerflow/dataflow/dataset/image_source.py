@@ -2,6 +2,7 @@
 
 import array
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -13,6 +14,9 @@ from towerflow.dataflow.sources import Shuffled
 from towerflow.dataflow.stage import Dropped
 from towerflow.dataflow.strings import ByteStrings
 from towerflow.utils import checks
+
+# A list may name files in any script even where the locale is plain ASCII.
+_PATH_ENCODING = "utf-8" if sys.getfilesystemencoding() == "ascii" else sys.getfilesystemencoding()
 
 
 class ImageSource(Shuffled):
@@ -69,7 +73,7 @@ class ImageFiles(ImageSource):
         def paths() -> Iterator[bytes]:
             for path, label in files:
                 labels.append(label)
-                yield os.fsencode(path)
+                yield path.encode(_PATH_ENCODING, "surrogateescape")
 
         self._paths = ByteStrings(paths())
         self.labels = np.frombuffer(labels, np.int64)

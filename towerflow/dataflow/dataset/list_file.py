@@ -56,8 +56,12 @@ class ListFile:
             elif path.lower().endswith(SUFFIXES) or self._exists(path):
                 if not label:
                     raise self.error(number, f"{line!r} has no label. Write it after the path: `cats/1.jpg 0`")
+                if in_header and not self._columns and self._lacks_label_column(header):
+                    raise self.error(
+                        number, "the header shows row numbers and paths, but no labels. Add a column `label`"
+                    )
                 in_header = False
-                yield number, path, label
+                yield number, path, label if label.isascii() else unicodedata.normalize("NFC", label)
             elif in_header and len(header) < _MOST_HEADER_LINES and not _NAMES_AN_IMAGE.search(line):
                 logger.info("Line %d of %s is taken as a header: %s", number, self._file, line)
                 header.append(line)
@@ -74,6 +78,11 @@ class ListFile:
             if paths and labels and len(cells) > 2 and not line.startswith("# "):
                 self._columns = delimiter, paths[0], labels[0]
                 return
+
+    @staticmethod
+    def _lacks_label_column(header: list[str]) -> bool:
+        """Row numbers would pass for labels."""
+        return bool(header and re.match(rf'"?(id|index|idx|row|no\.?)?"?[{_DELIMITERS}]', header[-1], re.I))
 
     def _split(self, number: int, line: str) -> tuple[str, str]:
         if self._columns:
@@ -112,8 +121,11 @@ class ListFile:
 
     def whole_number(self, number: int, label: str) -> int | None:
         """None if the label is a name."""
-        if match := re.fullmatch(r"([-+]?\d{1,18})(?:[.,]0{1,2})?", label.replace("\u2212", "-")):
+        label = label.replace("\u2212", "-")
+        if match := re.fullmatch(r"([-+]?\d{1,18})(?:[.,]0{1,2})?", label):
             return int(match[1])
+        if re.fullmatch(r"-?\d(\.\d+)?[eE][-+]0\d", label) and float(label).is_integer():  # NumPy's savetxt
+            return int(float(label))
         if re.fullmatch(r"[-+]?[\d.,]+([eE][-+]?\d+)?", label):
             raise self.error(number, f"the label {label!r} is not a whole number. Use whole numbers or names")
         return None
