@@ -42,12 +42,14 @@ def find_classes(data: Path) -> list[str]:
     raise ValueError(f"{data} does not name its classes. Put it in a folder as train.lmdb, beside a synsets.txt.")
 
 
-def open_images(data: Path, part: str, classes: list[str]) -> DataFlow:
-    shuffle = part == "train"
-    return dataset.ImagePack(data, shuffle) if data.is_file() else dataset.open_part(data, part, shuffle, classes)
+def open_images(data: Path, part: str, classes: list[str], skip_bad: bool = False) -> DataFlow:
+    shuffle, on_error = part == "train", "skip" if skip_bad else "raise"
+    if data.is_file():
+        return dataset.ImagePack(data, shuffle, on_error=on_error)
+    return dataset.open_part(data, part, shuffle, classes, on_error)
 
 
-def training_flow(root: Path, classes: list[str], size: int, batch: int, processes: int) -> DataFlow:
+def training_flow(images: DataFlow, size: int, batch: int, processes: int) -> DataFlow:
     jitter = [
         imgaug.BrightnessScale((0.6, 1.4)),
         imgaug.Contrast((0.6, 1.4), rgb=True),
@@ -59,15 +61,13 @@ def training_flow(root: Path, classes: list[str], size: int, batch: int, process
         imgaug.RandomOrderAug(jitter),
         imgaug.Flip(horiz=True),
     ]
-    images = open_images(root, "train", classes)
     if len(images) < batch:
-        raise ValueError(f"{root} has {len(images)} training images, too few for a batch of {batch}. Lower --batch.")
+        raise ValueError(f"There are {len(images)} training images, too few for a batch of {batch}. Lower --batch.")
     return MultiProcessRunner(BatchData(AugmentImageComponent(images, steps), batch), 4, processes)
 
 
-def validation_flow(root: Path, classes: list[str], size: int, batch: int, processes: int) -> DataFlow:
+def validation_flow(images: DataFlow, size: int, batch: int, processes: int) -> DataFlow:
     steps = [imgaug.ResizeShortestEdge(round(size * 256 / 224), CUBIC), imgaug.CenterCrop(size)]
-    images = open_images(root, "val", classes)
     return MultiProcessRunner(BatchData(AugmentImageComponent(images, steps), batch, remainder=True), 4, processes)
 
 

@@ -2,6 +2,7 @@
 """Train a ResNet on ImageNet, or on any folder of images. Run it again to resume."""
 
 import argparse
+import functools
 import json
 import os
 import zlib
@@ -46,6 +47,7 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     source = parser.add_mutually_exclusive_group().add_argument
     source("--data", type=Path, help="holds train/<class>/ and val/<class>/, or is what pack_images.py wrote")
     source("--fake", action="store_true", help="train on noise, 100 steps an epoch, to measure speed")
+    add("--skip-bad", action="store_true", help='leave unreadable images out, as on_error="skip" does')
     add("-d", "--depth", type=int, choices=DEPTHS, help="default: 50")
     add("--size", type=positive, help="side of the input in pixels (default: 224)")
     add("--epochs", type=positive, help="the schedule scales with it (default: 105; 1 with --fake)")
@@ -61,6 +63,8 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     args = parser.parse_args(argv)
     if args.eval and (args.fake or not args.load):
         parser.error("--eval needs --load, and real data")
+    if args.skip_bad and args.fake:
+        parser.error("--skip-bad needs real data")
     if args.trainer == "simple" and (args.towers or 1) > 1:
         parser.error("--trainer simple has one tower")
     args.towers = args.towers or (1 if args.trainer == "simple" else -(-args.batch // 32))
@@ -68,6 +72,8 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
         parser.error("--towers cannot exceed --batch")
     if not args.fake:
         args.data = args.data or imagenet.find_imagenet()
+    if args.data and (args.data / "data.mdb").is_file():  # a pack that was written into a folder
+        args.data /= "data.mdb"
     args.drawn = not args.fake and args.data is None
     args.epochs = args.epochs or (1 if args.fake else None)
     for name, value in (SCALED_DOWN if args.drawn else FULL_SIZE).items():
@@ -120,6 +126,7 @@ def get_config(args: argparse.Namespace) -> tf.TrainConfig:
         "precision": args.precision,
         "channels_last": True,
     }
+    images = functools.partial(imagenet.open_images, args.data, classes=classes, skip_bad=args.skip_bad)
     callbacks: list[tf.Callback] = []
     # CPU towers keep every core busy, and then one data process only hides the wait for the disk.
     processes = max(usable_cores() - tf.get_num_gpu(), 1) if torch.cuda.is_available() else 1
@@ -128,11 +135,11 @@ def get_config(args: argparse.Namespace) -> tf.TrainConfig:
         flow: tf.DataFlow = tf.FakeData(shapes, 100, False, ["uint8", "int32"], [(0, 256), (0, 1000)])
     elif args.data.is_file() and not args.eval:
         logger.warning("%s is a single pack, so nothing is validated. Pack a folder with train/ and val/.", args.data)
-        flow = imagenet.training_flow(args.data, classes, args.size, args.batch, processes)
+        flow = imagenet.training_flow(images("train"), args.size, args.batch, processes)
     else:
         errors = [tf.ClassificationError(f"wrong-top{k}", f"val-error-top{k}") for k in (1, 5)]
         batch = -(-args.batch // args.towers)
-        validation = imagenet.validation_flow(args.data, classes, args.size, batch, processes)
+        validation = imagenet.validation_flow(images("val"), args.size, batch, processes)
         callbacks.append(tf.DataParallelInferenceRunner(validation, errors))
         if args.eval:
             epoch = last_logged_epoch() + 1  # so that a training run's stats.json is added to, not set aside
@@ -140,7 +147,7 @@ def get_config(args: argparse.Namespace) -> tf.TrainConfig:
                 callbacks=callbacks, steps_per_epoch=0, starting_epoch=epoch, max_epoch=epoch, **common
             )
         callbacks.append(tf.MinSaver("val-error-top1"))
-        flow = imagenet.training_flow(args.data, classes, args.size, args.batch, processes)
+        flow = imagenet.training_flow(images("train"), args.size, args.batch, processes)
     callbacks = [
         tf.ModelSaver(),
         tf.ScheduledHyperParamSetter("learning_rate", schedule(args.batch, args.epochs, len(flow)), step_based=True),

@@ -5,9 +5,9 @@ import argparse
 from pathlib import Path
 
 from towerflow.dataflow import dataset
-from towerflow.dataflow.dataset.folders import class_folders
+from towerflow.dataflow.dataset.folders import PART_NAMES, class_folders, part_folder
 from towerflow.dataflow.dataset.image_source import ImageFiles
-from towerflow.utils import linux, logger
+from towerflow.utils import checks, linux, logger
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
@@ -28,10 +28,14 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
 def find_jobs(source: Path, target: Path, on_error: str) -> dict[Path, ImageFiles]:
     if source.is_file():
         return {target: dataset.ImageList(source, shuffle=False, on_error=on_error)}
-    parts = [part for part in ("train", "val") if (source / part).is_dir()]
-    # A class may be called "train" too, but then it holds no folders.
-    if not any(class_folders(source / part) for part in parts):
+    folders = class_folders(source) if source.is_dir() else []
+    parts = {part: part_folder(source, part).name for part in PART_NAMES if part_folder(source, part).is_dir()}
+    others = [name for name in folders if name not in parts.values()]
+    # A class may be called "train" too, but then it has no "val" beside it.
+    if not parts or (len(parts) == 1 and any(name.lower() != "test" for name in others)):
         return {target: dataset.ImageFolder(source, shuffle=False, on_error=on_error)}
+    if others:
+        logger.warning("Only %s are packed. Left out: %s.", " and ".join(parts.values()), checks.abridge(others))
     classes = dataset.find_classes(source)
     jobs = {target / f"{part}.lmdb": dataset.open_part(source, part, False, classes, on_error) for part in parts}
     return {path: images for path, images in jobs.items() if isinstance(images, ImageFiles)}
@@ -41,9 +45,13 @@ def main(argv: list[str] | None = None) -> None:
     args = parse_arguments(argv)
     try:
         jobs = find_jobs(args.source, args.target, "skip" if args.skip_bad else "raise")
-        if existing := next(filter(Path.is_file, jobs), None):
-            raise FileExistsError(f"{existing} exists, and is never overwritten. Delete it, or choose another target.")
+        unfinished = not all(map(Path.is_file, jobs))
         for path, images in jobs.items():
+            if unfinished and path.is_file():
+                logger.warning("%s exists, and is kept as it is. Delete it to pack it again.", path)
+                continue
+            if images.classes:
+                logger.info("%s has %d classes: %s", images.dir, len(images.classes), checks.abridge(images.classes))
             quality = 90 if args.quality is None else args.quality
             count = dataset.pack_images(images, path, args.resize, quality, args.processes)
             logger.info("Packed %d images into %s; skipped %d.", count, path, len(images.skipped))

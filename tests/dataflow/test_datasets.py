@@ -170,3 +170,11 @@ def test_class_folders_need_only_a_list_of_classes():
     write("data/val.txt", META["val.txt"])
     with pytest.raises(FileNotFoundError, match="Check dir and dir_structure"):
         dataset.ILSVRC12("data", "val", dir_structure="original")
+
+
+def test_a_flat_validation_folder_takes_the_labels_of_a_training_subset():
+    for name in ("train/n02/1.JPEG", "train/n03/1.JPEG", "val/ILSVRC2012_val_1.JPEG", "val/ILSVRC2012_val_2.JPEG"):
+        write(f"data/{name}")
+    for name, content in META.items():
+        write(f"home/ilsvrc_metadata/{name}", content)
+    assert [label for _, label in dataset.open_part("data", "val", False, dataset.find_classes("data"))] == [1]

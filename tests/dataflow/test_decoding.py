@@ -161,3 +161,10 @@ def test_a_batch_of_other_shapes_and_a_crop_too_large_are_explained():
         list(tf.BatchData(tf.AugmentImageComponent(images, imgaug.ResizeShortestEdge(10)), 2))
     with pytest.raises(ValueError, match=r"2\.jpg: Cannot crop 30x30"):
         list(tf.BatchData(tf.AugmentImageComponent(images, imgaug.CenterCrop(30)), 2))
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.float32])
+def test_pixels_of_unknown_range_are_refused(dtype):
+    write("a/1.tif", encode(GREY[..., 0].astype(dtype), "TIFF"))
+    with pytest.raises(ValueError, match="32-bit pixels"):
+        through([])

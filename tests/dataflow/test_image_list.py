@@ -33,6 +33,7 @@ def read(content, **keywords):
         f"# made by hand\n  {A}   3  # a cat\n# old.jpg 1\n{B} 0\n./{C} 12\n",
         f',path,split,label\n0,{A},train,3\n1,"{B}",,0\n2,{C},val,12\n',
         f"\tlabel\timage_path\n0\t3\t{A}\n1\t0\t{B}\n2\t12\t{C}\n",
+        f'mask_path,image_path,x,y,category,label\nbare,{A},7,7,a,3\nbare,"{B}",7,7,a,0\nbare,{C},7,7,a,12',
         f'label,image\n3,{A}\n0,"{B}"\n12,{C}\n',
         f"{A} 3\n{B} 0\n{C} 12\n".replace("/", "\\"),
         unicodedata.normalize("NFD", f"{A} 3\n{B} 0\n{C} 12\n"),
@@ -55,6 +56,10 @@ def test_labels_may_be_names():
     assert read(content) == [(0, 1), (1, 0), (2, 1)]
     assert read(content, classes=["bee", "sea lion", "ant, red"]) == [(0, 1), (1, 2), (2, 1)]
     assert read(f"{A} 1", classes=["bee", "ant"]) == [(0, 1)]
+    assert read(f"{A},Room #2\n{C},Room #1") == [(0, 1), (2, 0)]
+    assert read(f"{A} 2", classes=["1", "2", "3"]) == [(0, 1)]
+    with pytest.raises(ValueError, match="line 1: '0' is not among the classes"):
+        read(f"{A} 0", classes=["1", "2", "3"])
     with pytest.raises(ValueError, match="line 3: 'ant, red' is not among the classes"):
         read(content, classes=["sea lion"])
 
@@ -70,6 +75,8 @@ def test_labels_may_be_names():
         (f"{A} 1 2\n", "line 1: .* more than a path and a label"),
         (f"{A} 1\nTotal 1\n", "line 2: 'Total 1' names no image"),
         (f"id,path\n0,{A}\n", "line 2: .* but no labels"),
+        (f",0,1\n0,{A},3\n", "line 2: a row number comes before the path"),
+        (f"left_path,right_path,label\n{A},{C},3\n", "line 1: several columns may be meant"),
         ("path,label\n", "lists no images"),
         ("", "lists no images"),
         (f"{A} 1\ngone.jpg 2\n", r"gone\.jpg cannot be read \(No such file"),

@@ -89,3 +89,29 @@ def test_catch_exceptions_drops_what_cannot_be_augmented(capsys):
     assert "Cannot crop 9x9" in capsys.readouterr().out
     with pytest.raises(TypeError, match="Component 1 is not an HWC image"):
         list(tf.AugmentImageComponent(source, imgaug.CenterCrop(9), index=1))
+
+
+def test_a_users_augmentor_is_set_up_and_follows_the_flows_seed():
+    class Shift(imgaug.ImageAugmentor):
+        def reset_state(self):
+            self.most, self.rng = 1000, np.random.RandomState(0)
+
+        def augment(self, img):
+            return img + self.rng.randint(self.most)
+
+    (flow := tf.AugmentImageComponent(tf.DataFromArrays(np.zeros((5, 1, 1))), Shift())).seed(1)
+    first = np.ravel(list(flow))
+    flow.seed(1)
+    assert np.array_equal(first, np.ravel(list(flow))) and len({*first}) > 1
+
+
+@pytest.mark.parametrize("image", [PICTURE.astype(np.float16), np.dstack([PICTURE, PICTURE])])
+def test_colour_steps_on_what_opencv_does_not_take(image):
+    result, mean = imgaug.Contrast((0.5, 0.5)).augment(image), image.mean((0, 1), np.float64)
+    assert result.dtype == image.dtype and np.allclose(result, (image + mean) / 2, atol=0.6)
+
+
+def test_wrong_numbers_are_refused_at_once():
+    for make in (lambda: imgaug.Flip(horiz=True, prob=50), lambda: imgaug.BrightnessScale(0.4)):
+        with pytest.raises(ValueError, match="must be"):
+            make()

@@ -6,15 +6,15 @@ import random
 import signal
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 
 import towerflow as tf
-from tests.support.kit import Fetch, is_gone, line_data, line_flow, on, sync, train, wait_until
-from tests.support.pipelines import Drawing, plainly, values_of
-from towerflow.towers import inputs
+from tests.support.kit import Line, is_gone, line_data, train, wait_until
+from tests.support.pipelines import Drawing, plainly, stop_and_resume, values_of
 from towerflow.utils import linux
 
 BOTH_MAPS = pytest.mark.parametrize("parallel", [tf.MultiThreadMapData, tf.MultiProcessMapDataZMQ])
@@ -71,8 +71,10 @@ def test_messages_larger_than_a_socket_holds_pass_both_ways():
 
 @BOTH_MAPS
 def test_a_parallel_map_does_not_wait_for_a_live_queue_to_fill_its_buffer(parallel):
-    (live := queue.Queue()).put([1])
-    assert next(iter(parallel(tf.DataFromQueue(live), 1, lambda dp: [dp[0] + 1]))) == [2]
+    live = queue.Queue()
+    for number in range(3):
+        live.put([number])
+    assert next(iter(parallel(tf.BatchData(tf.DataFromQueue(live), 2), 1, lambda dp: [dp[0].sum()]))) == [1]
 
 
 @pytest.mark.parametrize(
@@ -156,52 +158,80 @@ def test_validation_through_a_parallel_map_is_the_same_each_time_and_offline(par
     assert offline.monitors.get_latest("validation_loss") == trainer.monitors.get_latest("validation_loss")
 
 
-def fed(data, devices=1, **fields):
-    trainer = train(fetch := Fetch("x", "y"), dataflow=None, data=data, trainer=sync(2, devices), **fields)
-    return [[x.tolist(), y.tolist()] for x, y in fetch.seen], trainer.model.linear.weight.tolist()
+def file_flow(with_state=False):
+    class Rows(tf.DataFlow):
+        def reset_state(self):
+            self.file = open("rows.txt")  # noqa: SIM115
+
+        def __iter__(self):
+            while line := self.file.readline():
+                yield [np.zeros(3, np.float32), np.float32(line), np.int64(os.getpid())]
+            self.file.seek(0)
+
+    class WithState(Rows):
+        def state_dict(self):
+            return self.file.tell()
+
+        def load_state_dict(self, state):
+            self.file.seek(state)
+
+    Path("rows.txt").write_text("".join(f"{number}\n" for number in range(12)))
+    return WithState() if with_state else Rows()
 
 
-@pytest.mark.parametrize("split_batch", [False, True])
-@pytest.mark.parametrize("streamed", [False, True])
-def test_input_sources_give_the_run_of_the_bare_flow(split_batch, streamed):
-    def flow():
-        return tf.MapData(line_flow(), list, one_to_one=not streamed)
+def validate(flow, name="y"):
+    """What each of three validations saw."""
 
-    expected = fed(flow(), split_batch=split_batch, max_epoch=2)
-    for source in (tf.FeedInput, tf.TFDatasetInput, lambda ds: tf.StagingInput(tf.QueueInput(ds), nr_stage=2)):
-        assert fed(source(flow()), split_batch=split_batch, max_epoch=2) == expected
-    assert "towerflow-data" not in [thread.name for thread in threading.enumerate()]
+    class Seen(tf.Inferencer):
+        def _before_inference(self):
+            seen.append([])
 
+        def _get_fetches(self):
+            return [name]
 
-@pytest.mark.slow
-def test_each_device_stages_its_own_share():
-    assert fed(tf.StagingInput(line_flow()), devices=2) == fed(line_flow())
+        def _on_fetches(self, values):
+            seen[-1].extend(values[0].tolist())
 
+    class Model(Line):
+        def forward(self, x, y, reader=None):
+            return super().forward(x, y)
 
-@pytest.mark.parametrize("streamed", [False, True])
-def test_staging_makes_the_tensors_ahead_of_the_step_and_off_its_thread(streamed, monkeypatch):
-    makers, make = [], inputs._fresh_tensor
-    monkeypatch.setattr(
-        "towerflow.towers.inputs._fresh_tensor", lambda *args: makers.append(threading.get_ident()) or make(*args)
-    )
-    components_a_step = 4
-    waits = on(trigger_step=lambda self: wait_until(lambda: len(makers) == (self.global_step + 2) * components_a_step))
-    flow = tf.MapData(line_flow(rows=400), list, one_to_one=not streamed)
-    train(waits, dataflow=tf.StagingInput(flow, nr_stage=2), steps_per_epoch=3)
-    assert threading.get_ident() not in makers
+    seen = []
+    train(tf.InferenceRunner(flow, Seen()), model=Model(), max_epoch=3)
+    return seen
 
 
-@pytest.mark.slow
-def test_a_change_to_a_fed_flow_holds_from_the_next_step():
-    x, y = line_data(4)
-    zero = on(trigger_step=lambda self: y.fill(0))
-    flow = tf.FeedInput(tf.BatchData(tf.DataFromArrays(x, y), 4))
-    train(fetch := Fetch("y"), zero, dataflow=flow, trainer=sync(2, 2), steps_per_epoch=2)
-    assert [bool(values.any()) for (values,) in fetch.seen] == [True, False]
+@pytest.mark.parametrize("with_state", [False, True])
+@pytest.mark.parametrize("ahead", [tf.FeedInput, tf.QueueInput, tf.MultiProcessRunnerZMQ])
+def test_a_flow_that_keeps_a_file_open_is_validated_whole_each_time(ahead, with_state):
+    assert validate(ahead(tf.BatchData(file_flow(with_state), 4))) == [list(range(12))] * 3
 
 
-def test_an_input_of_one_pass_ends_the_run(capsys):
-    for data in (tf.FeedInput(line_flow(), infinite=False), tf.TFDatasetInput(iter(list(line_flow())))):
-        assert len(fed(data, steps_per_epoch=3, max_epoch=9)[0]) == 5
-        assert "ended after 10 datapoints" in capsys.readouterr().out
-    assert len(fed(tf.TFDatasetInput(list(line_flow())), max_epoch=3)[0]) == 15
+def test_validation_keeps_its_data_process():
+    readers = validate(tf.MultiProcessRunnerZMQ(tf.BatchData(file_flow(), 4)), "reader")
+    assert len({*itertools.chain(*readers)} - {os.getpid()}) == 1
+
+
+@pytest.mark.parametrize("ahead", [tf.QueueInput, lambda flow: tf.MultiThreadMapData(flow, 2, list)])
+def test_validation_loses_nothing_of_a_live_queue(ahead):
+    live = queue.Queue()
+    for number in range(300):
+        live.put([np.zeros((1, 3), np.float32), np.float32([number])])
+    assert validate(tf.FixedSizeData(ahead(tf.DataFromQueue(live)), 2)) == [[0, 1], [2, 3], [4, 5]]
+
+
+def test_a_flow_that_builds_its_input_in_the_data_process_resumes():
+    class Lazy(tf.DataFlow):
+        def reset_state(self):
+            self.ds = tf.DataFromArrays(np.arange(7))
+
+        def __iter__(self):
+            return iter(self.ds)
+
+    assert stop_and_resume(lambda: tf.MultiProcessRunnerZMQ(Lazy()), {9}) == stop_and_resume(Lazy, ())
+
+
+def test_losing_what_was_read_ahead_is_never_silent(capsys):
+    flow = tf.QueueInput(Drawing(range(9)))
+    next(iter(flow)), next(iter(flow)), next(iter(flow))
+    assert capsys.readouterr().out.count("was left unfinished") == 1

@@ -3,39 +3,35 @@
 import itertools
 import pickle
 
-import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import towerflow as tf
-from tests.support.pipelines import IN_PROCESSES, INDEXED, SOURCES, STAGES, build, plainly, plans, values_of
-from towerflow.dataflow.base import restart
+from tests.support.pipelines import (
+    COUNT,
+    IN_PROCESSES,
+    INDEXED,
+    SOURCES,
+    STAGES,
+    build,
+    plainly,
+    plans,
+    stop_and_resume,
+    values_of,
+)
 from towerflow.dataflow.position import can_seek
-from towerflow.dataflow.stage import is_indexed, release
+from towerflow.dataflow.stage import is_indexed
 from towerflow.dataflow.stream import Stream
 from towerflow.towers.feed import _Reader
 
 EVERYTHING = {*SOURCES, *STAGES}
-COUNT = 40
 
 
 def examples(count):
     return settings(
         max_examples=count, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
     )
-
-
-def stop_and_resume(make, stops):
-    """Each part is read from a new pipeline, which knows only the last one's saved state."""
-    values, saved = [], None
-    for count in np.diff([0, *sorted(stops), COUNT]):
-        restart(flow := make(), 5)
-        stream = Stream(flow, saved)
-        values += values_of(stream.take(1)[0] for _ in range(count))
-        saved = pickle.loads(pickle.dumps(stream.state_dict()))
-        release(flow)
-    return values
 
 
 @examples(80)

@@ -177,3 +177,28 @@ def test_tensorpacks_own_image_packs():
     assert distance(image, picture()) < 4 and label == 7
     with pytest.raises(ValueError, match=r"Record 00000001 of .* is not \[encoded image, label\]"):
         next(flow)
+
+
+def test_a_damaged_record_is_a_bad_image():
+    write_as_tensorpack("a.lmdb", [None, [encode(picture()), 7]], lambda x: pickle.dumps(x) if x else bytes(9000))
+    assert [label for _, label in dataset.ImagePack("a.lmdb", on_error="skip")] == [7]
+    with pytest.raises(ValueError, match=r"^Record 00000000 of \S+ is damaged.{,300}$"):
+        list(dataset.ImagePack("a.lmdb"))
+
+
+def test_packing_tells_parts_from_classes_and_carries_on_after_a_bad_file(capsys):
+    for name in ("bus", "train"):
+        write_folder(f"vehicles/{name}", ["day1", "day2"], 1)
+    pack_images.main(["vehicles", "one.lmdb", "--processes", "0"])
+    assert [label for _, label in dataset.ImagePack("one.lmdb", shuffle=False)] == [0, 0, 1, 1]
+    for name in ("Train", "valid", "test"):
+        write_folder(f"parts/{name}")
+    write("parts/valid/a/empty.jpg", b"")
+    with pytest.raises(SystemExit, match="--skip-bad"):
+        pack_images.main(["parts", "packs", "--processes", "0"])
+    pack_images.main(["parts", "packs", "--processes", "0", "--skip-bad"])
+    assert [len(dataset.ImagePack(f"packs/{part}.lmdb")) for part in ("train", "val")] == [6, 6]
+    assert "Left out: test" in capsys.readouterr().out
+    write("bad/a/empty.jpg", b"")
+    with pytest.raises(SystemExit, match="Nothing could be read"):
+        pack_images.main(["bad", "none.lmdb", "--processes", "0", "--skip-bad"])

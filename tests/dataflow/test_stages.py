@@ -114,3 +114,28 @@ def test_the_speed_test_reads_what_it_is_told_to(numbers, capsys):
     calls = []
     rate = tf.TestDataSpeed(tf.MapData(numbers(50), lambda dp: calls.append(dp) or dp), 20, warmup=5).start()
     assert len(calls) == 25 and rate > 0 and "Read 20 datapoints" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "stage", [tf.MapData, lambda ds, f: tf.MultiProcessMapData(ds, 0, f), lambda ds, f: tf.MultiThreadMapData(ds, 2, f)]
+)
+def test_a_functions_stop_iteration_is_an_error_and_not_the_end(numbers, stage):
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(tf.MapData(stage(numbers(3), lambda dp: next(iter(()))), list, one_to_one=True))
+
+
+def test_a_batch_keeps_what_a_reused_buffer_held():
+    def generate():
+        for buffer[0] in range(4):
+            yield [buffer]
+
+    buffer = np.zeros(1)
+    assert values_of(tf.BatchData(tf.DataFromGenerator(generate), 2)) == [[[0], [1]], [[2], [3]]]
+
+
+def test_a_dataset_with_its_own_generator_is_warned_of(capsys):
+    tf.DataFromDataset(own := collections.UserList([1]))
+    assert not capsys.readouterr().out
+    own.rng = np.random.default_rng()
+    tf.DataFromDataset(own)
+    assert "holds a random generator" in capsys.readouterr().out

@@ -110,7 +110,7 @@ def test_a_folder_of_images_fake_data_and_a_missing_folder(monkeypatch):
     small = ["--depth", "18", "--size", "32", "--batch", "10", "--towers", "2", "--epochs", "1"]
     output = run("--data", "images", "--trainer", "replicated", "--logdir", "real", *small)
     assert "NOT ImageNet" not in output and stats_in("real")[-1]["global_step"] == 2
-    assert "needs train/<class>/" in run("--data", "nowhere", code=1)
+    assert "has no train/<class>/" in run("--data", "nowhere", code=1)
     config = imagenet_resnet.get_config(imagenet_resnet.parse_arguments(["--fake", *small]))
     assert (
         len(config.dataflow) == 100

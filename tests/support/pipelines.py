@@ -1,12 +1,18 @@
 """Random pipelines. No torch here, so data processes start quickly."""
 
 import itertools
+import pickle
 
 import numpy as np
 from hypothesis import strategies as st
 
 import towerflow.dataflow as df
+from towerflow.dataflow.base import restart
+from towerflow.dataflow.stage import release
+from towerflow.dataflow.stream import Stream
 from towerflow.utils import seeding
+
+COUNT = 40
 
 
 class Drawing(df.RNGDataFlow):
@@ -127,3 +133,15 @@ def plainly(flow, count, seed=5):
     """The first values of plain iteration, pass after pass."""
     flow.seed(seed)
     return values_of(itertools.islice((datapoint for _ in range(count) for datapoint in flow), count))
+
+
+def stop_and_resume(make, stops):
+    """Each part is read from a new pipeline, which knows only the last one's saved state."""
+    values, saved = [], None
+    for count in np.diff([0, *sorted(stops), COUNT]):
+        restart(flow := make(), 5)
+        stream = Stream(flow, saved)
+        values += values_of(stream.take(1)[0] for _ in range(count))
+        saved = pickle.loads(pickle.dumps(stream.state_dict()))
+        release(flow)
+    return values

@@ -9,8 +9,9 @@ from torch.utils.data import DataLoader
 from towerflow.callbacks.base import Callback, RunContext, RunValues
 from towerflow.callbacks.inferencers import Inferencer
 from towerflow.dataflow.base import length_of, separate_copy, stages
+from towerflow.dataflow.combine import Interleaved
 from towerflow.dataflow.dataset.classes import check_validation
-from towerflow.dataflow.stage import as_dataflow, can_rewind, release
+from towerflow.dataflow.stage import as_dataflow, can_rewind, is_builtin, release
 from towerflow.dataflow.transforms import BatchData
 from towerflow.towers.evaluation import Evaluation
 from towerflow.towers.placement import count_towers
@@ -68,6 +69,8 @@ class InferenceRunner(Callback):
         self._evaluation = Evaluation(self.trainer, self._flow, ranks, self._tower_name)
         self.trainer.hyperparameters.flows.append(self._flow)
         for stage in stages(self._flow):
+            if isinstance(stage, Interleaved):
+                logger.warning("With independent=True, validation may repeat some samples and miss others.")
             if dropped := _count_dropped(stage):
                 logger.warning("Validation leaves out %d samples. Use remainder=True, or drop_last=False.", dropped)
         for inferencer in self.infs:
@@ -79,7 +82,8 @@ class InferenceRunner(Callback):
 
     def _after_run(self, ctx: RunContext, values: RunValues) -> None:
         """Try one batch at the first step, so that a mistake shows now and not an epoch later."""
-        if self.global_step == 1 and can_rewind(self._flow):
+        # A copy of a user's own flow would share its open files, and move them on.
+        if self.global_step == 1 and can_rewind(self._flow) and all(map(is_builtin, stages(self._flow))):
             self._evaluation.try_first_batch(self._fetches()[1])
 
     def _between_rounds(self) -> None:

@@ -38,6 +38,7 @@ class AugmentImageComponent(MapDataComponent):
         self, ds: Any, augmentors: Any, index: Any = 0, copy: bool = True, catch_exceptions: bool = False
     ) -> None:
         self.augs = imgaug.AugmentorList(augmentors if isinstance(augmentors, (list, tuple)) else [augmentors])
+        self.augs.reset_state()  # here, so that every copy of the flow has the same
         super().__init__(ds, self._augment_array, index, one_to_one=not catch_exceptions)
         self._copy = copy
         self._may_keep_state, self._drops = False, catch_exceptions

@@ -127,6 +127,16 @@ def copy_arrays(datapoint: Any) -> Any:
     return map_leaves(copy, datapoint)
 
 
+def copy_components(datapoint: Any) -> Any:
+    """Like `copy_arrays`, without the cost of looking inside components that are lists."""
+    components = as_components(datapoint)
+
+    def copy(value: Any) -> Any:
+        return value if isinstance(value, (list, tuple)) else copy_arrays(value)
+
+    return map_values(copy, components) if isinstance(components, Mapping) else [copy(value) for value in components]
+
+
 def fingerprint(datapoint: Any) -> str:
     digest = hashlib.blake2b(digest_size=16)
 

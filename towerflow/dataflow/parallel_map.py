@@ -9,10 +9,10 @@ from towerflow.dataflow import datapoints
 from towerflow.dataflow.base import place_of, stages
 from towerflow.dataflow.pool import ReaderPool
 from towerflow.dataflow.position import Position, position_of, seek
-from towerflow.dataflow.prefetch import say_threads_are_inexact, usable_processes
+from towerflow.dataflow.prefetch import say_threads_are_inexact, usable_processes, warn_of_abandoning
 from towerflow.dataflow.sources import DataFromQueue
-from towerflow.dataflow.stage import Dropped, one_pass
-from towerflow.dataflow.threads import map_in_threads
+from towerflow.dataflow.stage import Dropped, can_rewind, one_pass
+from towerflow.dataflow.threads import ReadAhead, map_in_threads
 from towerflow.dataflow.transforms import MapData
 from towerflow.utils import checks
 
@@ -22,10 +22,16 @@ class _Mapper:
 
     def __init__(self, flow: MapData) -> None:
         self._flow = copy.copy(flow)
-        self._flow.ds = None
+        self._flow.ds, self._flow._place = None, copy.copy(place_of(flow))
 
     def _answer(self, request: tuple[Any, int]) -> Any:
         return self._flow._map(*request)
+
+
+def _requests(flow: Any, first: int, positions: collections.deque[Position]) -> Iterator[tuple[Any, int]]:
+    for number, datapoint in enumerate(one_pass(flow), first):
+        positions.append(position_of(flow))
+        yield datapoints.copy_arrays(datapoint), number
 
 
 class _ParallelMap(MapData):
@@ -40,18 +46,26 @@ class _ParallelMap(MapData):
         raise NotImplementedError
 
     def _stream(self) -> Iterator[Any]:
+        cache, results = place_of(self).cache, self._results()
+        if not can_rewind(self.ds):  # an unfinished pass is taken over, as its input cannot be read again
+            results = cache.setdefault("running", results)
+        elif "running" in cache:
+            warn_of_abandoning(self)
+        cache.setdefault("running", True)
+        for result in results:  # noqa: UP028  (`yield from` would close it)
+            yield result
+        cache.pop("running", None)
+
+    def _results(self) -> Iterator[Any]:
         place = place_of(self)
         if known := place.cache.get("input positions"):
             seek(self.ds, known[0], mid_pass=place.index > 0)
         positions: collections.deque[Position] = collections.deque()
-        queues = [stage.queue for stage in stages(self.ds) if isinstance(stage, DataFromQueue)]
-
-        def requests() -> Iterator[tuple[Any, int]]:
-            for number, datapoint in enumerate(one_pass(self.ds), place.count):
-                positions.append(position_of(self.ds))
-                yield datapoints.copy_arrays(datapoint), number
-
-        for result in self._map_all(requests(), lambda: not any(queue.empty() for queue in queues)):
+        requests, is_ready = _requests(self.ds, place.count, positions), lambda: True
+        if any(isinstance(stage, DataFromQueue) for stage in stages(self.ds)):  # waiting for it must hold up no result
+            requests = waiting = ReadAhead(requests, self._ahead)
+            is_ready = waiting.is_ready
+        for result in self._map_all(requests, is_ready):
             place.cache["input positions"] = [positions.popleft()]
             place.count += 1
             if not isinstance(result, Dropped):
@@ -99,7 +113,7 @@ class MultiProcessMapData(_ParallelMap):
 
     def _map_all(self, requests: Iterator[tuple[Any, int]], is_ready: Callable[[], bool]) -> Iterator[Any]:
         if not self._processes:
-            return map(_Mapper(self)._answer, requests)
+            return (self._map(*request) for request in requests)
         cache = place_of(self).cache
         if "helper" not in cache:
             cache["helper"] = ReaderPool(_Mapper(self), self._processes, self._ahead)

@@ -63,6 +63,11 @@ def open_flow(parcel: Parcel) -> Any:
     return flow
 
 
+def incoming(channel: Channel) -> Iterator[Any]:
+    """In a data process. Taking messages in a thread means that both ends never wait to send at once."""
+    return ReadAhead((channel.receive() for _ in itertools.count()), sys.maxsize)
+
+
 class ReaderPool:
     """Processes that each hold a copy of `flow`, which is anything with `_answer(request)`."""
 
@@ -100,10 +105,8 @@ def _stop(children: list[process.Child]) -> None:
 
 def _serve(channel: Channel) -> None:
     flow = open_flow(channel.receive())
-    # Taking requests in a thread means that both ends never wait to send at once.
-    requests = ReadAhead((channel.receive() for _ in itertools.count()), MOST_AHEAD_PER_PROCESS + 1)
     with linux.keeping_freed_memory():
-        for request in requests:
+        for request in incoming(channel):
             try:
                 reply = Parcel.pack(flow._answer(request))
             except Exception:

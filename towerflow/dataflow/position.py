@@ -61,6 +61,14 @@ def seek(flow: Any, position: Position, mid_pass: bool) -> None:
             seek(source, inner, place.resuming or getattr(flow, "_spans_passes", False))
 
 
+def same_stages(one: Position | None, other: Position | None) -> bool:
+    """None stands for the first position of a flow that only its producer has seen."""
+    if one is None or other is None:
+        return True
+    kinds = [("state" in position, "generator" in position, len(position["inputs"])) for position in (one, other)]
+    return kinds[0] == kinds[1] and all(map(same_stages, one["inputs"], other["inputs"]))
+
+
 def starts_passes_afresh(flow: DataFlow) -> bool:
     """Whether a position taken between passes is enough to replay the next one from."""
     return all(can_seek(stage) for stage in stages(flow) if getattr(stage, "_spans_passes", False))

@@ -8,7 +8,7 @@ from towerflow.dataflow import datapoints
 from towerflow.dataflow.base import DataFlow, inputs_of, length_of, place_of, separate_copy, set_seed
 from towerflow.dataflow.combine import Interleaved
 from towerflow.dataflow.passes import FixedSizeData
-from towerflow.dataflow.position import position_of
+from towerflow.dataflow.position import can_seek
 from towerflow.dataflow.producers import InlineProducer, ProcessProducer, ThreadProducer, slow_parts
 from towerflow.dataflow.stage import PassThrough, can_rewind, is_addressable, is_builtin, skip_records
 from towerflow.dataflow.threads import map_in_threads
@@ -36,28 +36,34 @@ class Prefetch(PassThrough):
     def _read_ahead(self) -> tuple[int, int]:
         return max(super()._read_ahead(), (self._processes, self._ahead))
 
+    def seed(self, seed: int) -> None:
+        super().seed(seed)
+        self._place.cache["input positions"] = [None]  # in a data process, the input may not look as it does here
+
     def _start(self, mid_pass: bool) -> dict[str, Any]:
-        """Set the producer going from where the reader stands, unless it already is."""
+        """Set the producer going on a pass, unless it is at the start of one already."""
         cache = place_of(self).cache
         if "helper" not in cache:
             cache["helper"] = self._producer()
-        if not cache.get("running"):
-            known = cache.get("input positions")
-            cache["input positions"] = known or [position_of(self.ds)]
-            cache["helper"].begin((known[0], mid_pass) if known else None)
-            cache["running"] = True
+        if cache.get("running") != "in a pass":
+            start = cache.get("input positions", [None])[0], mid_pass
+            cache["helper"].begin(None if cache.get("running") == "between passes" else start)
+            cache["running"] = "in a pass"
         return cache
 
     def _stream(self) -> Iterator[Any]:
+        if place_of(self).cache.get("running") == "being read":
+            warn_of_abandoning(self)
         cache = self._start(mid_pass=place_of(self).index > 0)
-        cache["running"] = not can_rewind(self.ds)  # what was read from a live source must not be thrown away
+        if can_rewind(self.ds):  # or else the next pass takes over what has been read ahead
+            cache["running"] = "being read"
         while True:
             ended, datapoint, position = cache["helper"].take()
             cache["input positions"] = [position]
             if ended:
                 break
             yield datapoint
-        cache["running"] = True
+        cache["running"] = "between passes"
         for ours, theirs in zip(skip_records(self.ds), datapoint, strict=False):
             ours.update(theirs)
 
@@ -169,12 +175,25 @@ def usable_processes(wanted: int) -> int:
     return wanted
 
 
+def _is_first_time(stage: DataFlow, flag: str) -> bool:
+    first, vars(stage)[flag] = flag not in vars(stage), True
+    return first
+
+
 def say_threads_are_inexact(stage: DataFlow) -> None:
-    if not vars(stage).get("_said_inexact"):
-        vars(stage)["_said_inexact"] = True
+    if _is_first_time(stage, "_said_inexact"):
         logger.info(
             "%s runs your code in a thread. The run repeats exactly only if that code draws its random numbers "
             "from self.rng or through imgaug; data processes have no such limit.",
+            type(stage).__name__,
+        )
+
+
+def warn_of_abandoning(stage: Any) -> None:
+    if not can_seek(stage.ds) and _is_first_time(stage, "_said_abandoned"):
+        logger.warning(
+            "A pass of %s was left unfinished. If its input carries on from pass to pass, what was read ahead is "
+            "lost: give the input state_dict() and load_state_dict(), or wrap this stage in FixedSizeData.",
             type(stage).__name__,
         )
 

@@ -1,4 +1,4 @@
-"""One reader of a streamed flow, pass after pass: here, in a thread or in a process."""
+"""One reader of a streamed flow, a pass at a time: here, in a thread or in a process."""
 
 import itertools
 import weakref
@@ -7,35 +7,42 @@ from typing import Any
 
 from towerflow.dataflow import pool
 from towerflow.dataflow.base import DataFlow, inputs_of, place_of, restart, stages
-from towerflow.dataflow.position import Position, position_of, seek
+from towerflow.dataflow.position import Position, position_of, same_stages, seek
 from towerflow.dataflow.stage import is_addressable, one_pass, skip_records
 from towerflow.dataflow.threads import ReadAhead
-from towerflow.utils import process
+from towerflow.utils import logger, process
 from towerflow.utils.channel import Channel
 from towerflow.utils.parcel import Parcel
 
 # Whether the pass has ended; the datapoint or, if it has, the files skipped; and the flow's position.
 Item = tuple[bool, Any, Position]
-# A position, and whether to continue its pass.
-Start = tuple[Position, bool] | None
-
-
-def _produce(flow: DataFlow, start: Start, keep: Callable[[Any], Any] = lambda datapoint: datapoint) -> Iterator[Item]:
-    if start:
-        seek(flow, *start)
-    while True:
-        for datapoint in one_pass(flow):
-            yield False, keep(datapoint), position_of(flow)
-        yield True, [dict(record) for record in skip_records(flow)], position_of(flow)
+# A position, which is None for the flow's first, and whether to continue its pass.
+Start = tuple[Position | None, bool]
+_MORE, _BEGUN = "more", "begun"
 
 
 class InlineProducer:
-    def __init__(self, flow: DataFlow) -> None:
-        self._flow = flow
+    """Reads no further than the end of a pass: the next may never be wanted, and a flow cannot be unread."""
 
-    def begin(self, start: Start) -> None:
-        """Forget what was read ahead, and go to `start`."""
-        self._items = _produce(self._flow, start)
+    def __init__(self, flow: DataFlow, keep: Callable[[Any], Any] = lambda datapoint: datapoint) -> None:
+        self._flow, self._keep = flow, keep
+        self._first: Position | None = None
+
+    def begin(self, start: Start | None) -> None:
+        """Forget what was read ahead, and read a pass: the next one, or that of `start`."""
+        self._items = self._produce(start)
+
+    def _produce(self, start: Start | None) -> Iterator[Item]:
+        flow, (position, mid_pass) = self._flow, start or (None, False)
+        position = (position or self._first) if start else None
+        self._first = self._first or position_of(flow)
+        if position and not same_stages(position, position_of(flow)):
+            logger.warning("The dataflow's stages have changed, so it does not continue where it stopped.")
+        elif position:
+            seek(flow, position, mid_pass)
+        for datapoint in one_pass(flow):
+            yield False, self._keep(datapoint), position_of(flow)
+        yield True, [dict(record) for record in skip_records(flow)], position_of(flow)
 
     def take(self) -> Item:
         return next(self._items)
@@ -48,12 +55,12 @@ class ThreadProducer(InlineProducer):
     """`keep` copies a datapoint, as the flow may reuse its buffers."""
 
     def __init__(self, flow: DataFlow, ahead: int, keep: Callable[[Any], Any]) -> None:
-        self._flow, self._ahead, self._keep = flow, ahead, keep
+        self._reader, self._ahead = InlineProducer(flow, keep), ahead  # the thread must not keep this one alive
         self._thread: ReadAhead | None = None
 
-    def begin(self, start: Start) -> None:
+    def begin(self, start: Start | None) -> None:
         self.close()
-        self._items = self._thread = ReadAhead(_produce(self._flow, start, self._keep), self._ahead)
+        self._items = self._thread = ReadAhead(self._reader._produce(start), self._ahead)
 
     def close(self) -> None:
         if self._thread:
@@ -67,18 +74,18 @@ class ProcessProducer:
         parcel = pool.pack_flow(flow)
         self._child = process.Child("The data process", _serve)
         self.close = weakref.finalize(self, self._child.stop)
-        self._ahead, self._owed = min(ahead, pool.MOST_AHEAD_PER_PROCESS), 0
+        self._ahead, self._unconfirmed = min(ahead, pool.MOST_AHEAD_PER_PROCESS), 0
         pool.send_quietly(self._child, (parcel, place_of(flow).given_seed, helpers))
 
-    def begin(self, start: Start) -> None:
-        for _ in range(self._owed):
-            self._child.receive()
-        for message in (start, *itertools.repeat("more", self._ahead)):
+    def begin(self, start: Start | None) -> None:
+        for message in (start, *itertools.repeat(_MORE, self._ahead)):
             pool.send_quietly(self._child, message)
-        self._owed = self._ahead
+        self._unconfirmed += 1
 
     def take(self) -> Item:
-        pool.send_quietly(self._child, "more")
+        while self._unconfirmed:  # what comes before belongs to a pass that was abandoned
+            self._unconfirmed -= self._child.receive() == _BEGUN
+        pool.send_quietly(self._child, _MORE)
         return pool.receive_datapoint(self._child)
 
 
@@ -95,13 +102,17 @@ def _serve(channel: Channel) -> None:
     restart(flow, seed)
     for part in slow_parts(flow) if helpers else ():
         place_of(part).cache["reader"] = pool.ReaderPool(part, helpers, 4 * helpers).answer
-    while True:
-        message = channel.receive()
-        if message != "more":
-            source, failure = _produce(flow, message), None
+    producer, failure = InlineProducer(flow), None
+    for message in pool.incoming(channel):
+        if message != _MORE:
+            producer.begin(message)
+            failure = None
+            channel.send(_BEGUN)
             continue
         try:
-            reply = failure or Parcel.pack(next(source))
+            reply = failure or Parcel.pack(producer.take())
+        except StopIteration:
+            continue
         except Exception:
             reply = failure = Parcel.pack(pool.Failure.current())
         channel.send_parcel(reply)

@@ -9,7 +9,9 @@ import numpy as np
 from towerflow.dataflow import datapoints
 from towerflow.dataflow.base import UnknownLength, place_of
 from towerflow.dataflow.stage import DataFromIterable, Stage
-from towerflow.utils import checks, seeding
+from towerflow.utils import checks, logger, seeding
+
+_GENERATORS = ("Random", "RandomState", "Generator")  # Python's, NumPy's and torch's
 
 
 class Shuffled(Stage):
@@ -87,6 +89,12 @@ class DataFromDataset(Shuffled):
             raise TypeError(
                 f"{type(torch_dataset).__name__} lacks __len__ or __getitem__. "
                 "Pass an iterable dataset straight to BatchData."
+            )
+        if any(type(held).__name__ in _GENERATORS for held in getattr(torch_dataset, "__dict__", {}).values()):
+            logger.warning(
+                "%s holds a random generator. Copies in workers would repeat its draws, and a resumed run too. "
+                "In __getitem__, draw from the global generators, which are seeded for each item.",
+                type(torch_dataset).__name__,
             )
         self.dataset = torch_dataset
         self.shuffle = shuffle

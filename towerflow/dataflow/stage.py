@@ -86,9 +86,7 @@ class Stage(RNGDataFlow):
 
     def __iter__(self) -> Iterator[Any]:
         place_of(self)  # a seed drawn now must advance the caller's generator
-        if any(not is_builtin(stage) or stage._runs_user_code for stage in stages(self)):  # type: ignore[attr-defined]
-            return _sparing_globals(self._one_pass())
-        return self._one_pass()
+        return _sparing_globals(self._one_pass()) if runs_user_code(self) else self._one_pass()
 
     def _one_pass(self) -> Iterator[Any]:
         place = place_of(self)
@@ -218,6 +216,10 @@ def is_builtin(flow: DataFlow) -> bool:
     return type(flow).__iter__ is Stage.__iter__
 
 
+def runs_user_code(flow: DataFlow) -> bool:
+    return any(not is_builtin(stage) or stage._runs_user_code for stage in stages(flow))  # type: ignore[attr-defined]
+
+
 def _is_unchanged(flow: DataFlow) -> bool:
     # A subclass with its own `reset_state` expects that call in the process that reads it.
     return is_builtin(flow) and type(flow).reset_state.__module__.startswith("towerflow.")
@@ -264,16 +266,21 @@ def read(flow: Stage, requests: Iterable[Request], sharers: int = 1) -> Iterator
         return cache["reader"](requests)
     processes, ahead = flow._read_ahead()
     if not processes or not linux.is_linux():
-        return map(flow._answer, requests)
+        return (flow._answer(request) for request in requests)  # `map` would end quietly at a user's StopIteration
     if "helper" not in cache:
         cache["helper"] = ReaderPool(cache.get("parcel", flow), -(-processes // sharers), ahead)
     return cache["helper"].answer(requests)
 
 
 def rewind(flow: DataFlow, seed: int) -> None:
-    """Like `flow.seed`, but an indexed flow that has this seed keeps its processes."""
-    if not (is_indexed(flow) and place_of(flow).given_seed == seed):
-        set_seed(flow, seed)
+    """Go back to the first pass of a flow that has this seed, keeping its data processes. A live one carries on."""
+    if is_indexed(flow) or not can_rewind(flow):
+        return
+    copied = [stage for stage in stages(flow) if isinstance(stage, Stage) and stage._is_copied()]
+    kept = [(stage, place_of(stage).cache.pop("helper")) for stage in copied if "helper" in place_of(stage).cache]
+    set_seed(flow, seed)
+    for stage, helper in kept:
+        place_of(stage).cache["helper"] = helper
 
 
 def release(flow: DataFlow) -> None:

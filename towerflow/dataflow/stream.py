@@ -6,7 +6,7 @@ from typing import Any
 
 from towerflow.dataflow import datapoints
 from towerflow.dataflow.base import DataFlow, place_of, set_seed, stages
-from towerflow.dataflow.position import can_seek, may_hide_state, position_of, seek, starts_passes_afresh
+from towerflow.dataflow.position import can_seek, may_hide_state, position_of, same_stages, seek, starts_passes_afresh
 from towerflow.dataflow.stage import MOST_EMPTY_PASSES, can_rewind, one_pass
 from towerflow.utils import logger, process, seeding
 from towerflow.utils.errors import START_ANEW, CheckpointError, StopTraining
@@ -120,6 +120,8 @@ class Stream:
         if may_hide_state(self._flow) and saved["seconds_in_pass"] > REPLAY_LIMIT_SECONDS:
             logger.warning("Replaying the dataflow would take too long, so state kept by its map functions is lost.")
             return True
+        if not may_hide_state(self._flow) and any(getattr(s, "_may_keep_state", False) for s in stages(self._flow)):
+            logger.info("The dataflow continues from its state_dict. Any state that its map functions keep is lost.")
         return not may_hide_state(self._flow)
 
     def _reseed(self, seed: int) -> None:
@@ -128,7 +130,7 @@ class Stream:
         self._state.update(seed=seed, taken=0, seconds=0.0, start=None)
 
     def _seek(self, position: dict[str, Any], mid_pass: bool) -> str | None:
-        if _outline(position) != _outline(position_of(self._flow)):
+        if not same_stages(position, position_of(self._flow)):
             return "its stages have changed"
         seek(self._flow, position, mid_pass)
         return None
@@ -156,7 +158,3 @@ class Stream:
                 f"Cannot resume: the batch size was {max(before)} and is now {max(now)}. Change it back. {START_ANEW}"
             )
         return "replaying it gave other datapoints"
-
-
-def _outline(position: dict[str, Any]) -> Any:
-    return "state" in position, "generator" in position, [_outline(inner) for inner in position["inputs"]]

@@ -91,6 +91,9 @@ class ReadAhead:
         self.close = weakref.finalize(self, close)
         thread.start()
 
+    def is_ready(self) -> bool:
+        return not self._items.empty()
+
     def __iter__(self) -> Iterator[Any]:
         return self
 

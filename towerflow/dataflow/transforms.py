@@ -7,7 +7,7 @@ from typing import Any
 
 from towerflow.dataflow import datapoints
 from towerflow.dataflow.base import place_of
-from towerflow.dataflow.stage import Dropped, Wrapper, extent, is_addressable, one_pass
+from towerflow.dataflow.stage import Dropped, Wrapper, extent, is_addressable, one_pass, runs_user_code
 from towerflow.utils import checks, seeding
 
 
@@ -40,6 +40,8 @@ class BatchData(Wrapper):
 
     def _stream(self) -> Iterator[Any]:
         source = one_pass(self.ds)
+        if runs_user_code(self.ds):  # which may reuse its buffers
+            source = map(datapoints.copy_components, source)
         while samples := list(itertools.islice(source, self.batch_size)):
             if len(samples) == self.batch_size or self.remainder:
                 yield datapoints.stack(samples, self.use_list)

@@ -19,6 +19,14 @@ def positive_number(name: str, value: Any) -> float:
     return float(value)
 
 
+def bounds(name: str, value: Any) -> tuple[float, float]:
+    try:
+        least, most = map(float, value)
+    except (TypeError, ValueError):
+        raise ValueError(f"{name} must be two numbers, the least and the most, not {value!r}.") from None
+    return least, most
+
+
 def one_of(name: str, value: Any, choices: Iterable[Any]) -> None:
     if value not in tuple(choices):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")

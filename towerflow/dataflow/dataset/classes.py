@@ -16,7 +16,7 @@ def checked(classes: Sequence[str]) -> list[str]:
         raise TypeError("classes must be a list of names, in the order of their labels.")
     if twice := [name for name, count in collections.Counter(classes).items() if count > 1]:
         raise ValueError(f"The classes list {twice[0]!r} twice. Name each class once.")
-    return list(classes)
+    return [str(name) for name in classes]
 
 
 def read_classes(listing: Path, folders: Collection[str]) -> list[str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from towerflow.dataflow.images.formats import SUFFIXES, is_image
 from towerflow.utils import checks, logger
 
+PART_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation", "dev")}
 _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found", "__pycache__"}
 _NEVER_IMAGES = (".txt", ".json", ".xml", ".csv", ".npy", ".md", ".db", ".ini")  # and too common to open each
 
@@ -35,6 +36,12 @@ def _counts_as_image(entry: "os.DirEntry[str]") -> bool:
 
 def class_folders(root: str | Path) -> list[str]:
     return [entry.name for entry in _visible(root) if os.path.isdir(entry)]
+
+
+def part_folder(root: str | os.PathLike[str], part: str) -> Path:
+    """`root/train` or `root/val`, under any of their usual names."""
+    present = {name.lower(): name for name in class_folders(Path(root))} if os.path.isdir(root) else {}
+    return Path(root, next((present[name] for name in PART_NAMES[part] if name in present), part))
 
 
 def labelled_images(root: str, classes: Sequence[str]) -> Iterator[tuple[str, int]]:

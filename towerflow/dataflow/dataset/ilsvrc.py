@@ -12,7 +12,7 @@ from towerflow.dataflow.dataset.image_source import ImageFiles
 from towerflow.dataflow.dataset.list_file import ListFile
 from towerflow.dataflow.images.formats import MAX_PIXELS
 from towerflow.dataflow.sources import Shuffled
-from towerflow.utils import checks
+from towerflow.utils import checks, logger
 
 _CLASSES = 1000
 
@@ -83,6 +83,18 @@ class ILSVRC12(ImageFiles):
         if synsets := self._find("synsets.txt"):
             self.classes = read_classes(synsets, ())
         return self._listed(file)
+
+    def _relabel(self, classes: list[str]) -> None:
+        """Keep only the images of these classes, with their positions as labels."""
+        if self.classes is None and len(classes) == _CLASSES and classes == sorted(classes):
+            self.classes = classes
+        own = read_classes(self._fetch("synsets.txt"), set(classes)) if self.classes != classes else classes
+        labels = {name: label for label, name in enumerate(classes)}
+        files = [(os.fsdecode(self._paths[n]), own[label]) for n, label in enumerate(self.labels)]
+        self._keep((path, labels[name]) for path, name in files if name in labels)
+        self.classes = classes
+        if len(self) < len(files):
+            logger.info("%d of the %d images in %s are of the classes in use.", len(self), len(files), self.dir)
 
     def _by_class(self, present: list[str]) -> Iterator[tuple[str, int]]:
         whole = len(present) == _CLASSES and not self._find("synsets.txt")  # Caffe's order is the sorted one

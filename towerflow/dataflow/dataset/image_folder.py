@@ -9,7 +9,7 @@ from towerflow.dataflow.dataset.image_source import ImageFiles
 from towerflow.dataflow.images.formats import MAX_PIXELS
 from towerflow.utils import checks, logger
 
-_HELD_OUT = ("val", "valid", "validation", "dev", "eval", "test", "testing")
+_HELD_OUT = (*folders.PART_NAMES["val"], "eval", "test", "testing")
 
 
 class ImageFolder(ImageFiles):
@@ -42,9 +42,8 @@ class ImageFolder(ImageFiles):
 
     def _default_classes(self) -> list[str]:
         own, (parent, name) = folders.class_folders(self.dir), os.path.split(self.dir)
-        beside = (os.path.join(parent, other) for other in ("train", "Train", "training", "Training"))
-        training = next(filter(os.path.isdir, beside), None) if name.lower() in _HELD_OUT else None
-        trained = folders.class_folders(training) if training else []
+        training = folders.part_folder(parent, "train") if name.lower() in _HELD_OUT else None
+        trained = folders.class_folders(training) if training and training.is_dir() else []
         if trained and (unknown := sorted({*own} - {*trained})):
             logger.warning(
                 "%s has classes that %s lacks, so their labels differ: %s. Pass both the same `classes`.",

@@ -72,13 +72,15 @@ class ImageList(ImageFiles):
                 f"the label {names[0]!r} is no number, but others are. Correct it, or pass the names as `classes`",
             )
         self.classes = classes or sorted(names) or None
-        if classes is None:
+        if classes is None and names:
+            logger.info("%s has %d classes: %s", self.file, len(names), checks.abridge(sorted(names)))
             _warn_of_near_twins(self.file, names)
         known = {name: position for position, name in enumerate(self.classes or ())}
-        if numbers.keys() <= known.keys():
-            return [known[label] for label in numbers]
-        for label, number in numbers.items():
+        # Classes that are called "1", "2" and so on are never positions, or two lists could be read two ways.
+        by_name = bool(names) or any(str(name).lstrip("-").isdigit() for name in known)
+        labels = {label: known.get(label) if by_name else number for label, number in numbers.items()}
+        for label, number in labels.items():
             if number is None or (known and not 0 <= number < len(known)):
-                odd = next((name for name in names if name not in known), label)
-                raise listing.error(first_lines[odd], f"{odd!r} is not among the classes. {checks.suggest(odd, known)}")
-        return [number or 0 for number in numbers.values()]
+                problem = f"{label!r} is not among the classes. {checks.suggest(label, known)}"
+                raise listing.error(first_lines[label], problem)
+        return [number or 0 for number in labels.values()]

@@ -58,7 +58,10 @@ class ImagePack(ImageSource):
         return self._records.name(number)
 
     def _encoded(self, number: int) -> tuple[bytes, int]:
-        datapoint = self._records.datapoint(number, place_of(self).cache)
+        try:
+            datapoint = self._records.datapoint(number, place_of(self).cache)
+        except (ValueError, LookupError) as error:
+            raise BadImage(str(error).removeprefix(f"{self._name(number)} ")) from error
         content, label = datapoint if isinstance(datapoint, (list, tuple)) and len(datapoint) == 2 else (None, 0)
         if isinstance(content, np.ndarray) and content.dtype == np.uint8 and content.size == len(content):
             content = content.tobytes()
@@ -103,4 +106,4 @@ def pack_images(
     resize = None if resize is None else checks.whole_number("resize", resize)
     note = json.dumps({"format_version": _FORMAT_VERSION, "classes": images.classes}).encode()
     with fresh_pass(MultiProcessRunner(_Encoded(images, resize, quality), 64, num_proc)) as flow:
-        return write_records(flow, path, codec.to_pickle, note=note)
+        return write_records(flow, path, codec.to_pickle, note=note, needs_records=True)

@@ -4,7 +4,7 @@ import csv
 import os
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from towerflow.dataflow.images.formats import SUFFIXES
 from towerflow.utils import logger
@@ -17,8 +17,21 @@ _NAMES_AN_IMAGE = re.compile(rf"(?:{_SUFFIX})(?!\w)", re.I)
 # A path may hold gaps, so it ends at an image's suffix or, failing that, at the last gap.
 _AT_SUFFIX = re.compile(rf"""(.*(?:{_SUFFIX})\s*?["'”’]?){_GAP}+(.+)""", re.I)  # noqa: RUF001
 _AT_LAST_GAP = re.compile(rf"""(.*?){_GAP}+("[^"]*"|[^\s{_DELIMITERS}]+)""")
-_PATH_HEADING = re.compile(r"(\w+[ _-])?(path|file|image|img)s?([ _-]?(name|path))?", re.I)
-_LABEL_HEADING = re.compile(r"(label|class|target|category|y)(e?s)?([ _-]?(id|idx|index|name|number))?", re.I)
+# The likeliest first.
+_PATH_HEADINGS = (
+    r"(image|img)s?[ _-]?(path|file|name|filename)?",
+    r"path|file[ _-]?(name|path)?",
+    r"\w+[ _-](path|file)",
+)
+_LABEL_HEADINGS = (
+    *(
+        rf"{word}(e?s)?{tail}"
+        for word in ("label", "target", "class", "category")
+        for tail in ("[ _-]?(id|idx|index)", "")
+    ),
+    r"(label|class|category)[ _-]?name",
+    "y",
+)
 _QUOTES = {'""', "''", "“”", "‘’"}  # noqa: RUF001
 _MOST_HEADER_LINES = 10
 
@@ -31,6 +44,11 @@ def _unquote(field: str) -> str:
 
 def _cells(line: str, delimiter: str) -> list[str]:
     return [_unquote(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+
+
+def _likeliest(headings: Sequence[str], cells: list[str]) -> list[int]:
+    matches = ([n for n, cell in enumerate(cells) if re.fullmatch(heading, cell, re.I)] for heading in headings)
+    return next(filter(None, matches), [])
 
 
 class ListFile:
@@ -52,32 +70,41 @@ class ListFile:
             path, label = self._split(number, line)
             path = self._as_on_disk(path)
             if line.lstrip('\t"').startswith("#") and not self._exists(path):
-                self._read_header(line, in_header)
+                if in_header:
+                    self._read_header(number, line)
             elif path.lower().endswith(SUFFIXES) or self._exists(path):
                 if not label:
                     raise self.error(number, f"{line!r} has no label. Write it after the path: `cats/1.jpg 0`")
-                if in_header and not self._columns and self._lacks_label_column(header):
-                    raise self.error(
-                        number, "the header shows row numbers and paths, but no labels. Add a column `label`"
-                    )
+                if in_header:
+                    self._check_first(number, path, header)
                 in_header = False
                 yield number, path, label if label.isascii() else unicodedata.normalize("NFC", label)
             elif in_header and len(header) < _MOST_HEADER_LINES and not _NAMES_AN_IMAGE.search(line):
                 logger.info("Line %d of %s is taken as a header: %s", number, self._file, line)
                 header.append(line)
-                self._read_header(line, in_header)
+                self._read_header(number, line)
             else:
                 raise self.error(number, f"{line!r} names no image under {self._root}. Correct or remove the line")
 
-    def _read_header(self, line: str, in_header: bool) -> None:
-        for delimiter in f"{_DELIMITERS} " if in_header else ():
+    def _read_header(self, number: int, line: str) -> None:
+        for delimiter in f"{_DELIMITERS} ":
             cells = [cell.lstrip("# ") for cell in _cells(line, delimiter)]
-            paths = [column for column, cell in enumerate(cells) if _PATH_HEADING.fullmatch(cell)]
-            labels = [column for column, cell in enumerate(cells) if _LABEL_HEADING.fullmatch(cell)]
+            paths, labels = _likeliest(_PATH_HEADINGS, cells), _likeliest(_LABEL_HEADINGS, cells)
             # With two columns, the patterns are better: they forgive a path that holds the delimiter.
             if paths and labels and len(cells) > 2 and not line.startswith("# "):
+                if len(paths) > 1 or len(labels) > 1:
+                    raise self.error(number, "several columns may be meant. Call one `image` and one `label`")
+                logger.info("%s: paths are in %r, and labels in %r.", self._file, cells[paths[0]], cells[labels[0]])
                 self._columns = delimiter, paths[0], labels[0]
                 return
+
+    def _check_first(self, number: int, path: str, header: list[str]) -> None:
+        if not self._columns and self._lacks_label_column(header) and not path[:1].isdigit():
+            raise self.error(number, "the header shows row numbers and paths, but no labels. Add a column `label`")
+        if not self._exists(path):
+            if self._exists(_unquote(re.sub(rf"^\d+{_GAP}+", "", path))):
+                raise self.error(number, "a row number comes before the path. Add a header, such as `id,path,label`")
+            logger.warning("The first image of %s, %r, is not under %s. Check root.", self._file, path, self._root)
 
     @staticmethod
     def _lacks_label_column(header: list[str]) -> bool:
@@ -91,7 +118,7 @@ class ListFile:
             return cells[columns[0]], cells[columns[1]]
         line = line.strip(f" {_DELIMITERS}").removesuffix('""').rstrip(f" {_DELIMITERS}")
         if match := _AT_SUFFIX.fullmatch(line):
-            path, label = match[1], re.sub(r"\s+#.*", "", match[2])
+            path, label = match[1], re.sub(r"^(-?\d+)\s+#.*", r"\1", match[2])
             others = re.search(f"[{_DELIMITERS}]", label) or re.fullmatch(r"[-\d.]+\s+\S.*", label)
             if others and not re.fullmatch(r'"[^"]*"', label) and not line.startswith("#"):
                 raise self.error(

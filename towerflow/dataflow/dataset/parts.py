@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from towerflow.dataflow.dataset.classes import read_classes
-from towerflow.dataflow.dataset.folders import class_folders
+from towerflow.dataflow.dataset.folders import class_folders, part_folder
 from towerflow.dataflow.dataset.ilsvrc import ILSVRC12
 from towerflow.dataflow.dataset.image_folder import ImageFolder
 from towerflow.dataflow.dataset.image_pack import ImagePack
@@ -14,7 +14,7 @@ from towerflow.dataflow.dataset.image_source import ImageSource
 
 def find_classes(root: str | os.PathLike[str]) -> list[str]:
     """From `root/synsets.txt`, or else those of the training part, or else those of the validation part."""
-    parts = [class_folders(part) for part in (Path(root, "train"), Path(root, "val")) if part.is_dir()]
+    parts = [class_folders(part) for part in (part_folder(root, "train"), part_folder(root, "val")) if part.is_dir()]
     packs = [pack for pack in (Path(root, "train.lmdb"), Path(root, "val.lmdb")) if pack.exists()]
     if not parts and not packs:
         raise FileNotFoundError(f"{root} has no train/<class>/, val/<class>/, train.lmdb or val.lmdb. Check the path.")
@@ -30,9 +30,11 @@ def open_part(
     root: str | os.PathLike[str], name: str, shuffle: bool, classes: Sequence[str], on_error: str = "raise"
 ) -> ImageSource:
     """RGB images from `root/<name>/<class>/`, from ImageNet's flat `root/val/`, or else from `root/<name>.lmdb`."""
-    folder, pack = Path(root, name), Path(root, f"{name}.lmdb")
+    folder, pack = part_folder(root, name), Path(root, f"{name}.lmdb")
     if pack.exists() and not folder.is_dir():
         return ImagePack(pack, shuffle, classes, on_error=on_error)
-    if name == "val" and next(folder.glob("ILSVRC2012_val_*"), None):
-        return ILSVRC12(root, name, shuffle=shuffle, dir_structure="original", rgb=True, on_error=on_error)
+    if folder.name == "val" and next(folder.glob("ILSVRC2012_val_*"), None):
+        images = ILSVRC12(root, name, shuffle=shuffle, dir_structure="original", rgb=True, on_error=on_error)
+        images._relabel(list(classes))
+        return images
     return ImageFolder(folder, shuffle, classes, on_error=on_error)

@@ -76,7 +76,7 @@ def decode_as_stored(content: bytes, max_pixels: int) -> tuple[np.ndarray, Any]:
 def _to_rgb(image: Any) -> np.ndarray:
     if image.mode.startswith(("I", "F")):  # Pillow would clip these to 255
         grey = np.asarray(image)
-        if image.mode == "F" or grey.min() < 0 or grey.max() > 0xFFFF:
+        if image.mode == "F" or (image.mode == "I" and image.format not in ("PNG", "PPM")):
             raise BadImage("has 32-bit pixels, whose range is unknown. Save it with 8 or 16 bits.")
         return np.repeat((grey >> 8).astype(np.uint8)[..., None], 3, axis=2)
     return np.array((image.convert("RGBA") if image.mode == "P" else image).convert("RGB"))

@@ -29,6 +29,10 @@ class ImageAugmentor:
     def rng(self) -> np.random.RandomState:
         return self._rng or seeding.ambient_rng()
 
+    @rng.setter
+    def rng(self, rng: np.random.RandomState) -> None:
+        self._rng = rng
+
     def reset_state(self) -> None:
         self._rng = None
 
@@ -41,7 +45,7 @@ class ImageAugmentor:
 
 
 class AugmentorList(ImageAugmentor):
-    """Applies the augmentors in turn. They all draw from the list's generator."""
+    """Applies the augmentors in turn. If the list has been seeded, they all draw from its generator."""
 
     def __init__(self, augmentors: Sequence[ImageAugmentor]) -> None:
         self.augmentors = list(augmentors)
@@ -49,13 +53,19 @@ class AugmentorList(ImageAugmentor):
             if not isinstance(step, ImageAugmentor):
                 raise TypeError(f"{step!r} is not an augmentor. Wrap a function in imgaug.MapImage.")
 
+    def reset_state(self) -> None:
+        super().reset_state()
+        for step in self.augmentors:
+            step.reset_state()
+            step._rng = None
+
     def _order(self) -> Sequence[ImageAugmentor]:
         return self.augmentors
 
     @takes_undecoded
     def augment(self, img: Any) -> np.ndarray:
         for step in self._order():
-            step._rng = self._rng
+            step._rng = self._rng or step._rng
             img = step.augment(img if hasattr(step.augment, "takes_undecoded") else pixels_of(img))
         return img
 
@@ -75,4 +85,6 @@ class MapImage(ImageAugmentor):
         self.func = func
 
     def augment(self, img: np.ndarray) -> np.ndarray:
-        return self.func(img)
+        if (result := self.func(img)) is None:
+            raise TypeError("MapImage's function returned None. Return the image.")
+        return result

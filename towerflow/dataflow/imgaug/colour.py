@@ -6,6 +6,7 @@ import numpy as np
 
 from towerflow.dataflow.images.libraries import cv2
 from towerflow.dataflow.imgaug.base import ImageAugmentor
+from towerflow.utils import checks
 
 _GREY_OF_RGB = np.array([0.299, 0.587, 0.114])
 
@@ -29,17 +30,26 @@ class _Affine(ImageAugmentor):
 
     def augment(self, img: np.ndarray) -> np.ndarray:
         channels = img.shape[2] if img.ndim == 3 else 1
+        if channels > 4 or img.dtype not in (np.uint8, np.float32, np.float64):  # too much for OpenCV
+            return self._augment_slowly(img, channels)
         affine = np.empty((channels, channels + 1))
         affine[:, :-1], affine[:, -1] = self._draw(img, channels)
         result = cv2().transform(img, affine).reshape(img.shape)
         return np.clip(result, 0, 255, out=result) if self.clip and img.dtype != np.uint8 else result
+
+    def _augment_slowly(self, img: np.ndarray, channels: int) -> np.ndarray:
+        pixels = img.reshape(*img.shape[:2], channels).astype(np.float32)
+        matrix, offset = self._draw(pixels, channels)
+        result = pixels @ matrix.T + offset
+        result = np.clip(result, 0, 255) if self.clip or img.dtype == np.uint8 else result
+        return (result if img.dtype.kind == "f" else np.rint(result)).astype(img.dtype).reshape(img.shape)
 
 
 class BrightnessScale(_Affine):
     """Multiplies by a factor drawn from `range`."""
 
     def __init__(self, range: tuple[float, float], clip: bool = True) -> None:
-        self.range = range
+        self.range = checks.bounds("range", range)
         self.clip = clip
 
     def _draw(self, img: np.ndarray, channels: int) -> tuple[np.ndarray, Any]:
@@ -50,13 +60,13 @@ class Contrast(_Affine):
     """Scales the distance from the mean grey or, if `rgb` is None, from each channel's mean."""
 
     def __init__(self, factor_range: tuple[float, float], rgb: bool | None = None, clip: bool = True) -> None:
-        self.factor_range = factor_range
+        self.factor_range = checks.bounds("factor_range", factor_range)
         self.rgb = rgb
         self.clip = clip
 
     def _draw(self, img: np.ndarray, channels: int) -> tuple[np.ndarray, Any]:
         factor = self.rng.uniform(*self.factor_range)
-        mean = np.array(cv2().mean(img)[:channels])
+        mean = np.array(cv2().mean(img)[:channels]) if channels <= 4 else img.mean((0, 1))
         if self.rgb is not None and channels > 1:
             mean = mean @ self._grey_weights(channels, self.rgb)
         return np.eye(channels) * factor, mean * (1 - factor)

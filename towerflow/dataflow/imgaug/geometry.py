@@ -99,8 +99,8 @@ class GoogleNetRandomCropAndResize(ImageAugmentor):
         target_shape: int = 224,
         interp: int = _LINEAR,
     ) -> None:
-        self.crop_area_fraction = crop_area_fraction
-        self.aspect_ratio_range = aspect_ratio_range
+        self.crop_area_fraction = checks.bounds("crop_area_fraction", crop_area_fraction)
+        self.aspect_ratio_range = checks.bounds("aspect_ratio_range", aspect_ratio_range)
         self.target_shape = checks.whole_number("target_shape", target_shape)
         self.interp = interp
 
@@ -125,6 +125,8 @@ class Flip(ImageAugmentor):
     def __init__(self, horiz: bool = False, vert: bool = False, prob: float = 0.5) -> None:
         if bool(horiz) == bool(vert):
             raise ValueError("Flip takes exactly one of horiz=True and vert=True. For both, use two Flips.")
+        if not 0 <= prob <= 1:
+            raise ValueError(f"prob must be from 0 to 1, not {prob!r}.")
         self.horiz = horiz
         self.prob = prob
 

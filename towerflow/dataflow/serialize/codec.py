@@ -125,4 +125,4 @@ def explain(name: str, error: Exception) -> Exception:
         return ValueError(f"{name} was not opened: {error}. If you trust the file's author, pass trusted=True.")
     if isinstance(error, (ImportError, MemoryError)):
         return error
-    return ValueError(f"{name} is damaged, or is in neither pickle nor msgpack ({error!r}). Write the file again.")
+    return ValueError(f"{name} is damaged, or is in neither pickle nor msgpack ({error!r:.100}). Write the file again.")

@@ -112,6 +112,7 @@ def write_records(
     encode: Callable[[Any], bytes],
     write_frequency: int = 5000,
     note: bytes = b"",
+    needs_records: bool = False,
 ) -> int:
     """Write one pass, and return its length. The file appears only once it is whole."""
     target, library = _data_file(path), _lmdb()
@@ -131,6 +132,8 @@ def write_records(
             if len(pending) >= write_frequency or pending_bytes > _MOST_PENDING_BYTES:
                 _commit(environment, pending, target)
                 pending, pending_bytes = [], 0
+        if needs_records and not keys:
+            raise ValueError(f"Nothing could be read, so {target} was not written. Check the source.")
         _commit(environment, [*pending, (_KEYS, encode(keys) + note)], target)
     return len(keys)
 
