@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import towerflow.dataflow as df
 from towerflow.dataflow.base import restart
-from towerflow.dataflow.stage import release
+from towerflow.dataflow.lifecycle import release
 from towerflow.dataflow.stream import Stream
 from towerflow.utils import seeding
 

@@ -11,7 +11,8 @@ from towerflow.callbacks.inferencers import Inferencer
 from towerflow.dataflow.base import length_of, separate_copy, stages
 from towerflow.dataflow.combine import Interleaved
 from towerflow.dataflow.dataset.classes import check_validation
-from towerflow.dataflow.stage import as_dataflow, can_rewind, is_builtin, release
+from towerflow.dataflow.lifecycle import release
+from towerflow.dataflow.stage import as_dataflow, can_rewind, is_builtin
 from towerflow.dataflow.transforms import BatchData
 from towerflow.towers.evaluation import Evaluation
 from towerflow.towers.placement import count_towers

@@ -11,7 +11,8 @@ from towerflow.dataflow.base import stages
 from towerflow.dataflow.dataset.image_source import ImageSource
 from towerflow.dataflow.images.decode import Resized, pixels_of
 from towerflow.dataflow.images.formats import BadImage
-from towerflow.dataflow.stage import Dropped, Router, extent
+from towerflow.dataflow.routing import Router
+from towerflow.dataflow.stage import Dropped, extent
 from towerflow.dataflow.transforms import MapDataComponent
 from towerflow.utils import logger, seeding
 

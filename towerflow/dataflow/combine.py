@@ -10,7 +10,8 @@ import numpy as np
 
 from towerflow.dataflow import datapoints
 from towerflow.dataflow.base import DataFlow, length_of, place_of, stages
-from towerflow.dataflow.stage import Router, Stage, as_dataflow, extent, is_indexed, one_pass
+from towerflow.dataflow.routing import Router
+from towerflow.dataflow.stage import Stage, as_dataflow, extent, is_indexed, one_pass
 from towerflow.utils import seeding
 
 

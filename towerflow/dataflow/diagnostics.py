@@ -9,7 +9,9 @@ from tqdm import tqdm
 
 from towerflow.dataflow import datapoints
 from towerflow.dataflow.base import place_of
-from towerflow.dataflow.stage import Dropped, PassThrough, Stage, fresh_pass, one_pass
+from towerflow.dataflow.lifecycle import fresh_pass
+from towerflow.dataflow.routing import PassThrough
+from towerflow.dataflow.stage import Dropped, Stage, one_pass
 from towerflow.utils import checks, logger
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from towerflow.dataflow import datapoints
 from towerflow.dataflow.prefetch import Prefetch
+from towerflow.dataflow.routing import PassThrough
 from towerflow.dataflow.sources import DataFromGenerator
-from towerflow.dataflow.stage import PassThrough
 from towerflow.utils import checks
 
 

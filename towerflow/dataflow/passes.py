@@ -8,7 +8,8 @@ import numpy as np
 
 from towerflow.dataflow import datapoints
 from towerflow.dataflow.base import DataFlow, UnknownLength, place_of
-from towerflow.dataflow.stage import MOST_EMPTY_PASSES, Router, Wrapper, extent, is_indexed, one_pass
+from towerflow.dataflow.routing import Router
+from towerflow.dataflow.stage import MOST_EMPTY_PASSES, Wrapper, extent, is_indexed, one_pass
 from towerflow.utils import checks, seeding
 
 

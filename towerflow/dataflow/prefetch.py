@@ -10,7 +10,8 @@ from towerflow.dataflow.combine import Interleaved
 from towerflow.dataflow.passes import FixedSizeData
 from towerflow.dataflow.position import can_seek
 from towerflow.dataflow.producers import InlineProducer, ProcessProducer, ThreadProducer, slow_parts
-from towerflow.dataflow.stage import PassThrough, can_rewind, is_addressable, is_builtin, skip_records
+from towerflow.dataflow.routing import PassThrough
+from towerflow.dataflow.stage import can_rewind, is_addressable, is_builtin, skip_records
 from towerflow.dataflow.threads import map_in_threads
 from towerflow.utils import checks, linux, logger, seeding
 

@@ -5,7 +5,6 @@ compute any part of it, and resuming is a seek. Every other flow is *streamed*, 
 One that would be indexed but may drop datapoints is *addressable*: it is streamed, yet helpers can share its work.
 """
 
-import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -19,8 +18,6 @@ from towerflow.dataflow.base import (
     inputs_of,
     length_of,
     place_of,
-    restart,
-    set_seed,
     stages,
 )
 from towerflow.dataflow.pool import ReaderPool
@@ -138,40 +135,6 @@ class Wrapper(Stage, ProxyDataFlow):
         return is_indexed(self.ds)
 
 
-class Router(Stage):
-    """A flow whose datapoints are other flows', unchanged."""
-
-    def _route(self, lap: int, index: int) -> tuple[Any, int, int]:
-        """The flow, pass and index that a datapoint comes from."""
-        raise NotImplementedError
-
-    def _read(self, lap: int, index: int) -> Any:
-        flow, lap, index = self._route(lap, index)
-        return flow._read(lap, index)
-
-    def _read_parts(self, lap: int, index: int, wanted: range, parts: int) -> list[Any]:
-        flow, lap, index = self._route(lap, index)
-        return flow._read_parts(lap, index, wanted, parts)
-
-
-class PassThrough(Wrapper, Router):
-    """A flow with the datapoints, and the seed, of its input."""
-
-    _shapes_data = False
-
-    def _can_address(self) -> bool:
-        return is_addressable(self.ds)
-
-    def _route(self, lap: int, index: int) -> tuple[Any, int, int]:
-        return self.ds, lap, index
-
-    def _read_batch(self, lap: int, rows: range) -> Any:
-        return self.ds._read_batch(lap, rows)
-
-    def _stream(self) -> Iterator[Any]:
-        return one_pass(self.ds)
-
-
 class DataFromIterable(Stage):
     """Adapts a DataLoader, a list of batches, or any other iterable."""
 
@@ -270,34 +233,6 @@ def read(flow: Stage, requests: Iterable[Request], sharers: int = 1) -> Iterator
     if "helper" not in cache:
         cache["helper"] = ReaderPool(cache.get("parcel", flow), -(-processes // sharers), ahead)
     return cache["helper"].answer(requests)
-
-
-def rewind(flow: DataFlow, seed: int) -> None:
-    """Go back to the first pass of a flow that has this seed, keeping its data processes. A live one carries on."""
-    if is_indexed(flow) or not can_rewind(flow):
-        return
-    copied = [stage for stage in stages(flow) if isinstance(stage, Stage) and stage._is_copied()]
-    kept = [(stage, place_of(stage).cache.pop("helper")) for stage in copied if "helper" in place_of(stage).cache]
-    set_seed(flow, seed)
-    for stage, helper in kept:
-        place_of(stage).cache["helper"] = helper
-
-
-def release(flow: DataFlow) -> None:
-    for stage in stages(flow):
-        if isinstance(stage, Stage):
-            stage._release()
-
-
-@contextlib.contextmanager
-def fresh_pass(source: Any) -> Iterator[DataFlow]:
-    """The flow, ready to be read once from the start. One that has a seed keeps it."""
-    flow = as_dataflow(source)
-    restart(flow, place_of(flow).given_seed)
-    try:
-        yield flow
-    finally:
-        release(flow)
 
 
 def _seeded(flow: DataFlow, start: Callable[[], Iterator[Any]]) -> Iterator[Any]:

@@ -10,18 +10,9 @@ import torch
 from towerflow.dataflow.base import DataFlow, inputs_of, length_of, restart, separate_copy, set_seed, stages
 from towerflow.dataflow.combine import JoinData
 from towerflow.dataflow.datapoints import copy_arrays
+from towerflow.dataflow.lifecycle import release, rewind
 from towerflow.dataflow.passes import LocallyShuffleData, RepeatedData
-from towerflow.dataflow.stage import (
-    DataFromIterable,
-    Stage,
-    can_rewind,
-    is_builtin,
-    is_indexed,
-    one_pass,
-    read,
-    release,
-    rewind,
-)
+from towerflow.dataflow.stage import DataFromIterable, Stage, can_rewind, is_builtin, is_indexed, one_pass, read
 from towerflow.model import all_modules
 from towerflow.towers import outputs
 from towerflow.towers.blame import doing

@@ -12,7 +12,8 @@ from towerflow.dataflow import datapoints
 from towerflow.dataflow.base import DataFlow, length_of, place_of, restart, stages
 from towerflow.dataflow.dataset.classes import named_classes, warn_of_shifts
 from towerflow.dataflow.input_source import StagingInput
-from towerflow.dataflow.stage import Request, Stage, as_dataflow, can_rewind, extent, is_indexed, read, release
+from towerflow.dataflow.lifecycle import release
+from towerflow.dataflow.stage import Request, Stage, as_dataflow, can_rewind, extent, is_indexed, read
 from towerflow.dataflow.stream import EMPTY_FLOW, Stream
 from towerflow.dataflow.threads import ReadAhead
 from towerflow.towers.blame import doing

@@ -14,10 +14,12 @@ from towerflow.dataflow.images.decode import pixels_of
 from towerflow.dataflow.images.formats import MAX_PIXELS, BadImage
 from towerflow.dataflow.images.libraries import simplejpeg
 from towerflow.dataflow.imgaug import ResizeShortestEdge
+from towerflow.dataflow.lifecycle import fresh_pass
 from towerflow.dataflow.prefetch import MultiProcessRunner
+from towerflow.dataflow.routing import PassThrough
 from towerflow.dataflow.serialize import codec
 from towerflow.dataflow.serialize.lmdb_file import Records, write_records
-from towerflow.dataflow.stage import Dropped, PassThrough, fresh_pass
+from towerflow.dataflow.stage import Dropped
 from towerflow.utils import checks
 
 _FORMAT_VERSION = 1

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from towerflow.dataflow.base import place_of
+from towerflow.dataflow.lifecycle import fresh_pass
 from towerflow.dataflow.serialize import codec
 from towerflow.dataflow.serialize.lmdb_file import Records, write_records
 from towerflow.dataflow.sources import Shuffled
-from towerflow.dataflow.stage import fresh_pass
 from towerflow.utils import checks
 
 

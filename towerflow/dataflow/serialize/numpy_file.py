@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from towerflow.dataflow.datapoints import copy_arrays
+from towerflow.dataflow.lifecycle import fresh_pass
 from towerflow.dataflow.serialize import codec
 from towerflow.dataflow.sources import DataFromList
-from towerflow.dataflow.stage import fresh_pass
 from towerflow.utils import files
 
 _MEMBER = "buffer.npy"
