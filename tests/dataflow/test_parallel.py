@@ -235,3 +235,8 @@ def test_losing_what_was_read_ahead_is_never_silent(capsys):
     flow = tf.QueueInput(Drawing(range(9)))
     next(iter(flow)), next(iter(flow)), next(iter(flow))
     assert capsys.readouterr().out.count("was left unfinished") == 1
+
+
+def test_a_python_without_memfd_create_as_conda_builds_it(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    assert [array.sum() for (array,) in tf.MultiProcessRunnerZMQ([[np.ones(100_000)]])] == [100_000]

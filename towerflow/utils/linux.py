@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import math
 import mmap
 import os
@@ -12,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
+_MFD_CLOEXEC = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # Keeping larger blocks too fragments the heap, which costs a ResNet-50 step half as much memory again.
 _KEEP_BELOW_BYTES = 16 << 20
@@ -19,6 +21,11 @@ _KEEP_BELOW_BYTES = 16 << 20
 
 def is_linux() -> bool:
     return sys.platform == "linux"
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)
 
 
 class SharedBlock:
@@ -29,8 +36,15 @@ class SharedBlock:
         self.close = weakref.finalize(self, os.close, fd)
 
     @classmethod
+    def empty(cls) -> "SharedBlock":
+        # Through libc, as conda's Python is built without os.memfd_create.
+        if (fd := _libc().memfd_create(b"towerflow", _MFD_CLOEXEC)) < 0:
+            raise OSError(code := ctypes.get_errno(), os.strerror(code))
+        return cls(fd)
+
+    @classmethod
     def allocate(cls, size: int) -> "SharedBlock":
-        block = cls(os.memfd_create("towerflow"))
+        block = cls.empty()
         # Reserving the pages turns a later bus error into an OSError now.
         os.posix_fallocate(block.fd, 0, max(size, 1))
         return block
@@ -45,7 +59,7 @@ def aligned(size: int) -> int:
 
 
 def die_with_parent(parent: int) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    _libc().prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
 
@@ -62,7 +76,7 @@ def usable_cores() -> int:
 
 
 def _glibc() -> ctypes.CDLL | None:
-    libc = ctypes.CDLL(None) if is_linux() else None
+    libc = _libc() if is_linux() else None
     return libc if hasattr(libc, "malloc_trim") else None
 
 

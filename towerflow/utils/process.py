@@ -87,7 +87,7 @@ class Child:
         self._parent = os.getpid()
         self._stopping = False
         self._started_by = time.monotonic() + START_SECONDS
-        self._notes = linux.SharedBlock(os.memfd_create("towerflow-notes"))
+        self._notes = linux.SharedBlock.empty()
         os.write(self._notes.fd, b"starting".ljust(_ACTIVITY_BYTES))
         (ours, theirs), (our_events, their_events) = socket.socketpair(), socket.socketpair()
         self.channel, self._events = Channel(ours), Channel(our_events)
