@@ -14,7 +14,7 @@ from towerflow.dataflow.images.formats import BadImage
 from towerflow.dataflow.routing import Router
 from towerflow.dataflow.stage import Dropped, extent
 from towerflow.dataflow.transforms import MapDataComponent
-from towerflow.utils import logger, seeding
+from towerflow.utils import logger
 
 # Decoding empties the processor's caches, after which Python runs at half its speed. So they take long turns.
 _PLANNED_AT_ONCE = 16
@@ -44,9 +44,6 @@ class AugmentImageComponent(MapDataComponent):
         self._copy = copy
         self._may_keep_state, self._drops = False, catch_exceptions
         self._runs_user_code = not _is_builtin(self.augs)
-
-    def _seed_for(self, number: int) -> None:
-        (seeding.seed_globals if self._runs_user_code else seeding.seed_ambient)(self._seed_of(number))
 
     def _augment_array(self, image: Any) -> Any:
         if np.ndim(image) < 2:

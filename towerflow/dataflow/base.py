@@ -82,7 +82,7 @@ class RNGDataFlow(DataFlow):
 
     def seed(self, seed: int) -> None:
         super().seed(seed)
-        self.rng = np.random.RandomState(self._place.seed >> 32)
+        self.rng = seeding.generator(self._place.seed)
 
 
 class ProxyDataFlow(DataFlow):

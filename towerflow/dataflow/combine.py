@@ -1,7 +1,6 @@
 """Flows made of several others. Each is indexed if all its inputs are."""
 
 import bisect
-import collections
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -12,7 +11,7 @@ from towerflow.dataflow import datapoints
 from towerflow.dataflow.base import DataFlow, length_of, place_of, stages
 from towerflow.dataflow.routing import Router
 from towerflow.dataflow.stage import Stage, as_dataflow, extent, is_indexed, one_pass
-from towerflow.utils import seeding
+from towerflow.utils import checks, seeding
 
 
 class _Several(Stage):
@@ -82,7 +81,7 @@ def _join(parts: Iterable[Any]) -> Any:
         return [component for part in listed for component in part]
     if not all(isinstance(part, Mapping) for part in listed):
         raise TypeError("JoinData cannot join a list to a dict. Make all its flows yield the same kind, with MapData.")
-    if twice := [key for key, count in collections.Counter(itertools.chain(*listed)).items() if count > 1]:
+    if twice := checks.repeated(itertools.chain(*listed)):
         raise ValueError(f"Two of JoinData's flows have the component {twice[0]!r}. Rename one, with MapData.")
     return {key: value for part in listed for key, value in part.items()}
 
@@ -102,7 +101,7 @@ class RandomMixData(_Several, Router):
         if made_for != lap:
             lengths = [len(flow) for flow in self.df_lists]
             turns = np.empty((sum(lengths), 2), np.int64)
-            rng = np.random.RandomState(seeding.derive(place.seed, "mix", lap) >> 32)
+            rng = seeding.generator(seeding.derive(place.seed, "mix", lap))
             turns[:, 0] = rng.permutation(np.repeat(np.arange(len(lengths)), lengths))
             turns[np.argsort(turns[:, 0], kind="stable"), 1] = np.concatenate([np.arange(n) for n in lengths])
             place.cache["turns"] = lap, turns

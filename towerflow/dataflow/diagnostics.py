@@ -5,8 +5,6 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tqdm import tqdm
-
 from towerflow.dataflow import datapoints
 from towerflow.dataflow.base import place_of
 from towerflow.dataflow.lifecycle import fresh_pass
@@ -78,6 +76,8 @@ class TestDataSpeed(PassThrough):
 
     def start(self) -> float:
         """Logs and returns the datapoints a second."""
+        from tqdm import tqdm  # here, or every data process would pay for it as it starts
+
         with fresh_pass(self.ds) as flow:
             source = iter(flow)
             warmed = sum(1 for _ in itertools.islice(source, self.warmup))

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from towerflow.dataflow.base import DataFlow, place_of, restart, set_seed, stages
-from towerflow.dataflow.stage import Stage, as_dataflow, can_rewind, is_indexed
+from towerflow.dataflow.stage import Stage, as_dataflow, can_rewind, in_data_processes, is_indexed
 
 
 def rewind(flow: DataFlow, seed: int) -> None:
     """Go back to the first pass of a flow that has this seed, keeping its data processes. A live one carries on."""
     if is_indexed(flow) or not can_rewind(flow):
         return
-    copied = [stage for stage in stages(flow) if isinstance(stage, Stage) and stage._is_copied()]
+    copied = in_data_processes(flow)
     kept = [(stage, place_of(stage).cache.pop("helper")) for stage in copied if "helper" in place_of(stage).cache]
     set_seed(flow, seed)
     for stage, helper in kept:

@@ -115,7 +115,7 @@ class LocallyShuffleData(Wrapper):
 
     def _entries(self, skip: int) -> Iterator[int]:
         """The numbers of the buffer's entries, in the order in which they leave it."""
-        rng = np.random.RandomState(place_of(self).seed >> 32)
+        rng = seeding.generator(place_of(self).seed)
         size, step = self.buffer_size, self.shuffle_interval
         waiting = np.arange(size)
         for start in itertools.count(0, step):
@@ -176,7 +176,7 @@ class CacheData(Wrapper):
         place = place_of(self)
         numbers: Any = itertools.count(place.index)
         if self.shuffle and place.lap:
-            rng = np.random.RandomState(seeding.derive(place.seed, "order", place.lap) >> 32)
+            rng = seeding.generator(seeding.derive(place.seed, "order", place.lap))
             numbers = rng.permutation(len(self._fill(float("inf"))))[place.index :]
         for number in numbers:
             if number >= len(kept := self._fill(number + 1)):

@@ -30,9 +30,9 @@ class InlineProducer:
 
     def begin(self, start: Start | None) -> None:
         """Forget what was read ahead, and read a pass: the next one, or that of `start`."""
-        self._items = self._produce(start)
+        self._items = self.produce(start)
 
-    def _produce(self, start: Start | None) -> Iterator[Item]:
+    def produce(self, start: Start | None) -> Iterator[Item]:
         flow, (position, mid_pass) = self._flow, start or (None, False)
         position = (position or self._first) if start else None
         self._first = self._first or position_of(flow)
@@ -51,16 +51,20 @@ class InlineProducer:
         pass
 
 
-class ThreadProducer(InlineProducer):
+class ThreadProducer:
     """`keep` copies a datapoint, as the flow may reuse its buffers."""
 
     def __init__(self, flow: DataFlow, ahead: int, keep: Callable[[Any], Any]) -> None:
-        self._reader, self._ahead = InlineProducer(flow, keep), ahead  # the thread must not keep this one alive
+        self._reader, self._ahead = InlineProducer(flow, keep), ahead
         self._thread: ReadAhead | None = None
 
     def begin(self, start: Start | None) -> None:
         self.close()
-        self._items = self._thread = ReadAhead(self._reader._produce(start), self._ahead)
+        self._thread = ReadAhead(self._reader.produce(start), self._ahead)
+
+    def take(self) -> Item:
+        assert self._thread is not None
+        return next(self._thread)
 
     def close(self) -> None:
         if self._thread:

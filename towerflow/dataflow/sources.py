@@ -26,8 +26,7 @@ class Shuffled(Stage):
         place = place_of(self)
         made_for, order = place.cache.get("order", (None, None))  # one entry, as threads may share it
         if made_for != (lap, len(self)):
-            # RandomState, because NumPy promises that its streams never change.
-            order = np.random.RandomState(seeding.derive(place.seed, "order", lap) >> 32).permutation(len(self))
+            order = seeding.generator(seeding.derive(place.seed, "order", lap)).permutation(len(self))
             place.cache["order"] = (lap, len(self)), order
         return order
 
@@ -159,7 +158,7 @@ class FakeData(Stage):
         place = place_of(self)
         point = None if self.random else place.cache.get("point")
         if point is None:
-            rng = np.random.RandomState((seeding.derive(place.seed, lap, index) if self.random else place.seed) >> 32)
+            rng = seeding.generator(seeding.derive(place.seed, lap, index) if self.random else place.seed)
             kinds = zip(self.shapes, self.dtype, self.domain, strict=True)
             point = place.cache["point"] = [
                 np.asarray(rng.uniform(span[0], span[1], shape), dtype) for shape, dtype, span in kinds

@@ -55,9 +55,6 @@ class Stage(RNGDataFlow):
     def _can_address(self) -> bool:
         return True
 
-    def _can_index(self) -> bool:
-        return self._can_address() and not any(getattr(stage, "_drops", False) for stage in stages(self))
-
     def _read(self, lap: int, index: int) -> Any:
         raise NotImplementedError
 
@@ -183,17 +180,18 @@ def runs_user_code(flow: DataFlow) -> bool:
     return any(not is_builtin(stage) or stage._runs_user_code for stage in stages(flow))  # type: ignore[attr-defined]
 
 
-def _is_unchanged(flow: DataFlow) -> bool:
-    # A subclass with its own `reset_state` expects that call in the process that reads it.
-    return is_builtin(flow) and type(flow).reset_state.__module__.startswith("towerflow.")
-
-
 def is_addressable(flow: Any) -> bool:
-    return _is_unchanged(flow) and flow._can_address()
+    # A subclass with its own `reset_state` expects that call in the process that reads it.
+    return is_builtin(flow) and type(flow).reset_state.__module__.startswith("towerflow.") and flow._can_address()
 
 
 def is_indexed(flow: Any) -> bool:
-    return _is_unchanged(flow) and flow._can_index()
+    return is_addressable(flow) and not any(getattr(stage, "_drops", False) for stage in stages(flow))
+
+
+def in_data_processes(flow: DataFlow) -> list[DataFlow]:
+    """The stages that data processes compute."""
+    return [stage for stage in stages(flow) if isinstance(stage, Stage) and stage._is_copied()]
 
 
 def extent(flow: DataFlow) -> int:

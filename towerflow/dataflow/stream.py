@@ -117,12 +117,13 @@ class Stream:
     def _should_seek(self, saved: dict[str, Any]) -> bool:
         if saved["position"] is None or not can_seek(self._flow):
             return False
-        if may_hide_state(self._flow) and saved["seconds_in_pass"] > REPLAY_LIMIT_SECONDS:
+        if may_hide_state(self._flow):
+            if saved["seconds_in_pass"] <= REPLAY_LIMIT_SECONDS:
+                return False
             logger.warning("Replaying the dataflow would take too long, so state kept by its map functions is lost.")
-            return True
-        if not may_hide_state(self._flow) and any(getattr(s, "_may_keep_state", False) for s in stages(self._flow)):
+        elif any(getattr(stage, "_may_keep_state", False) for stage in stages(self._flow)):
             logger.info("The dataflow continues from its state_dict. Any state that its map functions keep is lost.")
-        return not may_hide_state(self._flow)
+        return True
 
     def _reseed(self, seed: int) -> None:
         set_seed(self._flow, seed)

@@ -74,11 +74,9 @@ class MapData(Wrapper):
     def _apply(self, datapoint: Any) -> Any:
         return self.func(copying.copy(datapoint))
 
-    def _seed_of(self, number: int) -> int:
-        return seeding.derive(place_of(self).seed, "map", number)
-
     def _seed_for(self, number: int) -> None:
-        seeding.seed_globals(self._seed_of(number))
+        seed = seeding.seed_globals if self._runs_user_code else seeding.seed_ambient
+        seed(seeding.derive(place_of(self).seed, "map", number))
 
     def _map(self, datapoint: Any, number: int) -> Any:
         self._seed_for(number)

@@ -13,7 +13,16 @@ from towerflow.dataflow.base import DataFlow, length_of, place_of, restart, stag
 from towerflow.dataflow.dataset.classes import named_classes, warn_of_shifts
 from towerflow.dataflow.input_source import StagingInput
 from towerflow.dataflow.lifecycle import release
-from towerflow.dataflow.stage import Request, Stage, as_dataflow, can_rewind, extent, is_indexed, read
+from towerflow.dataflow.stage import (
+    Request,
+    Stage,
+    as_dataflow,
+    can_rewind,
+    extent,
+    in_data_processes,
+    is_indexed,
+    read,
+)
 from towerflow.dataflow.stream import EMPTY_FLOW, Stream
 from towerflow.dataflow.threads import ReadAhead
 from towerflow.towers.blame import doing
@@ -176,7 +185,7 @@ def copied_stages(flow: DataFlow) -> list[DataFlow]:
     """The parts of a flow that workers or data processes compute from copies."""
     if "parcel" in place_of(flow).cache:
         return [flow]
-    return [stage for stage in stages(flow) if isinstance(stage, Stage) and stage._is_copied()]
+    return in_data_processes(flow)
 
 
 def open_indexed(parcel: Parcel) -> Stage:

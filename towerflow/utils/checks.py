@@ -1,5 +1,6 @@
 """Argument checks with messages that name the fix."""
 
+import collections
 import difflib
 import importlib
 import numbers
@@ -30,6 +31,10 @@ def bounds(name: str, value: Any) -> tuple[float, float]:
 def one_of(name: str, value: Any, choices: Iterable[Any]) -> None:
     if value not in tuple(choices):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def repeated(items: Iterable[Any]) -> list[Any]:
+    return [item for item, count in collections.Counter(items).items() if count > 1]
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -24,6 +24,11 @@ def draw_seed() -> int:
     return int(np.random.randint(2**31))
 
 
+def generator(seed: int) -> np.random.RandomState:
+    """For a derived seed. RandomState, because NumPy promises that its streams never change."""
+    return np.random.RandomState(seed >> 32)
+
+
 def ambient_rng() -> np.random.RandomState:
     """This thread's generator for augmentors. Unlike the global ones, any thread can seed it."""
     if not hasattr(_in_thread, "rng"):

@@ -1,6 +1,5 @@
 """Which class has which label, and making sure that two datasets agree on it."""
 
-import collections
 import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -14,7 +13,7 @@ from towerflow.utils.text import numbered_lines
 def checked(classes: Sequence[str]) -> list[str]:
     if isinstance(classes, (str, set, frozenset)):
         raise TypeError("classes must be a list of names, in the order of their labels.")
-    if twice := [name for name, count in collections.Counter(classes).items() if count > 1]:
+    if twice := checks.repeated(classes):
         raise ValueError(f"The classes list {twice[0]!r} twice. Name each class once.")
     return [str(name) for name in classes]
 
@@ -26,7 +25,7 @@ def read_classes(listing: Path, folders: Collection[str]) -> list[str]:
     classes = [next((name for name in names if name in folders), names[0]) for names in candidates]
     if missing := sorted({*folders} - {*classes}):
         raise ValueError(f"{listing} has no line for the folder {missing[0]!r}. List every class, one to a line.")
-    if twice := [name for name, count in collections.Counter(classes).items() if count > 1]:
+    if twice := checks.repeated(classes):
         raise ValueError(f"{listing} lists {twice[0]!r} twice. Give each class one line.")
     return classes
 

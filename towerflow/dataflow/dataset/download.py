@@ -2,14 +2,10 @@
 
 import gzip
 import hashlib
-import http.client
 import tarfile
-import urllib.request
 import zlib
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
-
-from tqdm import tqdm
 
 from towerflow.utils import files, logger
 
@@ -20,6 +16,12 @@ def download(url: str, path: Path, md5: str | None = None, size: int | None = No
     """A file that is already at `path` is used as it is."""
     if path.exists():
         return path
+    # Here, or every data process would pay for them as it starts.
+    import http.client
+    import urllib.request
+
+    from tqdm import tqdm
+
     logger.info("Downloading %s to %s.", url, path.parent)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

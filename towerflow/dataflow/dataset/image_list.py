@@ -77,7 +77,7 @@ class ImageList(ImageFiles):
             _warn_of_near_twins(self.file, names)
         known = {name: position for position, name in enumerate(self.classes or ())}
         # Classes that are called "1", "2" and so on are never positions, or two lists could be read two ways.
-        by_name = bool(names) or any(str(name).lstrip("-").isdigit() for name in known)
+        by_name = bool(names) or any(name.lstrip("-").isdigit() for name in known)
         labels = {label: known.get(label) if by_name else number for label, number in numbers.items()}
         for label, number in labels.items():
             if number is None or (known and not 0 <= number < len(known)):

@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from towerflow.dataflow.base import length_of
 from towerflow.dataflow.serialize import codec
 from towerflow.dataflow.strings import ByteStrings
@@ -115,6 +113,8 @@ def write_records(
     needs_records: bool = False,
 ) -> int:
     """Write one pass, and return its length. The file appears only once it is whole."""
+    from tqdm import tqdm  # here, or every data process would pay for it as it starts
+
     target, library = _data_file(path), _lmdb()
     if target.exists():
         raise FileExistsError(f"{target} exists, and is never overwritten. Delete it, or choose another path.")
