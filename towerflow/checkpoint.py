@@ -13,6 +13,7 @@ import torch
 
 from towerflow.utils import files, logger
 from towerflow.utils.errors import CheckpointError
+from towerflow.utils.joining import join_briefly
 
 FORMAT_VERSION = 1
 POINTER = "checkpoint"
@@ -124,6 +125,7 @@ class BackgroundWriter:
 
     def __init__(self) -> None:
         self._pending: collections.deque[Future[None]] = collections.deque()
+        self._threads: list[threading.Thread] = []
 
     def submit(self, job: Callable[[], None]) -> None:
         while len(self._pending) >= self.MOST_PENDING:
@@ -143,7 +145,9 @@ class BackgroundWriter:
 
         self._pending.append(done)
         # A daemon, unlike an executor's thread, lets a second Ctrl-C leave at once.
-        threading.Thread(target=run, name="towerflow-writer", daemon=True).start()
+        thread = threading.Thread(target=run, name="towerflow-writer", daemon=True)
+        thread.start()
+        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
 
     def check(self) -> None:
         """Raise the error of a write that has failed."""
@@ -153,3 +157,4 @@ class BackgroundWriter:
     def wait(self) -> None:
         while self._pending:
             self._pending.popleft().result()
+        join_briefly(self._threads)

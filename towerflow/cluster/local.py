@@ -14,6 +14,7 @@ from towerflow.towers.placement import Placement
 from towerflow.utils import logger, process
 from towerflow.utils.channel import PeerLost
 from towerflow.utils.errors import Interrupted, TowerError
+from towerflow.utils.joining import join_briefly
 
 
 class LocalCluster:
@@ -26,6 +27,7 @@ class LocalCluster:
         self._timeout = timeout
         self._on_signal = on_signal
         self._chief = threading.current_thread()
+        self._threads: list[threading.Thread] = []
         self._working_since: float | None = None
         self._progress_count = 0
         self._failing = threading.RLock()
@@ -43,7 +45,9 @@ class LocalCluster:
             for rank in range(1, len(self._placement.devices)):
                 self.children.append(process.Child(self._placement.name_of(rank), serve))
             if self._timeout is not None:
-                threading.Thread(target=self._watch_the_clock, name="towerflow-watchdog", daemon=True).start()
+                watchdog = threading.Thread(target=self._watch_the_clock, name="towerflow-watchdog", daemon=True)
+                watchdog.start()
+                self._threads.append(watchdog)
             yield
 
     def close(self) -> None:
@@ -52,6 +56,7 @@ class LocalCluster:
             child.kill()
         for child in self.children:
             child.stop()
+        join_briefly(self._threads)
 
     def check(self) -> None:
         if self.failure is not None:

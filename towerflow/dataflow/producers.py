@@ -48,7 +48,7 @@ class InlineProducer:
         return next(self._items)
 
     def close(self) -> None:
-        pass
+        self._items = iter(())  # the pass refers back to this object, so its threads would last until a collection
 
 
 class ThreadProducer:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
+from towerflow.utils.joining import join_briefly
+
 
 def in_order(
     submit: Callable[[Any], Callable[[], Any]], requests: Iterable[Any], ahead: int, is_ready: Callable[[], bool]
@@ -56,14 +58,16 @@ def map_in_threads(
         tasks.put((request, result))
         return result.result
 
-    for _ in range(threads):
-        threading.Thread(target=work, name="towerflow-data", daemon=True).start()
+    workers = [threading.Thread(target=work, name="towerflow-data", daemon=True) for _ in range(threads)]
+    for worker in workers:
+        worker.start()
     try:
         yield from in_order(submit, requests, max(ahead, threads), is_ready)
     finally:
         closed.set()
-        for _ in range(threads):
+        for _ in workers:
             tasks.put(None)
+        join_briefly(workers)
 
 
 class ReadAhead:
@@ -84,8 +88,7 @@ class ReadAhead:
         def close() -> None:
             closed.set()
             room.release()
-            if threading.current_thread() is not thread:
-                thread.join(1)  # it may be waiting on a live queue for ever
+            join_briefly([thread])
 
         thread = threading.Thread(target=fill, name="towerflow-data", daemon=True)
         self.close = weakref.finalize(self, close)
