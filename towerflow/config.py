@@ -90,8 +90,7 @@ class TrainConfig:
             ("session_config", SessionConfig, "get_default_sess_config(fraction)"),
             ("session_creator", NewSessionCreator, "sesscreate.NewSessionCreator(config=...)"),
         ):
-            if not isinstance(getattr(self, name), (expected, type(None))):
-                raise TypeError(f"{name} must be made by {maker}, not be {getattr(self, name)!r:.60}.")
+            checks.instance(name, getattr(self, name), expected | None, maker)
 
     @property
     def source(self) -> Any:
@@ -99,8 +98,7 @@ class TrainConfig:
 
     @property
     def gpu_memory_fraction(self) -> float | None:
-        session = self.session_creator.config if self.session_creator else self.session_config
-        return session.mem_fraction if session else None
+        return (self.session_creator or NewSessionCreator(config=self.session_config)).mem_fraction
 
     def counterpart_of(self, obj: Any) -> Any:
         """After `replace`, a setter that was made for part of the old model acts on that part of the new one."""

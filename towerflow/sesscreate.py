@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from towerflow.utils import checks
+
 
 @dataclass
 class SessionConfig:
@@ -18,4 +20,9 @@ class NewSessionCreator:
     def __init__(self, target: str = "", config: SessionConfig | None = None) -> None:
         if target:
             raise ValueError("target names a TensorFlow server, which towerflow does not have. Leave it out.")
+        checks.instance("config", config, SessionConfig | None, "get_default_sess_config(fraction)")
         self.config = config
+
+    @property
+    def mem_fraction(self) -> float | None:
+        return self.config.mem_fraction if self.config else None

@@ -1,14 +1,18 @@
 """Run these on a machine with a GPU: pytest -m gpu. With one card, two devices share it over gloo."""
 
+import os
+import signal
+
 import numpy as np
 import pytest
 import torch
 
 import towerflow as tf
-from tests.support.kit import Crash, Noisy, assert_close, crash_at, line_flow, seeded, train
+from tests.support.kit import Crash, Line, Noisy, assert_close, crash_at, line_flow, on, seeded, sync, train
 from tests.support.plain_loop import plain_loop
 from tests.train.test_failures import fail_in
 from tests.train.test_synchronous import Convolutional, awkward_data
+from towerflow.towers.distributed import Distributed
 
 pytestmark = pytest.mark.gpu
 
@@ -43,3 +47,102 @@ def test_a_resumed_run_has_the_same_data_and_random_numbers(precision, logdir):
 @pytest.mark.parametrize("devices", [1, 2])
 def test_a_non_finite_loss_is_named_although_it_is_read_late(devices):
     assert "nan in tower 1 at step 3" in fail_in(1, lambda loss: loss * np.nan, on_gpus(2, devices))
+
+
+@pytest.mark.parametrize("owners", [False, True])
+def test_nccls_collectives_on_one_card_equal_the_plain_loop(owners, monkeypatch):
+    """NCCL refuses two ranks on a card, so this is as much of it as one card can run."""
+
+    def use_nccl(self):
+        group = self.trainer.group
+        own = [0] * len(group.replica.parameters) if owners else None
+        group.transport = Distributed(group.link, group.placement, group.replica, own)
+        assert "NCCL" in group.transport.description
+
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    model, data = seeded(Convolutional, "reshape"), awkward_data()[:2]
+    expected = plain_loop(model, data, 4, 6, 7, split=True, clip=1)[0]
+    fields = {"dataflow": data, "split_batch": True, "clip_grad_norm": 1, "max_epoch": 3}
+    train(on(setup_graph=use_nccl), model=model, trainer=on_gpus(4, 1), **fields)
+    assert_close(model, expected, 1e-3)
+
+
+@pytest.mark.parametrize("staged", [False, True])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_no_step_waits_for_the_gpu(precision, staged):
+    def watch(self):
+        torch.cuda.set_sync_debug_mode("error" if 2 <= self.global_step < 9 else "default")
+
+    flow = tf.StagingInput(tf.QueueInput(line_flow())) if staged else line_flow()
+    fields = {"dataflow": flow, "steps_per_epoch": 10, "clip_grad_norm": 1, "precision": precision}
+    try:
+        assert train(on(trigger_step=watch), model=Noisy(), trainer=on_gpus(2, 1), **fields).global_step == 10
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("staged", [False, True])
+def test_batches_arrive_whole_while_the_host_runs_far_ahead(staged):
+    class Slow(Line):
+        def forward(self, x):
+            torch.cuda._sleep(10_000_000)
+            return {"loss": self.linear.weight.sum() * 0, "square": x.mean() ** 2, "spread": x.max() - x.min()}
+
+    flow = tf.MapData(
+        tf.DataFromList([[n] for n in range(60)], False), lambda dp: [np.full(2**20, dp[0], "f")], one_to_one=True
+    )
+    monitors = train(model=Slow(), trainer=on_gpus(1, 1), dataflow=tf.StagingInput(flow) if staged else flow).monitors
+    assert monitors.get_latest("square") == pytest.approx(np.mean(np.arange(60) ** 2), 1e-4)
+    assert monitors.get_latest("spread") == 0
+
+
+def test_the_memory_cap_holds_for_the_launch_and_running_out_names_the_fix():
+    class Greedy(Line):
+        def forward(self, x, y):
+            torch.empty(size, dtype=torch.uint8, device=x.device)
+            return super().forward(x, y)
+
+    size = torch.cuda.get_device_properties(0).total_memory // 20
+    torch.cuda.empty_cache()
+    creator = tf.sesscreate.NewSessionCreator(config=tf.get_default_sess_config(0.04))
+    with pytest.raises(tf.TowerError, match=r"out of memory\. Use more towers"):
+        train(model=Greedy(), trainer=on_gpus(1, 1), session_creator=creator)
+    assert train(model=Greedy(), trainer=on_gpus(1, 1)).global_step == 10
+
+
+@pytest.mark.parametrize("first_on_gpu", [True, False])
+def test_a_run_moves_between_gpu_and_cpu(first_on_gpu, logdir):
+    class Adam(Line):
+        def optimizer(self):
+            return torch.optim.AdamW(self.parameters(), 0.05)
+
+    expected = train(model=seeded(Adam), max_epoch=4).model
+    for trainer, epochs in zip([on_gpus(2, 1), sync()][:: 1 if first_on_gpu else -1], (2, 4), strict=True):
+        train(tf.ModelSaver(), model=seeded(Adam), trainer=trainer, max_epoch=epochs, kind=tf.AutoResumeTrainConfig)
+    assert_close(trainer.model, expected, 1e-4)
+
+
+def test_a_killed_gpu_worker_is_named():
+    def kill(self):
+        os.kill(self.trainer.devices.cluster.children[0]._process.pid, signal.SIGKILL)
+
+    with pytest.raises(tf.TowerError, match=r"tower 1.*SIGKILL"):
+        train(on(trigger_step=kill), trainer=on_gpus(2, 2))
+
+
+def test_the_real_card_reports_its_utilisation():
+    class Busy(Line):
+        def forward(self, x, y):
+            torch.cuda._sleep(400_000_000)
+            return super().forward(x, y)
+
+    monitors = train(tf.GPUUtilizationTracker(), model=Busy(), trainer=on_gpus(1, 1)).monitors
+    (name,) = (name for name in monitors.state_dict() if name.startswith("GPUUtil/"))
+    assert 30 < monitors.get_latest(name) <= 100
+
+
+def test_a_compiled_model_equals_the_plain_loop():
+    model, data = seeded(Line), list(line_flow(shuffle=False))
+    expected = plain_loop(model, data, 2, 5, 7)[0]
+    train(model=model, dataflow=data, trainer=on_gpus(2, 1), compile=True)
+    assert_close(model, expected, 1e-4)

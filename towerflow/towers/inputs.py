@@ -46,6 +46,16 @@ def _fresh_tensor(leaf: Any, pinned: bool) -> Any:
     return torch.empty(leaf.shape, dtype=dtype, device="cpu", pin_memory=pinned).copy_(leaf.detach())
 
 
+def tensors_on(device: torch.device, datapoint: Any) -> Any:
+    """The plain way to a device, for work outside the steps."""
+
+    def convert(leaf: Any) -> Any:
+        tensor = _fresh_tensor(leaf, pinned=False)
+        return tensor.to(device) if isinstance(tensor, torch.Tensor) else tensor
+
+    return map_leaves(convert, datapoint)
+
+
 def stage_for(device: torch.device, datapoint: Any) -> Any:
     """Make the copies that `to_host` would, in any thread and ahead of time."""
 

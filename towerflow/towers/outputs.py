@@ -52,7 +52,7 @@ def fetch(names: Sequence[str], available: Mapping[str, Any]) -> list[Any]:
     for name in names:
         if name not in available:
             raise LookupError(
-                f"A callback asks for {name!r}, which is neither an input nor an output of forward. "
+                f"{name!r} is asked for, but is neither an input nor an output of forward. "
                 f"{checks.suggest(name, available)} Or add it to the dict that forward returns."
             )
     return [map_leaves(_to_numpy, available[name]) for name in names]

@@ -22,6 +22,11 @@ PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _LARGE_TOWER_SECONDS = 2
 
 
+def autocast(device: torch.device, precision: str) -> Any:
+    dtype = PRECISIONS[precision]
+    return contextlib.nullcontext() if dtype is None else torch.autocast(device.type, dtype)
+
+
 @dataclass(frozen=True)
 class Settings:
     """The part of a config that every device needs."""
@@ -69,8 +74,7 @@ class Replica:
             torch.mps.manual_seed(seed)
 
     def autocast(self) -> Any:
-        dtype = PRECISIONS[self.settings.precision]
-        return contextlib.nullcontext() if dtype is None else torch.autocast(self.device.type, dtype)
+        return autocast(self.device, self.settings.precision)
 
     def clear_gradients(self) -> None:
         for parameter in self.parameters:

@@ -1,13 +1,17 @@
 """The base of every trainer: the loop, with steps that run on towers."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+
+import torch
 
 from towerflow.callbacks.saver import savers_among
 from towerflow.checkpoint import BackgroundWriter
 from towerflow.config import TrainConfig
 from towerflow.model import ModelDesc
+from towerflow.predict.predictor import LiveWeights, Names, Predictor
 from towerflow.towers import layout, outputs
 from towerflow.towers.feed import Feed, Share, install_reader
 from towerflow.towers.group import Group
@@ -75,6 +79,8 @@ class TowerTrainer(Trainer):
         self.channels_last = channels_last
         self.writer, self.means, self.minimize_calls = BackgroundWriter(), EpochMeans(), 0
         self._minimized_in_step = -1
+        self._thread = threading.current_thread()
+        self._live_weights: dict[torch.device, LiveWeights] = {}
         settings = Settings(seed, config.precision, config.clip_grad_norm, config.compile, config.gpu_memory_fraction)
         self.devices = Devices(self.placement, self.timeout, self.stop_signals.note)
         with self.devices.running(self.model, settings):
@@ -103,6 +109,7 @@ class TowerTrainer(Trainer):
         results: list[StepResult] = self.devices.run(self._step_on_device(), order, each=shares)
         if self.group.updater.sees_all_gradients and self.devices.have_owners:
             self.group.mirror.follow_attributes()  # `before_update` ran only here
+        self._publish_weights()
         self.minimize_calls += 1
         self._minimized_in_step = self.global_step
         self.means.add([scalars for _, scalars in results])
@@ -151,6 +158,23 @@ class TowerTrainer(Trainer):
 
     def broadcast(self) -> None:
         self.group.mirror.stale = True
+        self._publish_weights()
+
+    def get_predictor(self, input_names: Names, output_names: Names, device: int = 0) -> Predictor:
+        """The live model in eval mode, for any thread. `device` counts among the trainer's; -1 is the CPU."""
+        if "group" not in vars(self):
+            raise RuntimeError("The trainer has no model yet. Call get_predictor in a callback's _setup_graph.")
+        devices, index = self.placement.devices, checks.whole_number("device", device, minimum=-1)
+        where = torch.device("cpu") if index == -1 else devices[index % len(devices)]
+        if where not in self._live_weights:
+            if threading.current_thread() is not self._thread:
+                raise RuntimeError("Call get_predictor in a hook such as _setup_graph. Any thread may then use it.")
+            self._live_weights[where] = LiveWeights(self.model, where, self._thread)
+        return Predictor(self._live_weights[where].get, input_names, output_names, where, self.config.precision)
+
+    def _publish_weights(self) -> None:
+        for weights in self._live_weights.values():
+            weights.publish()
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the weights and of the optimizer's whole state, on the CPU."""

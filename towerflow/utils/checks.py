@@ -33,6 +33,19 @@ def one_of(name: str, value: Any, choices: Iterable[Any]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
+def instance(name: str, value: Any, kind: Any, maker: str) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be made by {maker}, not be {value!r:.60}.")
+
+
+def names(name: str, value: Any) -> list[str]:
+    """One name, or several."""
+    listed = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if not all(isinstance(item, str) for item in listed):
+        raise TypeError(f"{name} must be a name or a list of names, not {value!r:.60}.")
+    return listed
+
+
 def repeated(items: Iterable[Any]) -> list[Any]:
     return [item for item, count in collections.Counter(items).items() if count > 1]
 

@@ -1,0 +1,80 @@
+"""Starting and ending users' own threads and processes."""
+
+import atexit
+import contextlib
+import multiprocessing.process
+import multiprocessing.util  # its exit handler waits for every child, so ours must be registered later, to run first
+import os
+import queue
+import signal
+import threading
+import weakref
+from typing import Any
+
+JOIN_SECONDS = 5
+_POLL_SECONDS = 0.1
+
+
+class StoppableThread(threading.Thread):
+    """A thread whose `run` returns once `stopped()` is true."""
+
+    def __init__(self, evt: threading.Event | None = None) -> None:
+        super().__init__()
+        self._stop_requested = evt or threading.Event()
+
+    def stop(self) -> None:
+        self._stop_requested.set()
+
+    def stopped(self) -> bool:
+        return self._stop_requested.is_set()
+
+    def queue_put_stoppable(self, q: Any, obj: Any) -> None:
+        """Like `q.put(obj)`, but gives up when the thread is stopped."""
+        while not self.stopped():
+            with contextlib.suppress(queue.Full):
+                return q.put(obj, timeout=_POLL_SECONDS)
+
+    def queue_get_stoppable(self, q: Any) -> Any:
+        """Like `q.get()`, but returns None when the thread is stopped."""
+        while not self.stopped():
+            with contextlib.suppress(queue.Empty):
+                return q.get(timeout=_POLL_SECONDS)
+
+
+def as_list(one_or_more: Any) -> list[Any]:
+    return list(one_or_more) if isinstance(one_or_more, (list, tuple)) else [one_or_more]
+
+
+def end_process(process: multiprocessing.process.BaseProcess) -> None:
+    with contextlib.suppress(ValueError):  # its owner has closed it
+        if process.is_alive():
+            process.terminate()
+            process.join(JOIN_SECONDS)
+            process.kill()
+            process.join()
+
+
+def ensure_proc_terminate(proc: Any) -> None:
+    """End a multiprocessing.Process, or a list of them, when this interpreter exits."""
+    for process in as_list(proc):
+        if not isinstance(process, multiprocessing.process.BaseProcess):
+            raise TypeError(f"ensure_proc_terminate takes multiprocessing.Process objects, not {process!r}.")
+        atexit.register(_end_at_exit, weakref.ref(process), os.getpid())
+
+
+def _end_at_exit(reference: "weakref.ref[Any]", parent: int) -> None:
+    if os.getpid() == parent and (process := reference()) is not None:
+        end_process(process)
+
+
+def start_proc_mask_signal(proc: Any) -> None:
+    """Start a process or thread, or a list of them. The processes ignore Ctrl-C, which is their parent's to handle."""
+    for startable in as_list(proc):
+        if isinstance(startable, threading.Thread) or threading.current_thread() is not threading.main_thread():
+            startable.start()
+            continue
+        previous = signal.signal(signal.SIGINT, signal.SIG_IGN)
+        try:
+            startable.start()
+        finally:
+            signal.signal(signal.SIGINT, signal.SIG_DFL if previous is None else previous)
