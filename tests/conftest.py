@@ -4,7 +4,9 @@ import psutil
 import pytest
 import torch
 
+from tests.support import warm_start
 from towerflow import logger
+from towerflow.utils import process
 
 
 def pytest_collection_modifyitems(items):
@@ -25,12 +27,16 @@ def _own_children():
 
 
 @pytest.fixture(autouse=True)
-def isolated(tmp_path, monkeypatch):
+def isolated(tmp_path, monkeypatch, request):
     """Each test starts in an empty folder with no log folder, and must leave no worker or data process."""
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+    if not any(map(request.node.get_closest_marker, ("fresh_workers", "gpu"))):
+        monkeypatch.setattr(process, "subprocess", warm_start.stand_in)
     yield
     logger.set_logger_dir(None)
+    while warm_start.started:
+        assert warm_start.started.pop().poll() is not None
     if _own_children():
         gc.collect()  # a flow that was iterated by hand stops its processes when it is collected
         assert not _own_children()

@@ -30,6 +30,11 @@ def name_for(global_step: int) -> str:
     return f"model-{global_step}.pt"
 
 
+def of_weights(global_step: int, weights: Any) -> dict[str, Any]:
+    """The keys that every file has."""
+    return {"format_version": FORMAT_VERSION, "global_step": global_step, "model": weights}
+
+
 def numbered_in(folder: Path) -> dict[int, Path]:
     matches = ((re.fullmatch(r"model-(\d+)\.pt", path.name), path) for path in folder.glob("model-*.pt"))
     return {int(match[1]): path for match, path in matches if match}
@@ -155,6 +160,10 @@ class BackgroundWriter:
             self._pending.popleft().result()
 
     def wait(self) -> None:
-        while self._pending:
-            self._pending.popleft().result()
+        try:
+            while self._pending:
+                self._pending.popleft().result()
+        except Exception:
+            join_briefly(self._threads)
+            raise
         join_briefly(self._threads)

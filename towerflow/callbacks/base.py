@@ -1,8 +1,14 @@
 """The callback protocol."""
 
 import collections
+import threading
+import traceback
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
+
+from towerflow.callbacks.hooks import check_hooks
+from towerflow.utils import logger
 
 
 class RunContext(NamedTuple):
@@ -26,22 +32,10 @@ class RunValues(NamedTuple):
 _NOTHING = RunValues(None)
 
 
-class Callback:
-    """Override the hooks whose names start with an underscore. They run only in the chief, in this order:
-
-        _setup_graph, _before_train
-        for each epoch:
-            _before_epoch
-            for each step: _before_run, (the step), _after_run, _trigger_step
-            _after_epoch, _trigger_epoch (which by default calls _trigger)
-        _after_train
-
-    There is no `__init__` to call.
-    """
+class InRun:
+    """What callbacks and inferencers know of the run, from its set-up on."""
 
     trainer: Any
-    _chief_only = True
-    _trigger_is_quick = False  # see `works_on_trigger`
 
     @property
     def epoch_num(self) -> int:
@@ -54,6 +48,28 @@ class Callback:
     @property
     def local_step(self) -> int:
         return self.trainer.local_step
+
+
+class Callback(InRun):
+    """Override the hooks whose names start with an underscore. They run only in the chief, in this order:
+
+        _setup_graph, _before_train
+        for each epoch:
+            _before_epoch
+            for each step: _before_run, (the step), _after_run, _trigger_step
+            _after_epoch, _trigger_epoch (which by default calls _trigger)
+        _after_train
+
+    There is no `__init__` to call.
+    """
+
+    _hook_names: tuple[str, ...] = (
+        *("_setup_graph", "_before_train", "_before_epoch", "_before_run", "_after_run"),
+        *("_trigger_step", "_after_epoch", "_trigger_epoch", "_trigger", "_after_train"),
+    )
+    _chief_only = True
+    _needs_towers = False
+    _trigger_is_quick = False  # see `works_on_trigger`
 
     @property
     def chief_only(self) -> bool:
@@ -74,7 +90,14 @@ class Callback:
             raise TypeError(
                 f"{self} has state_dict() but no load_state_dict(state). Add it, or resuming would lose the state."
             )
+        check_hooks(self)
+        end_run_if_it_fails(self, trainer)
         self._setup_graph()
+
+    def _log_folder(self) -> Path:
+        if (folder := logger.get_logger_dir()) is None:
+            raise ValueError(f"{self} needs a log folder. Call logger.set_logger_dir(path) first.")
+        return Path(folder)
 
     def before_train(self) -> None:
         self._before_train()
@@ -194,6 +217,25 @@ class ProxyCallback(Callback):
 
     def works_on_trigger(self) -> bool:
         return self.cb.works_on_trigger()
+
+    def __str__(self) -> str:
+        return f"{type(self).__name__}({self.cb})"
+
+
+def end_run_if_it_fails(thread: Any, trainer: Any) -> None:
+    """Otherwise the run would wait for a queue that nobody fills. Only for a thread that has yet to start."""
+    if not isinstance(thread, threading.Thread) or not hasattr(thread, "_started") or thread.ident is not None:
+        return
+    name = thread.name if type(thread) is threading.Thread else type(thread).__name__
+
+    def run() -> None:
+        try:
+            type(thread).run(thread)
+        except Exception:
+            if not trainer.fail(f"The thread {name} failed:\n{traceback.format_exc()}"):
+                raise
+
+    thread.run = run  # type: ignore[method-assign]
 
 
 def innermost(callback: Callback) -> Callback:

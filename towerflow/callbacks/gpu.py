@@ -18,6 +18,7 @@ class GPUUtilizationTracker(Callback):
     Ids are those of nvidia-smi. By default it tracks the cards that the run uses.
     """
 
+    _needs_towers = True
     _trigger_is_quick = True
 
     def __init__(self, devices: Sequence[int] | None = None) -> None:
@@ -39,7 +40,7 @@ class GPUUtilizationTracker(Callback):
             logger.warning("GPUUtilizationTracker found no GPU, so it tracks nothing.")
 
     def _before_epoch(self) -> None:
-        if self._cards:
+        if self._cards and not self._sampler:
             self._epoch_over = threading.Event()
             self._sampler = threading.Thread(target=self._sample, name="towerflow-gpu-tracker", daemon=True)
             self._sampler.start()

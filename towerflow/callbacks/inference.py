@@ -1,12 +1,14 @@
 """Validation."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from towerflow.callbacks.base import Callback, RunContext, RunValues
+from towerflow.callbacks.base import Callback, RunContext, RunValues, innermost
+from towerflow.callbacks.ema import WeightEMA
+from towerflow.callbacks.hooks import check_hooks
 from towerflow.callbacks.inferencers import Inferencer
 from towerflow.dataflow.base import length_of, separate_copy, stages
 from towerflow.dataflow.combine import Interleaved
@@ -34,7 +36,10 @@ class InferenceRunner(Callback):
     """On each trigger, runs one pass of `input` through the model in eval mode, and logs the inferencers' stats.
 
     `device` counts among the trainer's devices. `tower_name` names this validation in error messages.
+    With `weights`, a WeightEMA, it validates the averaged weights.
     """
+
+    _needs_towers = True
 
     def __init__(
         self,
@@ -43,6 +48,8 @@ class InferenceRunner(Callback):
         tower_name: str = "InferenceTower",
         tower_func: None = None,
         device: int = 0,
+        *,
+        weights: WeightEMA | None = None,
     ) -> None:
         if tower_func is not None:
             raise ValueError("There is no graph for tower_func to build. Branch on self.training in forward instead.")
@@ -52,6 +59,8 @@ class InferenceRunner(Callback):
                 raise TypeError(
                     f"infs must hold instances of Inferencer, such as ScalarStats('loss'), not {inferencer!r}."
                 )
+        checks.instance("weights", weights, WeightEMA | None, "WeightEMA(decay)")
+        self._weights = weights
         self._flow = as_dataflow(input)
         self._tower_name = tower_name
         self._device = checks.whole_number("device", device, minimum=-1)
@@ -62,6 +71,8 @@ class InferenceRunner(Callback):
         return [max(self._device, 0) % devices]
 
     def _setup_graph(self) -> None:
+        if self._weights and not any(innermost(callback) is self._weights for callback in self.trainer.callbacks):
+            raise ValueError(f"The WeightEMA that {self} validates must be among the callbacks too.")
         if self.trainer.feed and {*map(id, stages(self._flow))} & {*map(id, stages(self.trainer.feed.flow))}:
             self._flow = separate_copy(self._flow)  # or restarting it would move the training data too
         if self.trainer.feed:
@@ -76,6 +87,8 @@ class InferenceRunner(Callback):
                 logger.warning("Validation leaves out %d samples. Use remainder=True, or drop_last=False.", dropped)
         for inferencer in self.infs:
             inferencer.trainer = self.trainer
+            check_hooks(inferencer)
+            inferencer._setup_graph()
 
     def _fetches(self) -> tuple[list[list[str]], list[str]]:
         wanted = [[names] if isinstance(names, str) else list(names) for names in (i._get_fetches() for i in self.infs)]
@@ -87,16 +100,18 @@ class InferenceRunner(Callback):
         if self.global_step == 1 and can_rewind(self._flow) and all(map(is_builtin, stages(self._flow))):
             self._evaluation.try_first_batch(self._fetches()[1])
 
-    def _between_rounds(self) -> None:
-        """Give way to a stop signal, unless a user's hook is waiting for this validation to return."""
-        if self.trainer.can_repeat(self):
-            self.trainer.check_in()
-
     def _trigger(self) -> None:
+        # It gives way to a stop signal, unless a user's hook is waiting for this validation to return.
+        between_rounds = self.trainer.check_in if self.trainer.can_repeat(self) else lambda: None
+        # The stats are logged inside, so that a MinSaver keeps the weights that earned them.
+        with self._weights.applied() if self._weights else contextlib.nullcontext():
+            self._validate(between_rounds)
+
+    def _validate(self, between_rounds: Callable[[], None]) -> None:
         for inferencer in self.infs:
             inferencer._before_inference()
         wanted, names = self._fetches()
-        with contextlib.closing(self._evaluation.run(names, self._between_rounds)) as results:
+        with contextlib.closing(self._evaluation.run(names, between_rounds)) as results:
             for values in results:
                 by_name = dict(zip(names, values, strict=True))
                 for inferencer, own in zip(self.infs, wanted, strict=True):
@@ -119,8 +134,10 @@ class DataParallelInferenceRunner(InferenceRunner):
         gpus: int | Sequence[int] | None = None,
         tower_name: str = "InferenceTower",
         tower_func: None = None,
+        *,
+        weights: WeightEMA | None = None,
     ) -> None:
-        super().__init__(input, infs, tower_name, tower_func)
+        super().__init__(input, infs, tower_name, tower_func, weights=weights)
         self._most_devices = None if gpus is None else count_towers(gpus)[0]
 
     def _ranks(self, devices: int) -> Sequence[int]:

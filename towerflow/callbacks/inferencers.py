@@ -1,18 +1,26 @@
 """Turning validation batches into stats."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
+
+from towerflow.callbacks.base import InRun
+from towerflow.utils import checks
+from towerflow.utils.nested import map_leaves
 
 
-class Inferencer:
+class Inferencer(InRun):
     """Override the underscored methods. Batches come in the dataflow's order, as NumPy arrays.
 
     Besides inputs and outputs, "batch_weight" can be fetched.
     """
 
-    trainer: Any
+    _hook_names = ("_setup_graph", "_before_inference", "_get_fetches", "_on_fetches", "_after_inference")
+
+    def _setup_graph(self) -> None:
+        pass
 
     def _before_inference(self) -> None:
         pass
@@ -77,3 +85,70 @@ class ClassificationError(Inferencer):
 
     def _after_inference(self) -> Mapping[str, Any]:
         return {self.summary_name: self._wrong / (self._samples or np.nan)}
+
+
+class BinaryClassificationStats(Inferencer):
+    """Logs `<prefix>_precision` and `<prefix>_recall` from two arrays of 0 and 1. Each is 0 where it is undefined."""
+
+    def __init__(self, pred_tensor_name: str, label_tensor_name: str, prefix: str = "val") -> None:
+        self.pred_tensor_name, self.label_tensor_name, self.prefix = pred_tensor_name, label_tensor_name, prefix
+
+    def _before_inference(self) -> None:
+        self._hits = self._predicted = self._actual = 0
+
+    def _get_fetches(self) -> Sequence[str]:
+        return [self.pred_tensor_name, self.label_tensor_name]
+
+    def _on_fetches(self, results: list[Any]) -> None:
+        predicted, actual = (np.squeeze(result) for result in results)
+        if predicted.shape != actual.shape or not (np.isin(predicted, (0, 1)).all() and np.isin(actual, (0, 1)).all()):
+            raise ValueError(
+                f"BinaryClassificationStats needs {self.pred_tensor_name!r} and {self.label_tensor_name!r} to have "
+                f"one shape and only 0 and 1. They are {predicted.shape} and {actual.shape}. Return score > 0.5."
+            )
+        self._hits += int(np.count_nonzero(predicted * actual))
+        self._predicted += int(np.count_nonzero(predicted))
+        self._actual += int(np.count_nonzero(actual))
+
+    def _after_inference(self) -> Mapping[str, Any]:
+        return {
+            f"{self.prefix}_precision": self._hits / (self._predicted or 1),
+            f"{self.prefix}_recall": self._hits / (self._actual or 1),
+        }
+
+
+class TorchMetric(Inferencer):
+    """Gives the named values to a torchmetrics metric's `update`, and logs the result for the whole set.
+
+    A dict of results is logged as `<summary_name>/<key>`, and a vector as `<summary_name>/<index>`.
+    """
+
+    def __init__(self, metric: Any, names: str | Sequence[str], summary_name: str | None = None) -> None:
+        if isinstance(metric, type) or not all(hasattr(metric, name) for name in ("reset", "update", "compute")):
+            raise TypeError(f"TorchMetric takes an instance of a torchmetrics metric or collection, not {metric!r}.")
+        self.metric, self.names = metric, checks.names("names", names)
+        self.summary_name = summary_name or f"validation_{type(metric).__name__}"
+
+    def _before_inference(self) -> None:
+        self.metric.reset()
+
+    def _get_fetches(self) -> Sequence[str]:
+        return self.names
+
+    def _on_fetches(self, results: list[Any]) -> None:
+        def tensor(leaf: Any) -> Any:
+            is_numbers = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
+            return torch.as_tensor(leaf, device=getattr(self.metric, "device", None)) if is_numbers else leaf
+
+        self.metric.update(*map_leaves(tensor, results))
+
+    def _after_inference(self) -> Mapping[str, Any]:
+        return dict(_scalars_in(self.summary_name, self.metric.compute()))
+
+
+def _scalars_in(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, (Mapping, list, tuple)) or getattr(value, "ndim", 0) > 0:
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _scalars_in(f"{name}/{key}", item)
+    else:
+        yield name, value

@@ -20,6 +20,8 @@ from towerflow.utils import checks, files, logger
 class MonitorBase(Callback):
     """A callback that is also told of every stat. Monitors run after all other callbacks."""
 
+    _hook_names = ("process_scalar", "process_image")
+
     def process_scalar(self, name: str, val: float) -> None:
         pass
 
@@ -53,7 +55,9 @@ class Monitors:
         takers = [m for m in self.members if type(m).process_image is not MonitorBase.process_image]
         if not takers and not vars(self).get("_warned"):
             self._warned = True
-            logger.warning("No monitor takes images, so %r is dropped. Add one that defines process_image.", name)
+            logger.warning(
+                "No monitor takes images, so %r is dropped. Add a TFEventWriter, which needs tensorboard.", name
+            )
         for monitor in takers:
             monitor.process_image(name, val)
 

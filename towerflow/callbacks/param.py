@@ -1,7 +1,7 @@
 """Callbacks that change hyper-parameters."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -80,6 +80,8 @@ class ObjAttrParam(HyperParam):
 class HyperParamSetter(Callback):
     """Sets `param` to `_get_value_to_set()`, unless that is None, before training and on each trigger."""
 
+    _needs_towers = True
+    _hook_names = ("_get_value_to_set",)
     _trigger_is_quick = True
 
     def __init__(self, param: str | HyperParam) -> None:
@@ -92,7 +94,7 @@ class HyperParamSetter(Callback):
         super().setup_graph(trainer)
 
     def _get_value_to_set(self) -> Any:
-        raise NotImplementedError
+        raise NotImplementedError(f"{self} must define _get_value_to_set(), which returns a value or None.")
 
     def get_current_value(self) -> Any:
         value = self.param.get_value()
@@ -118,6 +120,17 @@ class HyperParamSetter(Callback):
 
     def load_state_dict(self, state: Any) -> None:
         self._set(state.get("value"), quietly=True)
+
+
+class HyperParamSetterWithFunc(HyperParamSetter):
+    """Sets `func(epoch_num, old value)`."""
+
+    def __init__(self, param: str | HyperParam, func: Callable[[int, Any], Any]) -> None:
+        super().__init__(param)
+        self.func = checks.function("func", func)
+
+    def _get_value_to_set(self) -> Any:
+        return self.func(self.epoch_num, self.get_current_value())
 
 
 class ScheduledHyperParamSetter(HyperParamSetter):

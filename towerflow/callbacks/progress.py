@@ -24,10 +24,14 @@ class ProgressBar(Callback):
         self._names = [names] if isinstance(names, str) else list(names)
         self._bar: Any = None
 
-    def _before_epoch(self) -> None:
+    def _before_train(self) -> None:
         self._shown: dict[str, str] = {}
         self._started = self._last_line = time.monotonic()
         self._first_step = self.trainer.progress.steps_done
+
+    def _before_epoch(self) -> None:
+        self._after_epoch()
+        self._before_train()
         watched = getattr(sys.stderr, "isatty", bool)() or "ipykernel" in type(sys.stderr).__module__
         if watched and self._first_step < self.trainer.steps_per_epoch:
             total = self.trainer.steps_per_epoch
@@ -72,7 +76,7 @@ class ThroughputTracker(Callback):
         )
 
     def _setup_graph(self) -> None:
-        self._steps, self._seconds = 0, 0.0
+        self._steps, self._seconds, self._mark = 0, 0.0, time.perf_counter()
 
     def _before_epoch(self) -> None:
         self._mark = time.perf_counter()

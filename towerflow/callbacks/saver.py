@@ -5,11 +5,11 @@ import os
 import re
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from towerflow import checkpoint
+from towerflow import checkpoint, storable
 from towerflow.callbacks.base import Callback, innermost
 from towerflow.utils import checks, files, logger
 from towerflow.utils.errors import CheckpointError
@@ -17,7 +17,10 @@ from towerflow.utils.errors import CheckpointError
 Folder = str | os.PathLike[str] | None
 
 
-class _Saver(Callback):
+class Saver(Callback):
+    """Writes files of weights in the background, and keeps an earlier run's."""
+
+    _needs_towers = True
     checkpoint_dir: Folder = None
 
     def folder(self) -> Path:
@@ -29,11 +32,15 @@ class _Saver(Callback):
         return Path(folder).expanduser().absolute()
 
     def setup_graph(self, trainer: Any) -> None:
-        self._folder = self.folder()
-        self._folder.mkdir(parents=True, exist_ok=True)
+        if self._writes_files():
+            self._folder = self.folder()
+            self._folder.mkdir(parents=True, exist_ok=True)
         self._earlier: list[str] = []  # files of an earlier run, which are never overwritten or deleted
         self._start_afresh(trainer)
         super().setup_graph(trainer)
+
+    def _writes_files(self) -> bool:
+        return True
 
     def _start_afresh(self, trainer: Any) -> None:
         raise NotImplementedError
@@ -46,7 +53,7 @@ class _Saver(Callback):
             if (path := self._folder / name).exists():
                 logger.info("An earlier run's %s is now %s.", name, path.rename(files.stamped(path)).name)
 
-    def _write(self, state: dict[str, Any], name: str, is_newest: bool, outdated: Sequence[str] = ()) -> None:
+    def _write(self, state: dict[str, Any], name: str, is_newest: bool = False, outdated: Sequence[str] = ()) -> None:
         path, expected_finite = self._folder / name, self.trainer.model_extras.finite_at_launch
 
         def write() -> None:
@@ -65,11 +72,14 @@ class _Saver(Callback):
         self.trainer.writer.submit(write)
 
 
-class ModelSaver(_Saver):
+class ModelSaver(Saver):
     """Writes `model-<global_step>.pt` in the background; `trainer.writer.wait()` waits for it.
 
     It keeps the newest `max_to_keep` (all, for None or 0), and one for every `keep_checkpoint_every_n_hours`.
     """
+
+    _hook_names = ("_get_weights",)
+    _max_to_keep, _spare_every = 10, 1800.0  # for a subclass that skips `__init__`
 
     def __init__(
         self,
@@ -92,8 +102,20 @@ class ModelSaver(_Saver):
         self._spared: list[str] = []
         self._last_spared = time.time()
 
+    def _get_weights(self) -> Mapping[str, Any] | None:
+        """Override it to save only some weights, such as a sub-module's `state_dict()`. No run resumes from those."""
+        return None
+
+    @property
+    def saves_part(self) -> bool:
+        return type(self)._get_weights is not ModelSaver._get_weights
+
     def _before_train(self) -> None:
-        if self._earlier and not self.trainer.resuming:
+        if self.saves_part and any(
+            not s.saves_part and s._folder == self._folder for s in savers_among(self.trainer.callbacks)
+        ):
+            raise ValueError(f"{self} would overwrite the checkpoints in {self._folder}. Give it a checkpoint_dir.")
+        if self._earlier and not self.saves_part and not self.trainer.resuming:
             logger.warning(
                 "%s holds checkpoints, but this is a new run. AutoResumeTrainConfig would continue from them.",
                 self._folder,
@@ -118,21 +140,30 @@ class ModelSaver(_Saver):
                 self._spared.append(old)
             elif not any(saver._keeps(self._folder / old) for saver in savers_among(self.trainer.callbacks)):
                 self._outdated.append(old)
-        self._write(self.trainer.checkpoint(), name, is_newest=True, outdated=list(self._outdated))
+        if (weights := self._get_weights()) is None:
+            state = self.trainer.checkpoint()
+        else:
+            checks.instance(f"What {self}._get_weights returns", weights, Mapping, "a module's state_dict()")
+            state = checkpoint.of_weights(self.global_step, storable.plain(weights, f"{self}._get_weights()"))
+        self._write(state, name, is_newest=True, outdated=list(self._outdated))
 
     def _keeps(self, path: Path) -> bool:
         return path.parent == self._folder and (path.name in self._spared or path.name in dict(self._kept))
 
+    @property
+    def has_plain_trigger(self) -> bool:
+        return type(self)._trigger is ModelSaver._trigger
+
     def _saves_checkpoints(self) -> bool:
         """False for a subclass that writes files of its own instead."""
-        return type(self)._trigger is ModelSaver._trigger or bool(self._kept)
+        return self.has_plain_trigger or bool(self._kept)
 
     def _after_epoch(self) -> None:
         """Save before the triggers too if a crash in one that comes earlier would cost the epoch."""
         listed = self.trainer.callbacks
         own = next((index for index, callback in enumerate(listed) if innermost(callback) is self), None)
         if own is not None and self._saves_checkpoints() and listed[own].works_on_trigger():
-            earlier = (callback for callback in listed[:own] if not isinstance(innermost(callback), _Saver))
+            earlier = (callback for callback in listed[:own] if not isinstance(innermost(callback), Saver))
             if any(callback.works_on_trigger() for callback in earlier):
                 self.save()
 
@@ -149,7 +180,7 @@ class ModelSaver(_Saver):
         vars(self).update({f"_{name}": value for name, value in state.items()})
 
 
-class MinSaver(_Saver):
+class MinSaver(Saver):
     """Keeps `min-<stat>.pt`, the weights with the lowest value of a stat, wherever it stands in the list."""
 
     def __init__(
@@ -185,8 +216,8 @@ class MinSaver(_Saver):
             self._judge()
 
     def _snapshot(self) -> dict[str, Any]:
-        header = {"format_version": checkpoint.FORMAT_VERSION, "global_step": self.global_step}
-        return header | self.trainer.state_dict()
+        state = self.trainer.state_dict()
+        return checkpoint.of_weights(self.global_step, state["model"]) | state
 
     def _trigger(self) -> None:
         self._triggered_at = self.global_step
@@ -202,7 +233,7 @@ class MinSaver(_Saver):
         if step == self.global_step and self._is_best(score):
             self.best = score
             self._make_room_for(self.filename)
-            self._write(self._candidate or self._snapshot(), self.filename, is_newest=False)
+            self._write(self._candidate or self._snapshot(), self.filename)
         self._candidate = None
 
     def _after_train(self) -> None:

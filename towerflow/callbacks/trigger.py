@@ -1,6 +1,9 @@
 """Scheduling a callback's action."""
 
-from towerflow.callbacks.base import Callback, ProxyCallback, innermost
+from collections.abc import Callable
+from typing import Any
+
+from towerflow.callbacks.base import Callback, ProxyCallback, RunContext, RunValues, innermost
 from towerflow.utils import checks
 
 
@@ -17,8 +20,7 @@ class PeriodicTrigger(ProxyCallback):
         super().__init__(triggerable)
         if every_k_steps is None and every_k_epochs is None and not before_train:
             raise ValueError("PeriodicTrigger would never trigger. Give every_k_steps, every_k_epochs or before_train.")
-        self._steps = None if every_k_steps is None else checks.whole_number("every_k_steps", every_k_steps)
-        self._epochs = None if every_k_epochs is None else checks.whole_number("every_k_epochs", every_k_epochs)
+        self._steps, self._epochs = _periods(every_k_steps, every_k_epochs)
         self._at_start = before_train
 
     def _trigger(self) -> None:
@@ -46,5 +48,63 @@ class PeriodicTrigger(ProxyCallback):
     def works_on_trigger(self) -> bool:
         return self._is_due() and super().works_on_trigger()
 
-    def __str__(self) -> str:
-        return f"PeriodicTrigger({self.cb})"
+
+class EnableCallbackIf(ProxyCallback):
+    """Passes the epoch and step hooks on only while `pred(self)` is true."""
+
+    def __init__(self, callback: Callback, pred: Callable[[Any], bool]) -> None:
+        super().__init__(callback)
+        self._pred = checks.function("pred", pred)
+
+    def _before_epoch(self) -> None:
+        if self._pred(self):
+            super()._before_epoch()
+
+    def _before_run(self, ctx: RunContext) -> Any:
+        self._in_step = self._pred(self)
+        return super()._before_run(ctx) if self._in_step else None
+
+    def _after_run(self, ctx: RunContext, values: RunValues) -> None:
+        if self._in_step:
+            super()._after_run(ctx, values)
+
+    def _trigger_step(self) -> None:
+        if self._pred(self):
+            super()._trigger_step()
+
+    def _after_epoch(self) -> None:
+        if self._pred(self):
+            super()._after_epoch()
+
+    def _trigger_epoch(self) -> None:
+        if self._pred(self):
+            super()._trigger_epoch()
+
+    def _trigger(self) -> None:
+        if self._pred(self):
+            super()._trigger()
+
+
+class PeriodicCallback(EnableCallbackIf):
+    """Enabled while `global_step` or `epoch_num` is a multiple of k and, with epochs, at the very last step."""
+
+    def __init__(self, callback: Callback, every_k_steps: int | None = None, every_k_epochs: int | None = None) -> None:
+        super().__init__(callback, PeriodicCallback._is_due)
+        if every_k_steps is None and every_k_epochs is None:
+            raise ValueError("PeriodicCallback would never be enabled. Give every_k_steps or every_k_epochs.")
+        self._steps, self._epochs = _periods(every_k_steps, every_k_epochs)
+
+    def _is_due(self) -> bool:
+        if self._steps and self.global_step % self._steps == 0:
+            return True
+        trainer = self.trainer
+        is_last = self.epoch_num == trainer.max_epoch and self.local_step == trainer.steps_per_epoch - 1
+        return self._epochs is not None and (self.epoch_num % self._epochs == 0 or is_last)
+
+    def works_on_trigger(self) -> bool:
+        return self._is_due() and super().works_on_trigger()
+
+
+def _periods(steps: int | None, epochs: int | None) -> list[int | None]:
+    named = {"every_k_steps": steps, "every_k_epochs": epochs}
+    return [None if k is None else checks.whole_number(name, k) for name, k in named.items()]

@@ -64,8 +64,11 @@ class Distributed(Transport):
         self._plans: dict[tuple[int, ...], list[_Bucket]] = {}
         self._hooks: dict[int, Any] = {}
         self._on_ready: Callable[[int], None] | None = None
+        self._world: Any = None
+        self._aborting = False
         try:
             self._join()
+            self._world = dist.GroupMember.WORLD
         except BaseException:
             self.close()
             raise
@@ -92,9 +95,10 @@ class Distributed(Transport):
         os.environ.update(dict.fromkeys(unset, "lo"))
         try:
             # In a thread, because no signal ends this wait if a peer dies before it arrives.
-            threading.Thread(target=join, daemon=True).start()
+            (thread := threading.Thread(target=join, daemon=True)).start()
             with _collective():
                 joined.result()
+            thread.join()
         finally:
             for name in unset:
                 del os.environ[name]
@@ -238,13 +242,23 @@ class Distributed(Transport):
         sums = [int(data.view(_SAME_SIZE_INTEGER[data.element_size()]).sum()) for data in as_real]
         return [n for n, seen in enumerate(zip(*self.link.gather(sums), strict=True)) if len(set(seen)) > 1]
 
+    def set_idle(self, idle: bool) -> None:
+        """Callbacks see no process group. torchmetrics, for one, would wait for ever for the workers to join in."""
+        if self._world is not None:
+            dist.GroupMember.WORLD = None if idle and not self._aborting else self._world
+
     def abort(self) -> None:
+        self._aborting = True
+        self.set_idle(False)
         if self._nccl and dist.is_initialized():  # gloo notices a lost peer by itself
+            self._world = None
             dist.distributed_c10d._abort_process_group()
 
     def close(self) -> None:
         for hook in self._hooks.values():
             hook.remove()
+        self.set_idle(False)
+        self._world = None
         if dist.is_initialized():
             dist.destroy_process_group()
         if self.link.rank == 0:

@@ -133,7 +133,8 @@ def _adopt_process_settings(settings: dict[str, Any]) -> None:
 
 def serve(channel: Channel) -> None:
     """A worker's life: build its device's group, then run what the chief sends."""
-    import torch._dynamo  # noqa: F401  (the first optimizer needs it; the chief is importing it too)
+    with process.importing_quickly():
+        import torch._dynamo  # noqa: F401  (the first optimizer needs it; the chief is importing it too)
 
     rank, placement, settings, inherited, model = channel.receive()
     _adopt_process_settings(inherited)

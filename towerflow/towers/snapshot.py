@@ -28,7 +28,7 @@ def _copy(part: Any, twins: dict[int, Any]) -> Any:
     if part is None or id(part) in twins:
         return twins.get(id(part))
     if isinstance(part, (torch.nn.Parameter, torch.jit.ScriptModule)):
-        twin = copy.deepcopy(part)
+        twin: Any = copy.deepcopy(part)
     elif isinstance(part, torch.Tensor):
         twin = part.detach().clone()
     else:

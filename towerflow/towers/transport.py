@@ -58,6 +58,9 @@ class Transport:
         """The parameters that are no longer the same on every device."""
         return []
 
+    def set_idle(self, idle: bool) -> None:
+        """The chief is idle while it runs callbacks."""
+
     def abort(self) -> None:
         """Called from another thread after a failure, to free the chief from a wait."""
 

@@ -70,7 +70,10 @@ class Devices:
         with self.cluster.working():
             for channel, theirs in zip(self.group.link.channels, arguments[1:], strict=True):
                 channel.send((function, theirs))
-            return [function(self.group, *arguments[0]), *self.group.link.receive_all()]
+            self.group.transport.set_idle(False)
+            results = [function(self.group, *arguments[0]), *self.group.link.receive_all()]
+            self.group.transport.set_idle(True)
+            return results
 
     @property
     def have_owners(self) -> bool:

@@ -7,8 +7,6 @@ import torch
 from tabulate import tabulate
 
 from towerflow import checkpoint
-from towerflow.callbacks.monitors import JSONWriter, Monitors, ScalarPrinter
-from towerflow.callbacks.progress import ProgressBar
 from towerflow.callbacks.saver import savers_among
 from towerflow.config import AutoResumeTrainConfig, TrainConfig
 from towerflow.towers.feed import Feed
@@ -26,11 +24,7 @@ def launch_train_with_config(config: TrainConfig, trainer: TowerTrainer) -> None
             "Call launch_train_with_config(TrainConfig(...), SimpleTrainer()), with instances in this order."
         )
     config.check()
-    extras = [ProgressBar()] if config.extra_callbacks is None else config.extra_callbacks
-    monitors = Monitors(
-        [JSONWriter(), ScalarPrinter()] if config.monitors is None else config.monitors, lambda: trainer.global_step
-    )
-    trainer._begin([*(config.callbacks or ()), *extras], monitors, config.starting_epoch)
+    trainer._begin(config.callbacks, config.extra_callbacks, config.monitors, config.starting_epoch)
     with trainer.stop_signals.handling(), seeding.owning_globals(), contextlib.ExitStack() as stack:
         saved = _open_folders(config, trainer, stack)
         seed = saved.seed if saved else config.seed
@@ -61,14 +55,15 @@ def launch_train_with_config(config: TrainConfig, trainer: TowerTrainer) -> None
 def _open_folders(config: TrainConfig, trainer: TowerTrainer, stack: contextlib.ExitStack) -> SavedRun | None:
     """Lock the folders that the run writes to, and read the checkpoint that it continues, if any."""
     log_dir = logger.get_logger_dir()
-    folders = [saver.folder().resolve() for saver in savers_among(trainer.callbacks)]
+    savers = savers_among(trainer.callbacks)
+    folders = [saver.folder().resolve() for saver in savers if not saver.saves_part]
     resumes = isinstance(config, AutoResumeTrainConfig) and config.resumes
     if resumes and not folders:
         if log_dir is None:
             raise ValueError("AutoResumeTrainConfig needs a folder. Call logger.set_logger_dir(path) first.")
         logger.warning("There is no ModelSaver among the callbacks, so this run could not be resumed.")
     folders = list(dict.fromkeys([*folders, *([Path(log_dir).resolve()] if log_dir else [])]))
-    for folder in folders:
+    for folder in dict.fromkeys([*folders, *(saver.folder().resolve() for saver in savers)]):
         folder.mkdir(parents=True, exist_ok=True)
         if not stack.enter_context(files.locking(folder)):
             logger.warning("The file system of %s has no locks, so nothing keeps a second run out of it.", folder)
@@ -78,8 +73,12 @@ def _open_folders(config: TrainConfig, trainer: TowerTrainer, stack: contextlib.
     logger.finish_deleting(needed)
     if not resumes:
         return None
-    # With several savers, the one that got furthest.
-    furthest = max(folders, key=lambda folder: max(checkpoint.numbered_in(folder), default=-1))
+    # With several savers, the one that got furthest. A subclass with its own trigger may have written anything.
+    plain = [saver.folder() for saver in savers if not saver.saves_part and saver.has_plain_trigger]
+    furthest = max(
+        plain if any(map(checkpoint.numbered_in, plain)) else folders,
+        key=lambda folder: max(checkpoint.numbered_in(folder), default=-1),
+    )
     newest = checkpoint.read_newest(furthest)
     return SavedRun(*newest) if newest else None
 

@@ -1,15 +1,20 @@
 """The training loop. It knows callbacks and counters, and nothing of models or devices."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from towerflow.callbacks.base import Callback, RunContext, RunValues, keys_for
+from towerflow.callbacks.base import Callback, RunContext, RunValues, innermost, keys_for
+from towerflow.callbacks.defaults import DEFAULT_CALLBACKS, DEFAULT_MONITORS
 from towerflow.callbacks.monitors import Monitors
 from towerflow.callbacks.trigger import PeriodicTrigger
+from towerflow.train.clock import CallbackClock
 from towerflow.train.signals import StopSignals
-from towerflow.utils import logger
+from towerflow.utils import checks, logger
 from towerflow.utils.errors import Interrupted, StopTraining
+
+Listed = Sequence[Any] | None
 
 
 @dataclass
@@ -25,9 +30,10 @@ class Trainer:
     steps_per_epoch: int
     max_epoch: int
 
-    def _begin(self, callbacks: list[Callback], monitors: Monitors, starting_epoch: int) -> None:
-        self.monitors = monitors
-        self.callbacks = [*callbacks, *monitors.members]
+    def _begin(self, callbacks: Listed, extra_callbacks: Listed, monitors: Listed, starting_epoch: int) -> None:
+        extras = DEFAULT_CALLBACKS() if extra_callbacks is None else extra_callbacks
+        self.monitors = Monitors(DEFAULT_MONITORS() if monitors is None else monitors, lambda: self.global_step)
+        self.callbacks = [*(callbacks or ()), *extras, *self.monitors.members]
         self.callback_keys = keys_for(self.callbacks)
         self.starting_epoch = starting_epoch
         self.epoch_num, self.global_step, self.local_step = starting_epoch - 1, 0, -1
@@ -39,25 +45,62 @@ class Trainer:
         self._fetches: list[str] = []
         self._fetched: dict[str, Any] = {}
         self._put_off: list[Callable[[], None]] | None = None
+        self._stop_reason: str | None = None
+        self._clock = CallbackClock(self.callbacks)
 
     def run_step(self) -> None:
         raise NotImplementedError
+
+    def train_with_defaults(
+        self,
+        *,
+        callbacks: Listed = None,
+        monitors: Listed = None,
+        session_creator: None = None,
+        session_init: Any = None,
+        steps_per_epoch: int,
+        starting_epoch: int = 1,
+        max_epoch: int = 9999999,
+        extra_callbacks: Listed = None,
+    ) -> None:
+        """Only the loop, for a subclass whose `run_step` does all the work. `session_init` gets `self.model`."""
+        fix = "Subclass SimpleTrainer instead, and call launch_train_with_config(TrainConfig(...), trainer)."
+        if session_creator is not None or type(self)._end_steps is not Trainer._end_steps:
+            raise TypeError(f"train_with_defaults knows no devices, so it takes no towers or session_creator. {fix}")
+        self.steps_per_epoch = checks.whole_number("steps_per_epoch", steps_per_epoch, minimum=0)
+        self.max_epoch = checks.whole_number("max_epoch", max_epoch, minimum=0)
+        self._begin(callbacks, extra_callbacks, monitors, checks.whole_number("starting_epoch", starting_epoch))
+        for callback in self.callbacks:
+            if innermost(callback)._needs_towers:
+                raise TypeError(f"{callback} needs a trainer with towers. {fix}")
+        for callback in self.callbacks:
+            callback.setup_graph(self)
+        if session_init:
+            session_init.init(self.model)  # type: ignore[attr-defined]
+        with self.stop_signals.handling():
+            self.main_loop()
 
     def _run_epochs(self) -> None:
         while self.progress.stage != "between_epochs" or self.epoch_num < self.max_epoch:
             if self.progress.stage == "between_epochs":
                 self.check_in()
+                if self._stop_reason:
+                    return
                 self.epoch_num += 1
                 self.progress = Progress("steps")
                 logger.info("Epoch %d of %d starts.", self.epoch_num, self.max_epoch)
                 self._call_all("before_epoch")
             self._run_rest_of_epoch()
+            if self.progress.stage != "between_epochs":
+                return
 
     def _run_rest_of_epoch(self) -> None:
         progress = self.progress
         self._trigger("trigger_step", then="steps")
         while progress.stage == "steps" and progress.steps_done < self.steps_per_epoch:
             self.check_in()
+            if self._stop_reason:
+                return
             self._step()
             self._trigger("trigger_step", then="steps")
         if progress.stage == "steps":
@@ -65,12 +108,13 @@ class Trainer:
             progress.stage = "after_epoch"
         self._trigger("after_epoch", then="trigger_epoch")
         self._trigger("trigger_epoch", then="between_epochs")
+        self._clock.report()
 
     def _step(self) -> None:
         self.local_step = self.progress.steps_done
         self._put_off = []
-        context = RunContext(self)
-        requests = [callback.before_run(context) for callback in self.callbacks]
+        context, timed = RunContext(self), self._clock.call
+        requests = [timed(callback, callback.before_run, context) for callback in self.callbacks]
         self._fetches = [name for names in requests if names for name in ([names] if isinstance(names, str) else names)]
         self._fetched = {}
         self.run_step()
@@ -78,7 +122,7 @@ class Trainer:
         self.progress.steps_done += 1
         self.progress.stage = "trigger_step"
         for callback, names in zip(self.callbacks, requests, strict=True):
-            callback.after_run(context, RunValues.of(names, self._fetched))
+            timed(callback, callback.after_run, context, RunValues.of(names, self._fetched))
         self._catch_up()
 
     def _trigger(self, hook: str, then: str) -> None:
@@ -94,7 +138,7 @@ class Trainer:
                 self.broadcast()
             progress.called.append(key)
             try:
-                getattr(callback, hook)()
+                self._clock.call(callback, getattr(callback, hook))
             except Interrupted:
                 progress.called.pop()
                 raise
@@ -104,7 +148,7 @@ class Trainer:
         self._put_off = []
         for callback in self.callbacks:
             self.broadcast()
-            getattr(callback, hook)()
+            self._clock.call(callback, getattr(callback, hook))
         self.broadcast()
         if self.resuming:  # their saves were made the first time round
             self._put_off = None
@@ -124,6 +168,20 @@ class Trainer:
         """Run `action` now or, in the middle of a step, a `before` hook or resuming, as soon as that is over."""
         action() if self._put_off is None else self._put_off.append(action)
 
+    @contextlib.contextmanager
+    def putting_off_saves(self) -> Iterator[None]:
+        """Around a state that no run should resume from."""
+        if self._put_off is not None:
+            yield
+            return
+        self._put_off = []
+        try:
+            yield
+        except BaseException:
+            self._put_off = None
+            raise
+        self._catch_up()
+
     def _catch_up(self) -> None:
         actions, self._put_off = self._put_off, None
         for action in actions or ():
@@ -137,7 +195,7 @@ class Trainer:
             self._start(saved)
             self._run_epochs()
             self._save_at_end(interrupted=False)
-            logger.info("Training has finished at step %d.", self.global_step)
+            logger.info("%s", f"Training has finished at step {self.global_step}. {self._stop_reason or ''}".strip())
         except StopTraining as reason:
             logger.info("Training was stopped at step %d. %s", self.global_step, reason)
         except Interrupted:
@@ -152,6 +210,7 @@ class Trainer:
                 self._after_train()
 
     def _start(self, saved: Any) -> None:
+        self._clock.restart()
         self._call_all("before_train")
         if saved:  # restored after each `before` hook, so that neither can wipe the state
             self._restore(saved)
@@ -172,6 +231,14 @@ class Trainer:
                 callback.after_train()
             except Exception:
                 logger.exception("%s failed after training.", callback)
+
+    def stop(self, reason: str = "") -> None:
+        """End training normally, once the triggers that are under way have run. Any thread may call it."""
+        self._stop_reason = reason or "A callback asked for it."
+
+    def fail(self, message: str) -> bool:
+        """End the run with a TowerError, from any thread. False if it is too late for that."""
+        return False
 
     def warn_once(self, message: str) -> None:
         if message not in self._warnings:

@@ -1,6 +1,7 @@
 """The base of every trainer: the loop, with steps that run on towers."""
 
 import contextlib
+import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -21,10 +22,10 @@ from towerflow.train import resume
 from towerflow.train.devices import Devices
 from towerflow.train.hyperparameters import HyperParameters
 from towerflow.train.loop import Trainer
-from towerflow.train.means import EpochMeans
 from towerflow.train.model_extras import ModelExtras
 from towerflow.utils import checks, logger
 from towerflow.utils.errors import Interrupted, StopTraining, TowerError
+from towerflow.utils.means import Means
 
 # A GPU's scalars are read this often, as each reading makes the host wait for it.
 READ_SCALARS_EVERY = 100
@@ -77,7 +78,8 @@ class TowerTrainer(Trainer):
         """Start the workers and give each the model."""
         config, seed = self.config, self.seed
         self.channels_last = channels_last
-        self.writer, self.means, self.minimize_calls = BackgroundWriter(), EpochMeans(), 0
+        self.writer, self.means, self.minimize_calls = BackgroundWriter(), Means(), 0
+        self.scalar_listeners: list[Callable[[list[Scalars]], None]] = [self.means.add]
         self._minimized_in_step = -1
         self._thread = threading.current_thread()
         self._live_weights: dict[torch.device, LiveWeights] = {}
@@ -112,7 +114,7 @@ class TowerTrainer(Trainer):
         self._publish_weights()
         self.minimize_calls += 1
         self._minimized_in_step = self.global_step
-        self.means.add([scalars for _, scalars in results])
+        self._hand_on([scalars for _, scalars in results])
         if self._fetches:
             ran = [tower for towers, _ in results for tower in towers]
             for index, name in enumerate(self._fetches):
@@ -154,7 +156,25 @@ class TowerTrainer(Trainer):
 
     def read_scalars(self) -> None:
         """Bring `means` up to date."""
-        self.means.add(self.devices.unread_scalars())
+        self._hand_on(self.devices.unread_scalars())
+
+    def _hand_on(self, devices: list[list[Scalars]]) -> None:
+        # In the order of steps and towers, so that the bits do not depend on the devices.
+        if rows := sorted(itertools.chain(*devices), key=lambda row: row[:2]):
+            for listener in self.scalar_listeners:
+                listener(rows)
+
+    def log_means(self, means: Means) -> None:
+        stats = means.take()
+        if self.steps_per_epoch and (rate := self.hyperparameters.learning_rate) is not None:
+            stats.setdefault("learning_rate", rate)
+        for name, value in stats.items():
+            self.monitors.put_scalar(name, value)
+
+    def fail(self, message: str) -> bool:
+        if not self._ended:
+            self.devices.cluster.fail(message)
+        return not self._ended
 
     def broadcast(self) -> None:
         self.group.mirror.stale = True
@@ -205,11 +225,7 @@ class TowerTrainer(Trainer):
     def _end_steps(self) -> None:
         self.read_scalars()
         self.devices.check_drift()
-        stats = self.means.take()
-        if self.steps_per_epoch and (rate := self.hyperparameters.learning_rate) is not None:
-            stats.setdefault("learning_rate", rate)
-        for name, value in stats.items():
-            self.monitors.put_scalar(name, value)
+        self.log_means(self.means)
 
     def _save_at_end(self, interrupted: bool) -> None:
         savers = savers_among(self.callbacks)

@@ -20,6 +20,18 @@ def positive_number(name: str, value: Any) -> float:
     return float(value)
 
 
+def fraction(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < 1:
+        raise ValueError(f"{name} must be at least 0 and below 1, not {value!r}.")
+    return float(value)
+
+
+def function(name: str, value: Any) -> Any:
+    if not callable(value):
+        raise TypeError(f"{name} must be a function, not {value!r:.60}. Pass it without calling it, or use a lambda.")
+    return value
+
+
 def bounds(name: str, value: Any) -> tuple[float, float]:
     try:
         least, most = map(float, value)

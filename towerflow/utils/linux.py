@@ -75,6 +75,11 @@ def usable_cores() -> int:
     return cores
 
 
+def available_memory() -> int:
+    lines = Path("/proc/meminfo").read_text().splitlines()
+    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith("MemAvailable:"))
+
+
 def _glibc() -> ctypes.CDLL | None:
     libc = _libc() if is_linux() else None
     return libc if hasattr(libc, "malloc_trim") else None

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import importlib
 import json
 import os
@@ -197,6 +198,17 @@ class Child:
         self._notes.close()
 
 
+@contextlib.contextmanager
+def importing_quickly() -> Iterator[None]:
+    """For a child's start. Importing torch makes objects that all stay, and the collector need never walk them."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _run_child(argv: list[str], name: str, main: list[str], parent: int, fds: list[int]) -> None:
     global _own_notes
     linux.die_with_parent(parent)
@@ -230,7 +242,9 @@ def _run_child(argv: list[str], name: str, main: list[str], parent: int, fds: li
     os.register_at_fork(after_in_child=unblock_signals)
     threading.Thread(target=pass_signals_on, daemon=True).start()
     try:
-        getattr(importlib.import_module(main[0]), main[1])(channel)
+        with importing_quickly():
+            function = getattr(importlib.import_module(main[0]), main[1])
+        function(channel)
     except BaseException as error:
         if isinstance(error, PeerLost):
             time.sleep(3)  # let the watcher of the lost process give the cause first

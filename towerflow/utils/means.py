@@ -1,17 +1,15 @@
-"""The running means of the model's scalar outputs."""
+"""Weighted running means of named scalars."""
 
-import itertools
-
-from towerflow.towers.replica import Scalars
+from collections.abc import Iterable, Mapping
 
 
-class EpochMeans:
+class Means:
     def __init__(self) -> None:
         self.sums: dict[str, list[float]] = {}  # the weighted sum, and the sum of the weights
 
-    def add(self, devices: list[list[Scalars]]) -> None:
-        # In the order of steps and towers, so that the bits do not depend on the devices.
-        for _, _, weight, values in sorted(itertools.chain(*devices), key=lambda row: row[:2]):
+    def add(self, rows: Iterable[tuple[int, int, float, Mapping[str, float]]]) -> None:
+        """A row is one tower's step: the step's number, the tower, its weight, and its scalars."""
+        for _, _, weight, values in rows:
             for name, value in values.items():
                 sums = self.sums.setdefault(name, [0.0, 0.0])
                 sums[0] += value * weight

@@ -1,0 +1,76 @@
+"""Workers that are forked from a process that has imported torch, which saves each test about four seconds.
+
+They are still real processes that get everything by message. Tests marked `fresh_workers`, and every program that a
+test runs, start theirs as users do.
+"""
+
+import json
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import types
+from multiprocessing import reduction
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["torch._dynamo", "towerflow.towers.group", "tests.support.kit"])
+started = []
+
+
+class _Descriptor:
+    def __init__(self, fd):
+        self.fd = fd
+
+    def __reduce__(self):
+        return _receive, (reduction.DupFd(self.fd),)
+
+
+def _receive(duplicate):
+    return duplicate.detach()
+
+
+def _run(start, fds, environment):
+    from towerflow.utils import process
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, [*process.STOP_SIGNALS, signal.SIGRTMIN])
+    os.environ.clear()
+    os.environ.update(environment)
+    sys.path[:] = start.pop("path")
+    multiprocessing.current_process()._config["daemon"] = False
+    process._run_child(**{**start, "fds": fds, "parent": os.getppid()})
+
+
+class _Forked:
+    """As much of Popen as towerflow uses."""
+
+    def __init__(self, start):
+        arguments = (start, [_Descriptor(fd) for fd in start["fds"]], dict(os.environ))
+        self._process = _context.Process(target=_run, args=arguments, daemon=True)
+        self._process.start()
+        self.pid = self._process.pid
+        started.append(self)
+
+    def poll(self):
+        return self._process.exitcode
+
+    def wait(self):
+        self._process.join()
+        return self._process.exitcode
+
+    def send_signal(self, number):
+        try:
+            os.kill(self.pid, number) if self._process._popen.returncode is None else None
+        except ProcessLookupError:
+            return
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+
+
+def _popen(command, **keywords):
+    start = json.loads(command[-1])
+    return _Forked(start) if start["main"][1] == "serve" else subprocess.Popen(command, **keywords)
+
+
+stand_in = types.SimpleNamespace(**{**vars(subprocess), "Popen": _popen})

@@ -1,0 +1,22 @@
+"""What a config gets when it leaves `extra_callbacks` or `monitors` out."""
+
+import importlib.util
+
+from towerflow.callbacks.base import Callback
+from towerflow.callbacks.events import TFEventWriter
+from towerflow.callbacks.monitors import JSONWriter, MonitorBase, ScalarPrinter
+from towerflow.callbacks.progress import ProgressBar
+from towerflow.utils import logger
+
+
+def DEFAULT_CALLBACKS() -> list[Callback]:
+    return [ProgressBar()]
+
+
+def DEFAULT_MONITORS() -> list[MonitorBase]:
+    monitors: list[MonitorBase] = [JSONWriter(), ScalarPrinter()]
+    if importlib.util.find_spec("tensorboard"):
+        return [TFEventWriter(), *monitors]
+    if logger.get_logger_dir():
+        logger.info("No TensorBoard events are written. For them: pip install tensorboard")
+    return monitors

@@ -1,0 +1,100 @@
+"""An exponential moving average of the weights."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from towerflow import checkpoint, storable
+from towerflow.callbacks.base import RunContext, RunValues
+from towerflow.callbacks.saver import Folder, Saver
+from towerflow.utils import checks, logger
+
+Tensors = dict[str, torch.Tensor]
+
+
+class WeightEMA(Saver):
+    """After every step, `average = decay * average + (1 - decay) * weights`, for parameters and buffers alike.
+
+    Each trigger writes the average to `filename`, which SmartInit loads. To validate it, give a runner
+    `weights=ema`. With `warmup`, the decay is at most (1 + steps) / (10 + steps).
+    """
+
+    def __init__(
+        self, decay: float = 0.999, warmup: bool = False, filename: str | None = "ema.pt", checkpoint_dir: Folder = None
+    ) -> None:
+        self.decay, self._warmup = checks.fraction("decay", decay), warmup
+        self.filename, self.checkpoint_dir = filename, checkpoint_dir
+
+    def _writes_files(self) -> bool:
+        return bool(self.filename and (self.checkpoint_dir or logger.get_logger_dir()))
+
+    def _start_afresh(self, trainer: Any) -> None:
+        self.average: Tensors = {}
+        self._updates = 0
+        self._copied: set[str] = set()  # counters, and masks with infinities, have no mean
+        self._earlier = [self.filename] if self.filename else []
+
+    def _live(self) -> Tensors:
+        state = self.trainer.model.state_dict().items()
+        return {name: value for name, value in state if isinstance(value, torch.Tensor)}
+
+    def _after_run(self, ctx: RunContext, values: RunValues) -> None:
+        averages, targets, live = [], [], self._live()
+        for name, value in live.items():
+            average = self.average.get(name)
+            if average is None or average.shape != value.shape:
+                self._adopt(name, value)
+            elif name in self._copied:
+                average.copy_(value)
+            else:
+                if average.stride() != value.stride() or average.device != value.device:  # the layout changes bits
+                    average = self.average[name] = torch.empty_like(value, dtype=average.dtype).copy_(average)
+                averages.append(average)
+                targets.append(value if value.dtype == average.dtype else value.to(average.dtype))
+        if len(self.average) != len(live):
+            self.average = {name: self.average[name] for name in live}
+        decay = min(self.decay, (1 + self._updates) / (10 + self._updates)) if self._warmup else self.decay
+        if averages:
+            torch._foreach_lerp_(averages, targets, 1 - decay)
+        self._updates += 1
+
+    def _adopt(self, name: str, value: torch.Tensor) -> None:
+        has_mean = (value.is_floating_point() or value.is_complex()) and bool(value.isfinite().all())
+        # In half precision, such small steps would round away.
+        dtype = torch.promote_types(value.dtype, torch.float32) if has_mean else value.dtype
+        self.average[name] = value.to(dtype, copy=True)
+        (self._copied.discard if has_mean else self._copied.add)(name)
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """Inside the block, every tower has the averaged weights. A checkpoint waits for the live ones."""
+        with self.trainer.putting_off_saves():
+            kept = {name: value.clone() for name, value in self._live().items()}
+            try:
+                self._load(self.average)
+                yield
+            finally:
+                self._load(kept)
+
+    def _load(self, tensors: Tensors) -> None:
+        for name, value in self._live().items():
+            if name in tensors and tensors[name].shape == value.shape:
+                value.copy_(tensors[name])
+        self.trainer.broadcast()
+
+    def _trigger(self) -> None:
+        if self.filename and self._writes_files() and self.average:
+            state = self.trainer.model.state_dict()
+            state.update({name: value.to(state[name].dtype) for name, value in self.average.items() if name in state})
+            self._make_room_for(self.filename)
+            self._write(checkpoint.of_weights(self.global_step, storable.plain(state, "The average")), self.filename)
+
+    def state_dict(self) -> Any:
+        return {"average": self.average, "updates": self._updates, "copied": self._copied}
+
+    def load_state_dict(self, state: Any) -> None:
+        device = self.trainer.placement.devices[0]
+        self.average = {name: value.to(device) for name, value in state["average"].items()}
+        self._updates, self._copied, self._earlier = state["updates"], state["copied"], []

@@ -1,0 +1,69 @@
+"""Finding methods that were meant as hooks and would never be called as such."""
+
+import difflib
+import inspect
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from towerflow.utils import logger
+
+_CLOSE_ENOUGH = 0.85
+# What other engines call the hooks, without "on_" or an underscore.
+_FOREIGN = {
+    "_setup_graph": ("setup",),
+    "_before_train": ("train_start", "train_begin", "fit_start"),
+    "_before_epoch": ("epoch_start", "epoch_begin", "train_epoch_start"),
+    "_before_run": ("before_step", "before_batch", "batch_begin", "train_batch_start"),
+    "_trigger_step": ("after_step", "after_batch", "step_end", "batch_end", "train_batch_end"),
+    "_trigger_epoch": ("epoch_end", "train_epoch_end"),
+    "_after_train": ("train_end", "fit_end"),
+}
+
+
+def check_hooks(obj: Any) -> None:
+    """Raises where the mistake is certain, and warns where the method might be called from outside its class."""
+    ours = [kind for kind in type(obj).__mro__ if kind.__module__.startswith("towerflow.")]
+    theirs = [kind for kind in type(obj).__mro__ if kind not in ours and kind.__module__ != "threading"]
+    methods = {n: m for kind in reversed(theirs) for n, m in vars(kind).items() if isinstance(m, types.FunctionType)}
+    hooks = {name: getattr(kind, name) for kind in ours for name in vars(kind).get("_hook_names", ())}
+    every_body = [getattr(m, "fget", m) for kind in theirs for m in vars(kind).values()]
+    mentioned = {name for body in every_body for name in _names_in(body)}
+    for name, method in methods.items():
+        where = f"{type(obj).__name__}.{name}"
+        if name in hooks:
+            _check_signature(where, getattr(obj, name), hooks[name])
+        elif f"_{name}" in hooks and f"_{name}" not in methods:
+            if not {name, f"_{name}"} & set(_names_in(method)):  # one that passes the call on is deliberate
+                raise TypeError(f"{where} lacks its underscore. Rename it to _{name}.")
+        elif name not in mentioned and not name.startswith("__") and not any(hasattr(kind, name) for kind in ours):
+            _report_near_miss(where, name, [hook for hook in hooks if hook not in methods])
+
+
+def _report_near_miss(where: str, name: str, unused_hooks: list[str]) -> None:
+    by_stem = {hook.lstrip("_"): hook for hook in unused_hooks}
+    stem = name.strip("_").lower()
+    close = [by_stem[match] for match in difflib.get_close_matches(stem, by_stem, 1, _CLOSE_ENOUGH)]
+    foreign = [hook for hook in unused_hooks if stem.removeprefix("on_") in (*_FOREIGN.get(hook, ()), hook[1:])]
+    if meant := foreign or close:
+        message = f"{where} is no hook, so the trainer never calls it. Did you mean {meant[0]}?"
+        if close and name.startswith("_"):
+            raise TypeError(f"{message} If not, give it a name that is less like a hook's.")
+        logger.warning("%s", message)
+
+
+def _check_signature(where: str, bound: Any, original: Any) -> None:
+    wanted = list(inspect.signature(original).parameters)
+    try:
+        inspect.signature(bound, follow_wrapped=False).bind(*wanted[1:])
+    except (TypeError, ValueError):
+        raise TypeError(f"{where} has the wrong parameters. Define it with ({', '.join(wanted)}).") from None
+
+
+def _names_in(function: Any) -> Iterator[str]:
+    code = function if isinstance(function, types.CodeType) else getattr(inspect.unwrap(function), "__code__", None)
+    if code is not None:
+        yield from code.co_names
+        for constant in code.co_consts:
+            if isinstance(constant, types.CodeType):
+                yield from _names_in(constant)

@@ -1,0 +1,124 @@
+"""Callbacks that act on how a stat develops."""
+
+import math
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from towerflow.callbacks.base import Callback
+from towerflow.callbacks.param import HyperParam, HyperParamSetter
+from towerflow.utils import checks, logger
+
+
+class StatWatcher:
+    """Hands each new value of a stat to `act`, once, wherever its callback stands in the list.
+
+    A callback that a wrapper schedules, or whose stat comes from another thread, gets the newest on `trigger`.
+    """
+
+    def __init__(self, callback: Callback, name: str, act: Callable[[float], None]) -> None:
+        self._callback, self._name, self._act = callback, name, act
+        self._thread = threading.current_thread()
+        self.fresh: float | None = None
+        callback.trainer.monitors.listeners.append(self._on_stat)
+
+    def _on_stat(self, name: str, value: float) -> None:
+        trainer = self._callback.trainer
+        if name == self._name and not trainer.resuming:
+            self.fresh = value
+            if threading.current_thread() is self._thread and any(c is self._callback for c in trainer.callbacks):
+                self.trigger()
+
+    def trigger(self) -> None:
+        value, self.fresh = self.fresh, None
+        trainer = self._callback.trainer
+        if value is not None:
+            self._act(value)
+        elif trainer.epoch_num > trainer.starting_epoch and not trainer.monitors.get_history(self._name):
+            trainer.warn_once(f"{self._callback} has not yet seen the stat {self._name!r}. Check its name.")
+
+
+class EarlyStopping(Callback):
+    """Ends training once `patience` values in a row have not beaten the lowest by more than `min_delta`.
+
+    With `reverse`, higher is better. The triggers that are under way still run.
+    """
+
+    _trigger_is_quick = True
+
+    def __init__(self, monitor_stat: str, patience: int = 5, min_delta: float = 0.0, reverse: bool = False) -> None:
+        self.monitor_stat, self.patience = monitor_stat, checks.whole_number("patience", patience)
+        self._min_delta = checks.positive_number("min_delta", min_delta) if min_delta != 0 else 0.0
+        checks.one_of("reverse", reverse, (False, True))
+        self._sign = -1 if reverse else 1
+
+    def _setup_graph(self) -> None:
+        self._lowest, self._misses = math.inf, 0
+        self._watcher = StatWatcher(self, self.monitor_stat, self._judge)
+
+    def _judge(self, value: float) -> None:
+        if self._sign * value < self._lowest - self._min_delta:
+            self._lowest, self._misses = self._sign * value, 0
+        else:
+            self._misses += 1
+        self._stop_if_due()
+
+    def _stop_if_due(self) -> None:
+        if self._misses >= self.patience:
+            best = self._sign * self._lowest
+            self.trainer.stop(f"The last {self._misses} values of {self.monitor_stat} did not beat {best:.5g}.")
+
+    def _trigger(self) -> None:
+        self._watcher.trigger()
+
+    def state_dict(self) -> Any:
+        return {"lowest": self._lowest, "misses": self._misses, "fresh": self._watcher.fresh}
+
+    def load_state_dict(self, state: Any) -> None:
+        self._lowest, self._misses, self._watcher.fresh = state["lowest"], state["misses"], state["fresh"]
+        self._stop_if_due()
+
+
+class StatMonitorParamSetter(HyperParamSetter):
+    """Sets `value_func(old)` when the last `last_k` values of a stat fall at most `threshold` below their first.
+
+    With `reverse`, when they rise at most that far. It then waits for `last_k` new values.
+    """
+
+    def __init__(
+        self,
+        param: str | HyperParam,
+        stat_name: str,
+        value_func: Callable[[Any], Any],
+        threshold: float,
+        last_k: int,
+        reverse: bool = False,
+    ) -> None:
+        super().__init__(param)
+        self.stat_name, self.value_func = stat_name, checks.function("value_func", value_func)
+        self.threshold, self.last_k, self.reverse = float(threshold), checks.whole_number("last_k", last_k), reverse
+
+    def _setup_graph(self) -> None:
+        self._window: list[float] = []
+        self._watcher = StatWatcher(self, self.stat_name, self._collect)
+
+    def _collect(self, value: float) -> None:
+        self._window = [*self._window, -value if self.reverse else value][-self.last_k :]
+        first = self._window[0]
+        if len(self._window) == self.last_k and not any(later < first - self.threshold for later in self._window):
+            logger.info("The last %d values of %s show too little progress.", self.last_k, self.stat_name)
+            self._window = []
+            self._set(self.value_func(self.get_current_value()))
+
+    def _before_train(self) -> None:
+        pass
+
+    def _trigger(self) -> None:
+        self._watcher.trigger()
+
+    def state_dict(self) -> Any:
+        return {**super().state_dict(), "window": self._window, "fresh": self._watcher.fresh}
+
+    def load_state_dict(self, state: Any) -> None:
+        super().load_state_dict(state)
+        self._window, self._watcher.fresh = state["window"], state["fresh"]
