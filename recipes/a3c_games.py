@@ -7,6 +7,7 @@ import numpy as np
 
 from towerflow.utils.channel import Channel
 from towerflow.utils.checks import import_extra
+from towerflow.utils.process import set_activity
 
 # Half an hour of Atari. It also ends an evaluation in a game that has no limit of its own.
 LONGEST_EPISODE = 27_000
@@ -58,6 +59,7 @@ def simulate(channel: Channel) -> None:
     The step after an episode's last ignores its action and resets the game, so final states are sent too.
     """
     name, count, seed = channel.receive()
+    set_activity(f"playing {name}")  # for the message if it dies
     gym = import_extra("gymnasium", "'towerflow[games]'")
     games = gym.vector.SyncVectorEnv([functools.partial(make_game, name)] * count)
     state, _ = games.reset(seed=seed)

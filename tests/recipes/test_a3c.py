@@ -112,7 +112,7 @@ def test_a_killed_simulator_ends_the_run_and_the_others():
             assert not any("libtorch" in mapped.path for mapped in started[0].memory_maps())
             started[0].kill()
 
-    with pytest.raises(tf.TowerError, match=r"Simulator \d was killed by SIGKILL"):
+    with pytest.raises(tf.TowerError, match=r"Simulator \d was killed by SIGKILL while playing CartPole-v1"):
         launch("--epochs", 1, callback=on(trigger_step=kill_one))
     assert len(started) == 2
     assert all(map(is_gone, started))
