@@ -2,7 +2,6 @@
 
 import contextlib
 import queue
-import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -73,11 +72,12 @@ class SimulatorMaster(StoppableThread, tf.Callback):
             simulator.stop()
 
     def run(self) -> None:
+        """If this raises, the run fails, so the trainer never waits for an empty queue."""
         try:
             self.play()
-        except BaseException:
-            if not self.stopped():  # the trainer would wait for the queue for ever
-                process.report("failed", f"The simulators' master failed:\n{traceback.format_exc()}")
+        except Exception:
+            if not self.stopped():
+                raise
 
     def play(self) -> None:
         rng = np.random.default_rng(self.seed)

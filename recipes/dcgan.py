@@ -14,7 +14,7 @@ from torch import nn
 
 import towerflow as tf
 from towerflow import imgaug, logger
-from towerflow.dataflow.dataset.folders import _images
+from towerflow.dataflow.dataset.folders import images_under
 from towerflow.dataflow.dataset.image_source import ImageFiles
 from towerflow.utils.checks import import_extra
 from towerflow.utils.linux import usable_cores
@@ -98,7 +98,7 @@ class Photos(ImageFiles):
     def __init__(self, folder: Path, skip_bad: bool) -> None:
         super().__init__(shuffle=True, on_error="skip" if skip_bad else "raise")
         self.dir = str(folder)
-        self._keep((path, 0) for path in _images(self.dir, os.curdir, set()))
+        self._keep((path, 0) for path in images_under(self.dir, os.curdir, set()))
         if not len(self):
             raise ValueError(f"{folder} holds no images. Give --data a folder with image files in it, at any depth.")
 

@@ -1,4 +1,6 @@
 import re
+import runpy
+from pathlib import Path
 
 import pytest
 
@@ -17,12 +19,14 @@ def test_the_readmes_example_learns():
     assert stats_in("train_log/demo")[-1]["val-error"] < 0.1
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES[1:] if examples(page)], ids=lambda page: page.name)
-def test_examples_hold(page):
-    for example in examples(page):
-        assert "assert " in example
-        run_script(example)
+@pytest.mark.parametrize(
+    "example",
+    [pytest.param(text, id=f"{page.name}-{n}") for page in PAGES[1:] for n, text in enumerate(examples(page))],
+)
+def test_examples_hold(example):
+    assert "assert " in example
+    Path("example.py").write_text(example)
+    runpy.run_path("example.py", run_name="__main__")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

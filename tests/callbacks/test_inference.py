@@ -182,3 +182,42 @@ def test_an_endless_flow_is_cut_at_its_length(capsys):
 
     train(tf.InferenceRunner(Endless(), collect := Collect()), model=Judged())
     assert collect.passes == [list(range(10))] and "stops after the 5 batches" in capsys.readouterr().out
+
+
+class Classifier(Line):
+    def forward(self, x, y):
+        score = self.linear(x)[:, 0]
+        return {**super().forward(x, y), "score": score.sigmoid(), "positive": score > 0.5, "truth": (y > 0).long()}
+
+
+@EVERY_TRANSPORT
+def test_whole_set_metrics_equal_torchmetrics_on_the_whole_set(kind, devices):
+    """Under torch.distributed, a metric would wait for the workers if it could see the process group."""
+    from torchmetrics import MetricCollection, classification
+    from torchmetrics.functional import classification as functional
+
+    both = MetricCollection({"auc": classification.BinaryAUROC(), "table": classification.BinaryConfusionMatrix()})
+    inferencers = [
+        tf.BinaryClassificationStats("positive", "truth"),
+        tf.TorchMetric(both, ["score", "truth"], "val"),
+        tf.TorchMetric(classification.BinaryF1Score(), ["positive", "truth"]),
+    ]
+    runner = tf.DataParallelInferenceRunner(line_flow(7, rows=50), inferencers)
+    trainer = train(runner, model=Classifier(), trainer=sync(2, devices, kind), steps_per_epoch=1, max_epoch=2)
+    whole = trainer.model(*map(torch.tensor, line_data(50)))
+    expected = {
+        "val_precision": functional.binary_precision(whole["positive"], whole["truth"]),
+        "val_recall": functional.binary_recall(whole["positive"], whole["truth"]),
+        "validation_BinaryF1Score": functional.binary_f1_score(whole["positive"], whole["truth"]),
+        "val/auc": functional.binary_auroc(whole["score"], whole["truth"]),
+        "val/table/1/0": functional.binary_confusion_matrix(whole["score"], whole["truth"])[1, 0],
+    }
+    assert 0 < expected["val_recall"] < 1
+    assert {n: trainer.monitors.get_latest(n) for n in expected} == pytest.approx(
+        {n: v.item() for n, v in expected.items()}
+    )
+
+
+def test_binary_stats_refuse_scores():
+    with pytest.raises(ValueError, match="only 0 and 1"):
+        train(tf.InferenceRunner(line_flow(), tf.BinaryClassificationStats("score", "truth")), model=Classifier())

@@ -74,3 +74,12 @@ def test_progress_is_a_bar_on_a_terminal(monkeypatch):
     monkeypatch.setattr(sys, "stderr", terminal)
     train(extra_callbacks=[tf.ProgressBar(["loss"])])
     assert "5/5" in terminal.getvalue() and "loss=" in terminal.getvalue()
+
+
+def test_stats_from_before_training_have_a_record_of_their_own(logdir, capsys):
+    def put(name):
+        return lambda self: self.trainer.monitors.put_scalar(name, 7)
+
+    train(on(setup_graph=put("size"), before_train=put("baseline")))
+    assert stats_in(logdir)[0] == {"size": 7, "baseline": 7, "epoch_num": 0, "global_step": 0}
+    assert "baseline" not in stats_in(logdir)[1] and "Epoch 0, step 0" in capsys.readouterr().out

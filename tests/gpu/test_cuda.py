@@ -1,5 +1,6 @@
 """Run these on a machine with a GPU: pytest -m gpu. With one card, two devices share it over gloo."""
 
+import json
 import os
 import signal
 
@@ -8,7 +9,8 @@ import pytest
 import torch
 
 import towerflow as tf
-from tests.support.kit import Crash, Line, Noisy, assert_close, crash_at, line_flow, on, seeded, sync, train
+from tests.callbacks import test_contract as contract
+from tests.support.kit import Crash, Line, Noisy, assert_close, crash_at, line_data, line_flow, on, seeded, sync, train
 from tests.support.plain_loop import plain_loop
 from tests.train.test_failures import fail_in
 from tests.train.test_synchronous import Convolutional, awkward_data
@@ -146,3 +148,43 @@ def test_a_compiled_model_equals_the_plain_loop():
     expected = plain_loop(model, data, 2, 5, 7)[0]
     train(model=model, dataflow=data, trainer=on_gpus(2, 1), compile=True)
     assert_close(model, expected, 1e-4)
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_predictors_averages_and_memory_trackers(devices, logdir):
+    ema, asker = tf.WeightEMA(0.5), on(trigger=lambda self: answers.extend(predict(self, d) for d in (0, -1)))
+    runner = tf.DataParallelInferenceRunner(line_flow(), tf.ScalarStats("loss"), weights=ema)
+    answers, (x, y) = [], line_data()
+
+    def predict(callback, device):
+        return callback.trainer.get_predictor(["x", "y"], ["loss"], device)(x, y)[0]
+
+    class Hungry(Noisy):
+        def forward(self, x, y):
+            torch.empty(10**9, dtype=torch.uint8, device=x.device)
+            return super().forward(x, y)
+
+    trainer = train(ema, runner, asker, tf.GPUMemoryTracker(), model=Hungry(), trainer=on_gpus(2, devices))
+    live = trainer.model.eval()(torch.tensor(x), torch.tensor(y))["loss"].item()
+    assert answers == pytest.approx([live, live], 1e-4)
+    config = tf.PredictConfig(Noisy(), output_names="loss", session_init=tf.SmartInit(logdir / "ema.pt"))
+    assert (offline := tf.OfflinePredictor(config)).device.type == "cuda"
+    assert offline(x, y)[0] == pytest.approx(trainer.monitors.get_latest("validation_loss"), 1e-4)
+    sharing = devices if torch.cuda.device_count() == 1 else 1
+    assert 1000 * sharing < trainer.monitors.get_latest("PeakMemory(MB)/gpu:0") < 1500 * sharing
+
+
+def test_the_profiler_sees_kernels(logdir):
+    train(tf.ProfilerWindow(2, 2), trainer=on_gpus(2, 1))
+    assert any(e.get("cat") == "kernel" for e in json.loads((logdir / "profile-3-4.json").read_text())["traceEvents"])
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_every_callback_resumes(devices):
+    def run(folder, **keywords):
+        callbacks = [contract.make(kind) for kind in contract.CALLBACKS]
+        return contract.outcome(contract.launch(folder, callbacks, devices=["cuda"] * devices, **keywords), folder)
+
+    with pytest.raises(Crash):
+        run("broken", crash=[crash_at(8)])
+    assert_close(run("broken")[1], run("unbroken")[1], 1e-4)

@@ -121,7 +121,7 @@ def test_a_killed_simulator_ends_the_run_and_the_others():
 @pytest.mark.slow
 def test_an_error_in_the_master_ends_the_run(monkeypatch):
     monkeypatch.setattr(a3c_play, "n_step_samples", lambda *_: 1 / 0)
-    with pytest.raises(tf.TowerError, match=r"(?s)master failed.*ZeroDivisionError"):
+    with pytest.raises(tf.TowerError, match=r"(?s)SimulatorMaster failed.*ZeroDivisionError"):
         launch("--simulators", 1, callback=tf.Callback())
     assert not simulators()
 

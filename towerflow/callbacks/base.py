@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from towerflow.callbacks.hooks import check_hooks
 from towerflow.utils import logger
 
 
@@ -66,6 +65,7 @@ class Callback(InRun):
     _hook_names: tuple[str, ...] = (
         *("_setup_graph", "_before_train", "_before_epoch", "_before_run", "_after_run"),
         *("_trigger_step", "_after_epoch", "_trigger_epoch", "_trigger", "_after_train"),
+        *("state_dict", "load_state_dict"),
     )
     _chief_only = True
     _needs_towers = False
@@ -90,7 +90,6 @@ class Callback(InRun):
             raise TypeError(
                 f"{self} has state_dict() but no load_state_dict(state). Add it, or resuming would lose the state."
             )
-        check_hooks(self)
         end_run_if_it_fails(self, trainer)
         self._setup_graph()
 
@@ -238,8 +237,12 @@ def end_run_if_it_fails(thread: Any, trainer: Any) -> None:
     thread.run = run  # type: ignore[method-assign]
 
 
+def layers(callback: Callback) -> list[Callback]:
+    return [callback, *layers(callback.cb)] if isinstance(callback, ProxyCallback) else [callback]
+
+
 def innermost(callback: Callback) -> Callback:
-    return innermost(callback.cb) if isinstance(callback, ProxyCallback) else callback
+    return layers(callback)[-1]
 
 
 def keys_for(callbacks: Sequence[Callback]) -> list[str]:

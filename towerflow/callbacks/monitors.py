@@ -86,7 +86,11 @@ class _Collector(MonitorBase):
     """Gathers stats until a trigger. Those of an epoch's last step join the epoch's."""
 
     def _setup_graph(self) -> None:
-        self._pending: dict[str, float] = {}
+        self._pending: dict[str, float] = vars(self).get("_pending", {})  # a callback's set-up may have put some
+
+    def _before_train(self) -> None:
+        if self._pending and not self.trainer.resuming:
+            self._trigger()
 
     def process_scalar(self, name: str, val: float) -> None:
         vars(self).setdefault("_pending", {})[name] = val
@@ -97,6 +101,9 @@ class _Collector(MonitorBase):
 
     def _is_last_step(self) -> bool:
         return self.local_step == self.trainer.steps_per_epoch - 1
+
+    def _after_train(self) -> None:
+        self._pending = {}
 
     def state_dict(self) -> Any:
         return {"pending": dict(self._pending)}
@@ -120,17 +127,20 @@ class JSONWriter(_Collector):
         self._written_at = time.monotonic()
 
     def _before_train(self) -> None:
-        if self._path is None or self.trainer.resuming or not self._path.exists():
-            return
+        if self._path and self._path.exists() and not self.trainer.resuming:
+            self._continue_or_set_aside(self._path)
+        super()._before_train()
+
+    def _continue_or_set_aside(self, path: Path) -> None:
         try:
-            old = json.loads(self._path.read_text("utf-8-sig"))
+            old = json.loads(path.read_text("utf-8-sig"))
             continues = old[-1]["epoch_num"] + 1 == self.trainer.starting_epoch
         except (ValueError, LookupError, TypeError):
             continues = False
         if continues:
             self._records = [json.dumps(record) for record in old]
         else:
-            logger.info("An earlier run's stats are now in %s.", self._path.rename(files.stamped(self._path)))
+            logger.info("An earlier run's stats are now in %s.", path.rename(files.stamped(path)))
 
     def _record(self) -> None:
         stats = {name: value if math.isfinite(value) else None for name, value in self._take().items()}

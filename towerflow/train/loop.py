@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from towerflow.callbacks.base import Callback, RunContext, RunValues, innermost, keys_for
+from towerflow.callbacks.base import Callback, RunContext, RunValues, innermost, keys_for, layers
 from towerflow.callbacks.defaults import DEFAULT_CALLBACKS, DEFAULT_MONITORS
+from towerflow.callbacks.hooks import check_hooks
 from towerflow.callbacks.monitors import Monitors
 from towerflow.callbacks.trigger import PeriodicTrigger
 from towerflow.train.clock import CallbackClock
@@ -34,6 +35,9 @@ class Trainer:
         extras = DEFAULT_CALLBACKS() if extra_callbacks is None else extra_callbacks
         self.monitors = Monitors(DEFAULT_MONITORS() if monitors is None else monitors, lambda: self.global_step)
         self.callbacks = [*(callbacks or ()), *extras, *self.monitors.members]
+        for callback in self.callbacks:
+            for layer in layers(callback):
+                check_hooks(layer)
         self.callback_keys = keys_for(self.callbacks)
         self.starting_epoch = starting_epoch
         self.epoch_num, self.global_step, self.local_step = starting_epoch - 1, 0, -1

@@ -58,14 +58,14 @@ def labelled_images(root: str, classes: Sequence[str]) -> Iterator[tuple[str, in
     if loose and folders:
         logger.warning("These images in %s are in no class's folder, and are left out: %s", root, checks.abridge(loose))
     for name in folders:
-        yield from ((path, labels[name]) for path in _images(root, name, {os.path.realpath(root)}))
+        yield from ((path, labels[name]) for path in images_under(root, name, {os.path.realpath(root)}))
 
 
-def _images(root: str, folder: str, above: set[str]) -> Iterator[str]:
+def images_under(root: str, folder: str, above: set[str]) -> Iterator[str]:
     real = os.path.realpath(os.path.join(root, folder))
     for entry in _visible(real) if real not in above else ():  # a link may lead back up
         path = f"{folder}{os.sep}{entry.name}"
         if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
-            yield from _images(root, path, {*above, real})
+            yield from images_under(root, path, {*above, real})
         elif _counts_as_image(entry):
             yield path
