@@ -2,12 +2,13 @@
 
 from typing import TYPE_CHECKING
 
-from towerflow import callbacks, dataflow, predict, sesscreate, train
+from towerflow import callbacks, dataflow, predict, sesscreate, sharing, train
 from towerflow.callbacks import *
 from towerflow.dataflow import *
 from towerflow.predict import *
 from towerflow.sesscreate import get_default_sess_config
 from towerflow.sessinit import ChainInit, DictRestore, SaverRestore, SessionInit, SmartInit, get_model_loader
+from towerflow.sharing import *
 from towerflow.train import *
 from towerflow.utils import logger
 from towerflow.utils.concurrency import StoppableThread, ensure_proc_terminate, start_proc_mask_signal
@@ -18,6 +19,7 @@ if not TYPE_CHECKING:  # type checkers cannot follow a computed list, and would 
         *callbacks.__all__,
         *dataflow.__all__,
         *predict.__all__,
+        *sharing.__all__,
         *train.__all__,
         *("StoppableThread", "ensure_proc_terminate", "start_proc_mask_signal"),
         *("ChainInit", "DictRestore", "SaverRestore", "SessionInit", "SmartInit", "get_model_loader"),

@@ -61,8 +61,6 @@ class TrainConfig:
             raise ValueError("Give dataflow or data, not both.")
         if self.source is not None:
             as_dataflow(self.source)
-        elif self.steps_per_epoch != 0:
-            raise ValueError("The config has no data. Pass dataflow=..., or steps_per_epoch=0 to only validate.")
         if self.session_creator is not None and self.session_config is not None:
             raise ValueError("Give session_creator or session_config, not both.")
         self._check_types()

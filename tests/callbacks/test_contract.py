@@ -103,7 +103,7 @@ def make(kind):
     return EXAMPLES.get(kind.__name__, kind)()
 
 
-def launch(folder, callbacks, kind=tf.SyncMultiGPUTrainer, devices=("cpu",), crash=()):
+def launch(folder, callbacks, kind=tf.SyncMultiGPUTrainer, devices=("cpu",), crash=(), **keywords):
     logger.set_logger_dir(folder)
     with open(f"{folder}/hyper.txt", "w") as file:
         file.write("weight_decay: 0.3")
@@ -120,7 +120,7 @@ def launch(folder, callbacks, kind=tf.SyncMultiGPUTrainer, devices=("cpu",), cra
         monitors=monitors,
         extra_callbacks=[],
         model=seeded(Noisy),
-        trainer=kind(*towers, devices=devices, threads=1),
+        trainer=kind(*towers, devices=devices, threads=1, **keywords),
         kind=tf.AutoResumeTrainConfig,
         steps_per_epoch=5,
         max_epoch=4,
@@ -161,7 +161,10 @@ def test_it_is_public_and_documented_and_resumes_exactly(kind):
 def test_all_resume_exactly_under_each_trainer(trainer, devices):
     if devices > 1 and trainer is tf.SimpleTrainer:
         pytest.skip("one tower has one device")
-    check_resuming(CALLBACKS, kind=trainer, devices=["cpu"] * devices)
+    keywords = {"kind": trainer, "devices": ["cpu"] * devices}
+    if devices > 1 and trainer is tf.AsyncMultiGPUTrainer:  # whose bits depend on timing, unless devices take turns
+        keywords["max_staleness"] = 0
+    check_resuming(CALLBACKS, **keywords)
 
 
 def test_all_start_afresh_at_each_launch():

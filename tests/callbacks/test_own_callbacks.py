@@ -46,7 +46,7 @@ def test_a_misnamed_hook_is_refused_before_any_step(name, meant):
     steps = []
     wrong = tf.PeriodicTrigger(made_of(**{name: lambda self: None})(), 1)
     with pytest.raises(TypeError, match=rf"Mine\.{name} .* {meant}\b"):
-        train(on(trigger_step=steps.append), wrong)
+        train(on(trigger_step=lambda _: steps.append(1)), wrong)
     assert not steps
 
 

@@ -1,8 +1,10 @@
 """Run these on a machine with a GPU: pytest -m gpu. With one card, two devices share it over gloo."""
 
+import functools
 import json
 import os
 import signal
+import time
 
 import numpy as np
 import pytest
@@ -11,7 +13,9 @@ import torch
 import towerflow as tf
 from tests.callbacks import test_contract as contract
 from tests.support.kit import Crash, Line, Noisy, assert_close, crash_at, line_data, line_flow, on, seeded, sync, train
+from tests.support.other_loops import averaging_loop, sequential_loop, sharing_loop
 from tests.support.plain_loop import plain_loop
+from tests.train.test_averaging import DILOCO
 from tests.train.test_failures import fail_in
 from tests.train.test_synchronous import Convolutional, awkward_data
 from towerflow.towers.distributed import Distributed
@@ -19,8 +23,8 @@ from towerflow.towers.distributed import Distributed
 pytestmark = pytest.mark.gpu
 
 
-def on_gpus(towers, devices, kind=tf.SyncMultiGPUTrainer):
-    return kind(towers, devices=[f"cuda:{index % torch.cuda.device_count()}" for index in range(devices)])
+def on_gpus(towers, devices, kind=tf.SyncMultiGPUTrainer, **keywords):
+    return kind(towers, devices=[f"cuda:{index % torch.cuda.device_count()}" for index in range(devices)], **keywords)
 
 
 @pytest.mark.parametrize("kind", [tf.SyncMultiGPUTrainerReplicated, tf.SyncMultiGPUTrainerParameterServer])
@@ -60,6 +64,9 @@ def test_nccls_collectives_on_one_card_equal_the_plain_loop(owners, monkeypatch)
         own = [0] * len(group.replica.parameters) if owners else None
         group.transport = Distributed(group.link, group.placement, group.replica, own)
         assert "NCCL" in group.transport.description
+        sent = [torch.arange(5, device="cuda", dtype=torch.int32), torch.ones(2, 3, device="cuda")]
+        group.transport.sum_everywhere(sent)
+        assert [message.sum().item() for message in group.transport.share_messages(sent)] == [10, 6]
 
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     model, data = seeded(Convolutional, "reshape"), awkward_data()[:2]
@@ -188,3 +195,78 @@ def test_every_callback_resumes(devices):
     with pytest.raises(Crash):
         run("broken", crash=[crash_at(8)])
     assert_close(run("broken")[1], run("unbroken")[1], 1e-4)
+
+
+THRESHOLD = 0.0031
+OTHER_TRAINERS = {
+    "asynchronous": (
+        functools.partial(tf.AsyncMultiGPUTrainer, max_staleness=0),
+        lambda model, data: sequential_loop(model, data, 3, 6, 1 / 3),
+    ),
+    "averaging": (
+        functools.partial(tf.ParameterAveragingTrainer, averaging_frequency=4, outer_optimizer=DILOCO),
+        lambda model, data: averaging_loop(model, data, 3, 6, (4, 6), outer=DILOCO),
+    ),
+    "sharing": (
+        functools.partial(tf.SharedGradientsTrainer, threshold_algorithm=tf.FixedThresholdAlgorithm(THRESHOLD)),
+        lambda model, data: sharing_loop(model, data, 3, 6, THRESHOLD),
+    ),
+    "bf16": (
+        functools.partial(tf.SyncMultiGPUTrainerReplicated, compression="bf16"),
+        lambda model, data: plain_loop(model, data, 3, 6, 7)[0],
+    ),
+}
+
+
+class Steady(Line):
+    """Has convolutions and buffers, and draws nothing, as a GPU's generator is not the CPU's."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = torch.nn.Sequential(torch.nn.Conv2d(3, 3, 2, 1, 1, bias=False), torch.nn.BatchNorm2d(3))
+
+    def forward(self, x, y):
+        return super().forward(self.body(x[..., None, None]).mean((2, 3)), y)
+
+    def optimizer(self):
+        return torch.optim.AdamW(self.parameters(), 0.01)
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("name", OTHER_TRAINERS)
+def test_the_other_trainers_equal_their_plain_loops_across_a_crash(name, devices, logdir, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    (kind, loop), data = OTHER_TRAINERS[name], list(line_flow(shuffle=False))
+
+    def run(*more):
+        runner = tf.DataParallelInferenceRunner(data, tf.ScalarStats("loss"))
+        callbacks = [tf.PeriodicTrigger(callback, 3) for callback in (runner, tf.ModelSaver())]
+        fields = {"dataflow": data, "steps_per_epoch": 6, "kind": tf.AutoResumeTrainConfig}
+        return train(*callbacks, *more, model=seeded(Steady), trainer=on_gpus(3, devices, kind), **fields)
+
+    with pytest.raises(Crash):
+        run(crash_at(4))
+    assert_close(run().model, loop(seeded(Steady), data), 2e-3 if name == "bf16" else 2e-4)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_free_running_gpus_learn(precision):
+    trainer = train(model=seeded(Steady), trainer=on_gpus(2, 2, tf.AsyncMultiGPU), max_epoch=30, precision=precision)
+    losses = trainer.monitors.get_history("loss")
+    assert losses[-1][1] < losses[0][1] / 2 and max(v for _, v in trainer.monitors.get_history("staleness")) > 0
+
+
+def test_the_stats_count_the_gpus_time_and_not_the_hosts():
+    class Busy(Line):
+        def forward(self, x, y):
+            torch.cuda._sleep(100_000_000)
+            return super().forward(x, y)
+
+    with on_gpus(1, 1).start(tf.TrainConfig(model=Busy())) as run:
+        run.step(line_data())
+        before, started = run.get_stats()["computation_time_ms"], time.perf_counter()
+        for _ in range(10):
+            run.step(line_data())
+        stats, elapsed = run.get_stats(), 1000 * (time.perf_counter() - started)
+        assert run.gradients()["linear.weight"].is_cuda
+    assert 0.7 * elapsed < stats["computation_time_ms"] - before <= elapsed and stats["memory_usage_mb"] > 0

@@ -59,4 +59,5 @@ def test_deleting_the_checkpoint_that_is_about_to_be_loaded_is_refused(used, loa
         train(tf.ModelSaver(), **loading())
     assert checkpoints_in(used) == [5, 10] and (used / "notes.txt").exists()
     train(tf.ModelSaver())
-    assert sorted(os.listdir(used)) == [".lock", "checkpoint", "log.log", "model-5.pt", "stats.json"]
+    names = [name.partition(".out.")[0] for name in sorted(os.listdir(used))]
+    assert names == [".lock", "checkpoint", "events", "log.log", "model-5.pt", "stats.json"]

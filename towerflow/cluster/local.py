@@ -23,6 +23,7 @@ class LocalCluster:
         self.failure: str | None = None
         self.started = self.abandoned = False
         self.on_failure: Callable[[], None] = lambda: None
+        self.tower_thread: threading.Thread | None = None  # if the chief's towers do not run in its own
         self._placement = placement
         self._timeout = timeout
         self._on_signal = on_signal
@@ -128,7 +129,7 @@ class LocalCluster:
                 self.fail(self._describe_stall())
 
     def _describe_stall(self) -> str:
-        frame = sys._current_frames().get(self._chief.ident or 0)
+        frame = sys._current_frames().get(((process.own_activity() and self.tower_thread) or self._chief).ident or 0)
         devices = [(process.own_activity(), "".join(traceback.format_stack(frame)) + process.describe_awaited())]
         devices += [(child.activity, child.stack(follow=True)) for child in self.children]
         # A device that waits for the others has no activity.

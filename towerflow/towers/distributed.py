@@ -49,6 +49,10 @@ def _collective() -> Iterator[None]:
 
 
 class Distributed(Transport):
+    """Bytes are counted as a ring sends them."""
+
+    _gradients_travel_as: torch.dtype | None = None
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         if dist.is_initialized():
@@ -108,7 +112,7 @@ class Distributed(Transport):
         if tuple(numbers) not in self._plans:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
-            self._plans[tuple(numbers)] = [self._bucket(group) for group in self._group(numbers)]
+            self._plans[tuple(numbers)] = [self._bucket(g, self._gradients_travel_as) for g in self._group(numbers)]
         return self._plans[tuple(numbers)]
 
     def _group(self, numbers: Sequence[int]) -> list[list[int]]:
@@ -125,10 +129,10 @@ class Distributed(Transport):
             filling[kind] = group, size + parameter.nbytes
         return sorted(groups, key=lambda group: -group[-1])
 
-    def _bucket(self, numbers: list[int]) -> _Bucket:
+    def _bucket(self, numbers: list[int], dtype: torch.dtype | None = None) -> _Bucket:
         likes = [self.parameters[number] for number in numbers]
         sizes = [like.numel() for like in likes]
-        flat = likes[0].new_empty(sum(sizes))
+        flat = likes[0].new_empty(sum(sizes), dtype=None if likes[0].is_complex() else dtype)
         views = [piece.as_strided(p.shape, p.stride()) for p, piece in zip(likes, flat.split(sizes), strict=True)]
         return _Bucket(numbers, self.owners[numbers[0]] if self.owners else None, flat, views)
 
@@ -136,10 +140,21 @@ class Distributed(Transport):
         for number, view in zip(bucket.numbers, bucket.views, strict=True):
             gradient = self.parameters[number].grad
             view.zero_() if gradient is None or gradient.is_sparse else view.copy_(gradient)
+        if bucket.owner is None or (bucket.flat.is_cuda and not self._nccl):  # gloo cannot `reduce` on GPUs
+            return self._start_all_reduce(bucket.flat)
+        self.link.meter.count_sent(0 if bucket.owner == self.link.rank else bucket.flat.nbytes)
         with _collective():
-            if bucket.owner is None or (bucket.flat.is_cuda and not self._nccl):  # gloo cannot `reduce` on GPUs
-                return dist.all_reduce(bucket.flat, async_op=True)
             return dist.reduce(bucket.flat, bucket.owner, async_op=True)
+
+    def _start_all_reduce(self, flat: torch.Tensor) -> Any:
+        self.link.meter.count_sent(2 * flat.nbytes * (self.link.size - 1) / self.link.size)
+        with _collective():
+            return dist.all_reduce(flat, async_op=True)
+
+    def _start_broadcast(self, flat: torch.Tensor, source: int) -> Any:
+        self.link.meter.count_sent(flat.nbytes * (self.link.size - 1) if source == self.link.rank else 0)
+        with _collective():
+            return dist.broadcast(flat.view(torch.uint8), source, async_op=True)  # as bytes, which every back end takes
 
     def _ready(self, number: int, parameter: torch.Tensor) -> None:
         if self._on_ready:
@@ -179,7 +194,7 @@ class Distributed(Transport):
                 marks = [report[1][number] for report in reports]
                 parts = [told.to(view.device) for told in marks if isinstance(told, torch.Tensor)]
                 sparse = sparse or bool(parts)
-                dense = view if any(told is True for told in marks) else None
+                dense = view.to(self.parameters[number].dtype) if any(told is True for told in marks) else None
                 self.parameters[number].grad = functools.reduce(add, parts, dense) if self.owns(number) else None
         return sparse
 
@@ -190,17 +205,33 @@ class Distributed(Transport):
 
     def merge(self, vector: torch.Tensor) -> torch.Tensor:
         if self.owners:
-            with _collective():
-                dist.all_reduce(vector)
+            self._wait([self._start_all_reduce(vector)])
         return vector
+
+    def sum_everywhere(self, tensors: list[torch.Tensor]) -> None:
+        for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+            alike = [tensor.view(-1) for tensor in tensors if tensor.dtype == dtype]
+            self._wait([self._start_all_reduce(flat := torch.cat(alike))])
+            torch._foreach_copy_(alike, list(flat.split([len(tensor) for tensor in alike])))
+
+    def share_messages(self, own: list[torch.Tensor]) -> list[torch.Tensor]:
+        device, messages, works = self.replica.device, [], []
+        for rank, kinds in enumerate(self.link.gather([(tuple(message.shape), message.dtype) for message in own])):
+            for index, (shape, dtype) in enumerate(kinds):
+                messages.append(message := torch.empty(shape, dtype=dtype, device=device))
+                if rank == self.link.rank:
+                    message.copy_(own[index])
+                if message.numel():
+                    works.append(self._start_broadcast(message.view(-1), rank))
+        self._wait(works)
+        return messages
 
     @torch.no_grad()
     def _broadcast(self, bucket: _Bucket, source: int) -> None:
         parameters = [self.parameters[number].data for number in bucket.numbers]
         if self.link.rank == source:
             torch._foreach_copy_(bucket.views, parameters)
-        with _collective():
-            dist.broadcast(bucket.flat, source)
+        self._wait([self._start_broadcast(bucket.flat, source)])
         if self.link.rank != source:
             torch._foreach_copy_(parameters, bucket.views)
 
@@ -224,8 +255,7 @@ class Distributed(Transport):
             return
 
         def broadcast(flat: torch.Tensor) -> torch.Tensor:
-            with _collective():
-                dist.broadcast(flat.view(torch.uint8), source)  # as bytes, which every back end takes
+            self._wait([self._start_broadcast(flat, source)])
             return flat
 
         layout = self.link.broadcast(buffers.layout(), source)
@@ -263,3 +293,7 @@ class Distributed(Transport):
             dist.destroy_process_group()
         if self.link.rank == 0:
             shutil.rmtree(self._folder, ignore_errors=True)
+
+
+class DistributedInBf16(Distributed):
+    _gradients_travel_as = torch.bfloat16

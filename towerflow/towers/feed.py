@@ -13,6 +13,7 @@ from towerflow.dataflow.base import DataFlow, length_of, place_of, restart, stag
 from towerflow.dataflow.dataset.classes import named_classes, warn_of_shifts
 from towerflow.dataflow.input_source import StagingInput
 from towerflow.dataflow.lifecycle import release
+from towerflow.dataflow.sources import DataFromQueue
 from towerflow.dataflow.stage import (
     Request,
     Stage,
@@ -77,7 +78,9 @@ class _Reader:
 class Feed:
     """The chief's side: it deals a streamed flow out, and tells devices where to read an indexed one."""
 
-    def __init__(self, source: Any, split: bool, placement: Placement, seed: int) -> None:
+    def __init__(
+        self, source: Any, split: bool, placement: Placement, seed: int, chief_reads_all: bool = False
+    ) -> None:
         self.flow: Any = as_dataflow(source)
         self.split = split
         self._placement = placement
@@ -88,7 +91,7 @@ class Feed:
         self.indexed = is_indexed(self.flow)
         self.is_live = not can_rewind(self.flow)
         self.steps = 0
-        self.parcel = pack_indexed(self.flow) if len(placement.devices) > 1 else None
+        self.parcel = pack_indexed(self.flow) if len(placement.devices) > 1 and not chief_reads_all else None
         self._stream = None if self.indexed else Stream(self.flow)
         device = placement.devices[0] if len(placement.devices) == 1 else None
         self._reader = _Reader(self.flow, range(placement.towers), placement.towers, split, 1, device)
@@ -129,15 +132,16 @@ class Feed:
         vars(self.flow).pop("_staging", None)
         release(self.flow)
 
+    def has_more_now(self) -> bool:
+        """False if the flow reads a queue that is empty."""
+        return not any(isinstance(stage, DataFromQueue) and stage.queue.empty() for stage in stages(self.flow))
+
     def deal(self) -> list[Share]:
-        placement = self._placement
-        ranks = range(len(placement.devices))
         if self.parcel:
-            shares: list[Share] = [self.steps for _ in ranks]
+            shares: list[Share] = [self.steps for _ in self._placement.devices]
         else:
-            with doing(f"reading data for {name_towers(range(placement.towers))}"):
-                points = self._take()
-            shares = [points[placement.towers_of(r).start : placement.towers_of(r).stop] for r in ranks]
+            with doing(f"reading data for {name_towers(range(self._placement.towers))}"):
+                shares = list(self._placement.by_device(self._take()))
         self.steps += 1
         return shares
 
@@ -149,10 +153,8 @@ class Feed:
             return datapoints.split(self._stream.take(1)[0], range(towers), towers)
         return self._stream.take(towers)
 
-    def sample(self, share: Share) -> Any:
+    def sample(self, share: int) -> Any:
         """Tower 0's datapoint, given the chief's share."""
-        if not isinstance(share, int):
-            return share[0]
         towers = self._placement.towers
         with doing("reading data for tower 0"):
             answer = self.flow._answer(next(_Reader(self.flow, range(1), towers, self.split, 1)._requests(share)))

@@ -12,6 +12,7 @@ from towerflow.model import ModelDesc
 from towerflow.towers.blame import doing
 from towerflow.towers.distributed import Distributed
 from towerflow.towers.link import Link
+from towerflow.towers.meter import Meter
 from towerflow.towers.mirror import Mirror
 from towerflow.towers.placement import Placement
 from towerflow.towers.replica import Replica, Settings
@@ -29,6 +30,8 @@ class Group:
         self.towers = placement.towers_of(link.rank)
         self.replica = Replica(model, placement.devices[link.rank], settings)
         self.updater = Updater(self.replica)
+        self.replica.hooks.optimizer = self.updater.built
+        self.meter = link.meter = Meter(self.replica.device)
         self.mirror = Mirror(self.updater)
         self.transport = Transport(link, placement, self.replica, None)
         self.local: dict[Any, Any] = {}  # what those functions keep on this device between calls
@@ -40,9 +43,9 @@ class Group:
         self.local.clear()
 
 
-def connect(group: Group, owners: list[int] | None, shared: bool) -> None:
+def connect(group: Group, owners: list[int] | None, kind: type[Transport]) -> None:
     arguments = (group.link, group.placement, group.replica, owners)
-    if shared:
+    if kind is SharedMemory:
         try:
             group.transport = SharedMemory(*arguments)
             return
@@ -53,14 +56,16 @@ def connect(group: Group, owners: list[int] | None, shared: bool) -> None:
                     "only to rounding.",
                     error,
                 )
+            kind = Distributed
     if group.link.size > 1:
-        group.transport = Distributed(*arguments)
+        group.transport = kind(*arguments)
 
 
 def apply_changes(group: Group, changes: dict[str, Any]) -> None:
     group.mirror.apply(changes, is_chief=group.link.rank == 0)
     if "model" in changes:
-        group.transport.share_weights()
+        with group.meter.during("exchange") if group.link.size > 1 else contextlib.nullcontext():
+            group.transport.share_weights()
         group.updater.conform_state()
         group.link.gather(None)  # no tower may start on weights that are still being written
 
@@ -145,5 +150,6 @@ def serve(channel: Channel) -> None:
         del model
         process.set_activity("working")
         while True:
+            group.meter.switch("callbacks")  # unless it is a step, which says so
             function, arguments = link.receive_all()[0]
             link.send_all(function(group, *arguments))

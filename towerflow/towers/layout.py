@@ -59,6 +59,12 @@ def returning(model: torch.nn.Module) -> Iterator[None]:
             model.to(home)
 
 
+def laid_out_as(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_sparse or tensor.stride() == parameter.stride():
+        return tensor
+    return restrided(tensor, parameter.stride(), tensor.device)
+
+
 def restrided(tensor: torch.Tensor, strides: tuple[int, ...], device: torch.device) -> torch.Tensor:
     result = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device)
     return result.copy_(tensor.detach())

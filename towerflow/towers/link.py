@@ -3,6 +3,7 @@
 from typing import Any
 
 from towerflow.towers.blame import doing
+from towerflow.towers.meter import Meter
 from towerflow.utils.channel import Channel
 from towerflow.utils.parcel import Parcel
 
@@ -15,9 +16,12 @@ class Link:
         self.rank = rank
         self.size = size
         self.channels = channels
+        self.meter = Meter()  # the group puts its device's in its place
 
     def receive_all(self) -> list[Any]:
-        with doing(""):
+        if not self.channels:
+            return []
+        with doing(""), self.meter.during("waiting"):
             return [channel.receive(SPIN_SECONDS) for channel in self.channels]
 
     def send_all(self, value: Any) -> None:

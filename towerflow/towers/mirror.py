@@ -26,9 +26,15 @@ class Mirror:
         self._attributes: Attributes = {}
         self._assignments: list[tuple[int, str, Any, bool]] = []
         self.stale = True  # whether anything at all may have changed
+        self.generation = 0  # counts the broadcasts
         self._take_stock()
 
+    def resend(self) -> None:
+        """Assume nothing of what the workers have."""
+        self.stale, self._sent_settings = True, b""
+
     def _take_stock(self) -> None:
+        self.generation += 1
         self._modules = all_modules(self._replica.model)
         self._types = [type(module) for module in self._modules]
         self._replica.buffers = Buffers(self._replica.model)

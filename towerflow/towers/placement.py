@@ -19,6 +19,9 @@ class Placement:
     def towers_of(self, rank: int) -> range:
         return part_range(self.towers, rank, len(self.devices))
 
+    def by_device(self, each_towers: list[Any]) -> list[list[Any]]:
+        return [each_towers[span.start : span.stop] for span in map(self.towers_of, range(len(self.devices)))]
+
     def rank_of(self, tower: int) -> int:
         return next(rank for rank in range(len(self.devices)) if tower in self.towers_of(rank))
 

@@ -13,6 +13,7 @@ from towerflow.model import ModelDesc
 from towerflow.towers import outputs
 from towerflow.towers.blame import doing
 from towerflow.towers.buffers import Buffers
+from towerflow.towers.hooks import Hooks
 from towerflow.towers.inputs import Inputs, Stager
 from towerflow.utils import linux, seeding
 from towerflow.utils.errors import TowerError
@@ -36,6 +37,7 @@ class Settings:
     clip_grad_norm: float | None
     compile: bool
     gpu_memory_fraction: float | None
+    own_loop: bool
 
 
 @dataclass
@@ -44,6 +46,7 @@ class Order:
 
     number: int  # of this call to `minimize`, which seeds it
     global_step: int
+    epoch: int
     loss: str
     optimizer: str | None
     fetches: Sequence[str]
@@ -61,6 +64,7 @@ class Replica:
         self.parameters = list(model.parameters())
         self.buffers = Buffers(model)
         self.stager = Stager(model, device)
+        self.hooks = Hooks()
         self._call: Any = torch.compile(model) if settings.compile else model
         self._unread: list[tuple[Order, int, float, dict[str, Any]]] = []
         self._read: list[Scalars] = []
@@ -79,6 +83,9 @@ class Replica:
     def clear_gradients(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None
+
+    def has_sparse_gradients(self) -> bool:
+        return any(p.grad is not None and p.grad.is_sparse for p in self.parameters)
 
     def weigh(self, inputs: Inputs) -> float:
         if inputs.is_empty():
@@ -99,8 +106,13 @@ class Replica:
         """Add `scale` times the loss's gradient to `.grad` (of `only`, if given); return the fetches."""
         started = time.monotonic()
         with doing(f"running tower {tower} at step {order.global_step}"):
+            if self.hooks.listed:
+                self.seed("pre_update", order.number, tower)
+                hooked = self.hooks.before(tower, order.global_step, self.model, inputs)
             self.seed("tower", order.number, tower)
             named = self.forward(inputs)
+            if self.hooks.listed:
+                self.hooks.keep(hooked, named)
             loss = outputs.find_loss(named, order.loss)
             self._unread.append((order, tower, weight, {**outputs.scalars_of(named), order.loss: loss.detach()}))
             if self.device.type == "cpu":  # elsewhere reading would stall the device, so it waits for the log
@@ -112,6 +124,14 @@ class Replica:
         if self.device.type == "cpu" and time.monotonic() - started > _LARGE_TOWER_SECONDS:
             linux.return_freed_memory()
         return fetched
+
+    def finish_hooks(self, order: Order, towers: Sequence[int]) -> None:
+        for tower in towers if self.hooks.listed else ():
+            self.seed("post_update", order.number, tower)
+            self.hooks.after(tower)
+
+    def add_scalars(self, order: Order, tower: int, weight: float, values: Mapping[str, float]) -> None:
+        self._read.append((order.number, tower, weight, {name: float(value) for name, value in values.items()}))
 
     def read_scalars(self) -> None:
         unread, self._unread = self._unread, []

@@ -106,6 +106,7 @@ class SharedMemory(Transport):
             for number, gradient in zip(numbers, gradients, strict=True):
                 if gradient is not None and not gradient.is_sparse and not self.owns(number):
                     self._slots[span, number].copy_(gradient)
+                    self.link.meter.count_sent(gradient.nbytes)
             sums[span] = [gradients[index] for index, _ in owned]
         for theirs in self.link.gather(marks):
             for span in theirs.keys() - sums.keys():
@@ -117,6 +118,10 @@ class SharedMemory(Transport):
 
     def merge(self, vector: torch.Tensor) -> torch.Tensor:
         return torch.stack(self.link.gather(vector)).sum(0)
+
+    def share_updates(self, numbers: list[int]) -> None:
+        if self.link.size > 1:  # the update wrote them where the others read
+            self.link.meter.count_sent(sum(self.parameters[number].nbytes for number in numbers if self.owns(number)))
 
     def share_weights(self) -> None:
         if self.link.size == 1:
@@ -143,7 +148,9 @@ class SharedMemory(Transport):
         if self.link.size > 1 and buffers:
             sending = self.link.rank == source
             layout, flat = self.link.broadcast((buffers.layout(), buffers.flatten()) if sending else None, source)
-            if not sending:
+            if sending:
+                self.link.meter.count_sent(sum(tensor.nbytes for tensor in flat.values()))
+            else:
                 buffers.assign_flat(layout, lambda dtype, size: flat[dtype])
 
     def drifted(self) -> list[int]:

@@ -1,4 +1,4 @@
-"""A private copy of a model in eval mode, cheap enough to take after every step."""
+"""A private copy of a model, by default in eval mode, that is cheap enough to take after every step."""
 
 import copy
 import types
@@ -12,7 +12,7 @@ _MACHINERY = frozenset(vars(torch.nn.Module()))
 
 
 @torch.no_grad()
-def snapshot(model: torch.nn.Module) -> Any:
+def snapshot(model: torch.nn.Module, keep_modes: bool = False) -> Any:
     """Modules, parameters and buffers are copied. Unlike deepcopy, it shares the rest, such as a lock or tokenizer."""
     twins: dict[int, Any] = {}
     result = _copy(model, twins)
@@ -20,7 +20,8 @@ def snapshot(model: torch.nn.Module) -> Any:
         if isinstance(twin, torch.nn.Module):
             own = vars(twin)
             own.update({name: _redirect(own[name], twins) for name in own.keys() - _MACHINERY})
-    result.eval()
+    if not keep_modes:
+        result.eval()
     return result
 
 
@@ -29,6 +30,10 @@ def _copy(part: Any, twins: dict[int, Any]) -> Any:
         return twins.get(id(part))
     if isinstance(part, (torch.nn.Parameter, torch.jit.ScriptModule)):
         twin: Any = copy.deepcopy(part)
+        for hook in (
+            (getattr(part, "_backward_hooks", None) or {}).values() if getattr(part, "requires_grad", 0) else ()
+        ):
+            twin.register_hook(hook)
     elif isinstance(part, torch.Tensor):
         twin = part.detach().clone()
     else:

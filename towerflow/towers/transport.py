@@ -36,11 +36,18 @@ class Transport:
         """
         for tower in towers:
             backward(tower)
-        return any(p.grad is not None and p.grad.is_sparse for p in self.parameters)
+        return self.replica.has_sparse_gradients()
 
     def merge(self, vector: torch.Tensor) -> torch.Tensor:
         """Join vectors in which each owner has filled in its own entries and left the rest zero."""
         return vector
+
+    def sum_everywhere(self, tensors: list[torch.Tensor]) -> None:
+        """Replace each tensor with its sum over all devices."""
+
+    def share_messages(self, own: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Every device's tensors, of any shapes, in the devices' order."""
+        return own
 
     def share_updates(self, numbers: list[int]) -> None:
         """Give every device the owners' new weights."""
@@ -75,6 +82,11 @@ def add(left: Gradient, right: Gradient) -> Gradient:
     if left.is_sparse:
         return left + right if right.is_sparse else right.add_(left)
     return left.add_(right)
+
+
+def size_of(tensors: Sequence[Gradient]) -> int:
+    parts = (part for t in tensors if t is not None for part in ((t._indices(), t._values()) if t.is_sparse else (t,)))
+    return sum(part.nbytes for part in parts)
 
 
 def mark(gradient: Gradient) -> Any:

@@ -9,7 +9,7 @@ import torch
 from torch import optim
 
 from towerflow.model import overrides_before_update
-from towerflow.towers.layout import restrided
+from towerflow.towers.layout import laid_out_as
 from towerflow.towers.replica import Replica
 from towerflow.towers.transport import Transport
 from towerflow.utils import checks
@@ -25,6 +25,7 @@ _PER_TENSOR = {
 _FUSABLE = (optim.SGD, optim.Adam, optim.AdamW)
 _FIRST_LOSS_SCALE = 2.0**16
 _LOSS_SCALE_GROWS_AFTER = 2000
+_NORM_EVERY = 50  # updates, where only the stats want it, as it takes a pass over the gradients
 
 
 class Updater:
@@ -37,7 +38,8 @@ class Updater:
         self._numbers = {id(parameter): number for number, parameter in enumerate(replica.parameters)}
         self.sees_all_gradients = overrides_before_update(replica.model)
         self.loss_scale = _FIRST_LOSS_SCALE if replica.settings.precision == "fp16" else 1.0
-        self.steps_since_overflow = 0
+        self.steps_since_overflow = self._updates = 0
+        self.kept_gradients: dict[int, torch.Tensor] = {}
         for optimizer in self.optimizers.values() or [None]:
             if not hasattr(optimizer, "param_groups"):
                 raise TypeError(f"optimizer() must return a torch optimizer or a dict of them, not {self.built!r}.")
@@ -90,6 +92,10 @@ class Updater:
         numbers = range(len(parameters)) if len(self.optimizers) == 1 else self._held_by(optimizer)
         return [number for number in numbers if parameters[number].requires_grad]
 
+    def only(self, optimizer: optim.Optimizer) -> list[Any] | None:
+        """The parameters that backward should be limited to, if there are other optimizers."""
+        return [self.replica.parameters[n] for n in self.trained_by(optimizer)] if len(self.optimizers) > 1 else None
+
     def _held_by(self, optimizer: optim.Optimizer) -> list[int]:
         return sorted({n for group in optimizer.param_groups for n in self.numbers_of(group["params"])})
 
@@ -120,16 +126,28 @@ class Updater:
             self.replica.model.before_update()
             for parameter in self.replica.parameters:
                 if parameter.grad is not None:
-                    parameter.grad = _laid_out_as(parameter, parameter.grad)
-        if settings.clip_grad_norm is not None:
-            held = [self.replica.parameters[number] for number in self._held_by(optimizer)]
-            factor = (settings.clip_grad_norm / (self._norm(held, transport) + 1e-6)).clamp(max=1)
-            _scale(held, factor)
+                    parameter.grad = laid_out_as(parameter, parameter.grad)
+        if settings.clip_grad_norm is not None or settings.own_loop or self._updates % _NORM_EVERY == 0:
+            self._measure_and_clip(optimizer, transport)
+        self._updates += 1
+        if settings.own_loop:
+            self.kept_gradients = {
+                n: p.grad.clone() for n, p in enumerate(self.replica.parameters) if p.grad is not None
+            }
         if transport.is_owner:
             with contextlib.nullcontext() if sparse else self._fused(optimizer):
                 optimizer.step()
             if self.sees_all_gradients or type(optimizer) not in _PER_TENSOR:
                 transport.reclaim_weights()
+
+    def _measure_and_clip(self, optimizer: optim.Optimizer, transport: Transport) -> None:
+        held = [self.replica.parameters[number] for number in self._held_by(optimizer)]
+        before = after = self._norm(held, transport)
+        if (limit := self.replica.settings.clip_grad_norm) is not None:
+            factor = (limit / (before + 1e-6)).clamp(max=1)
+            _scale(held, factor)
+            after = before * factor
+        transport.link.meter.norms.append((before, after))
 
     def _unscale(self, transport: Transport) -> bool:
         """Whether the gradients are finite. If not, the step is skipped and the scale halves."""
@@ -189,13 +207,7 @@ class Updater:
                     if key == "step" and id(parameter) in fused:
                         state[key] = torch.as_tensor(value).to(parameter.device, torch.float32)
                     elif key != "step" and isinstance(value, torch.Tensor) and value.shape == parameter.shape:
-                        state[key] = _laid_out_as(parameter, value)
-
-
-def _laid_out_as(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.is_sparse or tensor.stride() == parameter.stride():
-        return tensor
-    return restrided(tensor, parameter.stride(), tensor.device)
+                        state[key] = laid_out_as(parameter, value)
 
 
 def _scale(parameters: list[Any], factor: Any) -> None:

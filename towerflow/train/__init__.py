@@ -2,8 +2,13 @@
 
 from towerflow.config import AutoResumeTrainConfig, TrainConfig
 from towerflow.model import ModelDesc
+from towerflow.towers.hooks import TowerHook
+from towerflow.train.asynchronous import AsyncMultiGPU, AsyncMultiGPUTrainer
+from towerflow.train.averaging import ParameterAveragingTrainer
 from towerflow.train.launch import launch_train_with_config
 from towerflow.train.loop import Trainer
+from towerflow.train.own_loop import distribute_data, scale_learning_rate
+from towerflow.train.shared_gradients import SharedGradientsTrainer
 from towerflow.train.synchronous import (
     SimpleTrainer,
     SyncMultiGPU,
@@ -15,9 +20,13 @@ from towerflow.train.tower_trainer import TowerTrainer
 from towerflow.utils.errors import CheckpointError, StopTraining, TowerError
 
 __all__ = [
+    "AsyncMultiGPU",
+    "AsyncMultiGPUTrainer",
     "AutoResumeTrainConfig",
     "CheckpointError",
     "ModelDesc",
+    "ParameterAveragingTrainer",
+    "SharedGradientsTrainer",
     "SimpleTrainer",
     "StopTraining",
     "SyncMultiGPU",
@@ -25,8 +34,11 @@ __all__ = [
     "SyncMultiGPUTrainerParameterServer",
     "SyncMultiGPUTrainerReplicated",
     "TowerError",
+    "TowerHook",
     "TowerTrainer",
     "TrainConfig",
     "Trainer",
+    "distribute_data",
     "launch_train_with_config",
+    "scale_learning_rate",
 ]

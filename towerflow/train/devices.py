@@ -9,11 +9,14 @@ from towerflow.cluster.local import LocalCluster
 from towerflow.model import ModelDesc
 from towerflow.towers import layout, optimizer_state
 from towerflow.towers.group import Group, apply_changes, connect, process_settings, using_device
+from towerflow.towers.hooks import TowerHook
 from towerflow.towers.link import Link
 from towerflow.towers.mirror import pack_model
 from towerflow.towers.placement import Placement
 from towerflow.towers.replica import Scalars, Settings
+from towerflow.towers.transport import Transport
 from towerflow.utils import checks, logger
+from towerflow.utils.parcel import Parcel
 from towerflow.utils.user_globals import WithUserGlobals
 
 
@@ -24,7 +27,8 @@ class Devices:
         self.placement = placement
         self.count = len(placement.devices)
         self.cluster = LocalCluster(placement, timeout, on_signal)
-        self._live = False
+        self.before_run: Callable[[], None] = lambda: None  # for a trainer that keeps the devices busy
+        self.live = False
 
     @contextlib.contextmanager
     def running(self, model: ModelDesc, settings: Settings) -> Iterator[None]:
@@ -33,7 +37,7 @@ class Devices:
             try:
                 yield
             finally:
-                self._live = False
+                self.live = False
                 self.cluster.close()
                 self.group.disconnect()
 
@@ -45,10 +49,10 @@ class Devices:
             for rank, channel in enumerate(channels, 1):
                 channel.send((rank, self.placement, settings, process_settings(), parcel))
 
-    def connect(self, owners: list[int] | None, shared: bool) -> None:
-        self._run(connect, [(owners, shared)] * self.count)
+    def connect(self, owners: list[int] | None, kind: type[Transport]) -> None:
+        self._run(connect, [(owners, kind)] * self.count)
         self.cluster.on_failure = self.group.transport.abort
-        self._live = True
+        self.live = True
         # The weights move to where they will stay now, before a callback can take views of them.
         self._run(apply_changes, [(self.group.mirror.changes(for_workers=self.count > 1),)] * self.count)
         self.cluster.started = True
@@ -60,8 +64,9 @@ class Devices:
 
         Whatever callbacks have changed in the chief goes along, and is applied first.
         """
-        if not self._live:
+        if not self.live:
             raise RuntimeError("The trainer is not running. Use it from a callback, during the launch.")
+        self.before_run()
         if changes := self.group.mirror.changes(for_workers=self.count > 1):
             function, arguments = _after_changes, (changes, function, *arguments)
         return self._run(function, [arguments] * self.count if each is None else [(*arguments, own) for own in each])
@@ -82,11 +87,28 @@ class Devices:
 
     def unread_scalars(self) -> list[list[Scalars]]:
         """It raises for a non-finite loss that a GPU has not yet reported. CPUs report with each step."""
-        return self.run(_read_scalars) if self._live and not self.placement.on_cpus else []
+        return self.run(_read_scalars) if self.live and not self.placement.on_cpus else []
+
+    def read_meters(self) -> list[dict[str, Any]]:
+        return self.run(_read_meter)
+
+    def set_hooks(self, hooks: list[TowerHook]) -> None:
+        """Workers keep their copies of those that they have, with whatever state these hold."""
+        own = {id(hook): hook for hook in hooks}
+        theirs: dict[int, Any] = dict.fromkeys(own)
+        for key in own.keys() - self.group.replica.hooks.listed.keys() if self.count > 1 else ():
+            try:
+                theirs[key] = Parcel.pack(WithUserGlobals(own[key]))
+            except Exception as error:
+                raise TypeError(
+                    f"{type(own[key]).__name__} cannot be sent to the workers: {error}. Keep the trainer, locks and "
+                    "open files out of a TowerHook; it can report through tower.record(name, value)."
+                ) from error
+        self.run(_set_hooks, each=[own] + [theirs] * (self.count - 1))
 
     def _optimizer_states(self) -> list[dict[str, Any]]:
         export = optimizer_state.export_share
-        return optimizer_state.join_shares(self.run(export) if self._live else [export(self.group)])
+        return optimizer_state.join_shares(self.run(export) if self.live else [export(self.group)])
 
     def state_dict(self) -> dict[str, Any]:
         self.check_drift()
@@ -106,7 +128,7 @@ class Devices:
                 optimizer.load_state_dict(whole)
 
     def describe_drift(self) -> str | None:
-        if not self._live or self.count == 1 or self.group.mirror.stale:
+        if not self.live or self.count == 1 or self.group.mirror.stale:
             return None
         replica = self.group.replica
         names = {id(parameter): name for name, parameter in replica.model.named_parameters()}
@@ -132,6 +154,16 @@ def _after_changes(group: Group, changes: dict[str, Any], function: Callable[...
 def _read_scalars(group: Group) -> list[Scalars]:
     group.replica.read_scalars()
     return group.replica.take_scalars()
+
+
+def _read_meter(group: Group) -> dict[str, Any]:
+    return group.meter.read()
+
+
+def _set_hooks(group: Group, wanted: dict[int, Any]) -> None:
+    hooks = group.replica.hooks
+    opened = {key: hook.open() if isinstance(hook, Parcel) else hook for key, hook in wanted.items()}
+    hooks.listed = {key: hooks.listed[key] if hook is None else hook for key, hook in opened.items()}
 
 
 def _drifted(group: Group) -> list[int]:

@@ -1,20 +1,8 @@
-"""From a config to a running loop: check, lock, resume or initialise, and clean up."""
+"""The entry point."""
 
-import contextlib
-from pathlib import Path
-
-import torch
-from tabulate import tabulate
-
-from towerflow import checkpoint
-from towerflow.callbacks.saver import savers_among
-from towerflow.config import AutoResumeTrainConfig, TrainConfig
-from towerflow.towers.feed import Feed
-from towerflow.towers.placement import Placement
-from towerflow.train.model_extras import ModelExtras
-from towerflow.train.resume import SavedRun
+from towerflow.config import TrainConfig
+from towerflow.train.set_up import launched
 from towerflow.train.tower_trainer import TowerTrainer
-from towerflow.utils import files, logger, seeding
 
 
 def launch_train_with_config(config: TrainConfig, trainer: TowerTrainer) -> None:
@@ -23,96 +11,6 @@ def launch_train_with_config(config: TrainConfig, trainer: TowerTrainer) -> None
         raise TypeError(
             "Call launch_train_with_config(TrainConfig(...), SimpleTrainer()), with instances in this order."
         )
-    config.check()
-    trainer._begin(config.callbacks, config.extra_callbacks, config.monitors, config.starting_epoch)
-    with trainer.stop_signals.handling(), seeding.owning_globals(), contextlib.ExitStack() as stack:
-        saved = _open_folders(config, trainer, stack)
-        seed = saved.seed if saved else config.seed
-        _plan(config, trainer, seed, saved, stack)
-        if saved:
-            saved.check(trainer, config.model)
-            if config.session_init:
-                logger.info("The starting weights are not loaded, as the run continues from %s.", saved.path)
-            if saved.is_finished(config.max_epoch):
-                saved.show_result(trainer, config.model)
-                return
-        trainer.placement.describe()
-        logger.info("Seed %d; %d steps an epoch.\n%s", seed, trainer.steps_per_epoch, _model_table(config.model))
-        config.model.train()
-        stack.enter_context(trainer._running(saved.channels_last(config) if saved else config.channels_last))
-        trainer.model_extras = ModelExtras(config.model, resuming=saved is not None)
-        trainer.group.replica.seed("set-up")
-        for callback in trainer.callbacks:
-            callback.setup_graph(trainer)
-        for holder in trainer.hyperparameters.holders:
-            trainer.hyperparameters.check_reachable(holder)
-        if config.session_init and not saved:
-            config.session_init.init(config.model)
-        trainer.main_loop(saved)
-        trainer._wind_down()
-
-
-def _open_folders(config: TrainConfig, trainer: TowerTrainer, stack: contextlib.ExitStack) -> SavedRun | None:
-    """Lock the folders that the run writes to, and read the checkpoint that it continues, if any."""
-    log_dir = logger.get_logger_dir()
-    savers = savers_among(trainer.callbacks)
-    folders = [saver.folder().resolve() for saver in savers if not saver.saves_part]
-    resumes = isinstance(config, AutoResumeTrainConfig) and config.resumes
-    if resumes and not folders:
-        if log_dir is None:
-            raise ValueError("AutoResumeTrainConfig needs a folder. Call logger.set_logger_dir(path) first.")
-        logger.warning("There is no ModelSaver among the callbacks, so this run could not be resumed.")
-    folders = list(dict.fromkeys([*folders, *([Path(log_dir).resolve()] if log_dir else [])]))
-    for folder in dict.fromkeys([*folders, *(saver.folder().resolve() for saver in savers)]):
-        folder.mkdir(parents=True, exist_ok=True)
-        if not stack.enter_context(files.locking(folder)):
-            logger.warning("The file system of %s has no locks, so nothing keeps a second run out of it.", folder)
-    needed = config.session_init._files() if config.session_init else []
-    if resumes:
-        needed += [path for folder in folders for path in checkpoint.numbered_in(folder).values()]
-    logger.finish_deleting(needed)
-    if not resumes:
-        return None
-    # With several savers, the one that got furthest. A subclass with its own trigger may have written anything.
-    plain = [saver.folder() for saver in savers if not saver.saves_part and saver.has_plain_trigger]
-    furthest = max(
-        plain if any(map(checkpoint.numbered_in, plain)) else folders,
-        key=lambda folder: max(checkpoint.numbered_in(folder), default=-1),
-    )
-    newest = checkpoint.read_newest(furthest)
-    return SavedRun(*newest) if newest else None
-
-
-def _plan(
-    config: TrainConfig, trainer: TowerTrainer, seed: int, saved: SavedRun | None, stack: contextlib.ExitStack
-) -> None:
-    trainer.config, trainer.model, trainer.seed = config, config.model, seed
-    trainer.placement = trainer._place(saved.threads if saved else None)
-    _check_model(config.model, trainer.placement)
-    trainer.max_epoch, trainer.steps_per_epoch, trainer.feed = (config.max_epoch, config.steps_per_epoch or 0, None)
-    if config.source is not None:
-        trainer.feed = Feed(config.source, config.split_batch, trainer.placement, seed)
-        stack.callback(trainer.feed.close)
-        if config.steps_per_epoch is None:
-            trainer.steps_per_epoch = trainer.feed.steps_in_pass()
-        if trainer.feed.is_live and savers_among(trainer.callbacks) and not saved:
-            logger.info("The dataflow cannot be rewound, so a resumed run will get other data.")
-
-
-def _check_model(model: torch.nn.Module, placement: Placement) -> None:
-    if any(torch.nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
-        raise ValueError("The model has lazy parameters. Run it once on a batch before the launch.")
-    own_gpus = placement.devices[0].type == "cuda" and len(set(placement.devices)) == placement.towers
-    if not own_gpus and any(isinstance(module, torch.nn.SyncBatchNorm) for module in model.modules()):
-        raise ValueError(
-            "SyncBatchNorm needs a GPU for each tower, as towers that take turns cannot see each other. "
-            "Use BatchNorm or GroupNorm."
-        )
-
-
-def _model_table(model: torch.nn.Module) -> str:
-    named = list(model.named_parameters())
-    rows = [(name, str(list(p.shape)), f"{p.numel():,}", "yes" if p.requires_grad else "no") for name, p in named]
-    rows.append(("total", "", f"{sum(p.numel() for _, p in named):,}", ""))
-    headers, align = ("parameter", "shape", "size", "trained"), ("left", "left", "right", "left")
-    return tabulate(rows, headers, colalign=align, disable_numparse=True)
+    with launched(config, trainer):
+        while trainer.has_work():
+            trainer.advance()

@@ -81,38 +81,36 @@ class Trainer:
             callback.setup_graph(self)
         if session_init:
             session_init.init(self.model)  # type: ignore[attr-defined]
-        with self.stop_signals.handling():
-            self.main_loop()
+        with self.stop_signals.handling(), self.looping():
+            while self.has_work():
+                self.advance()
 
-    def _run_epochs(self) -> None:
-        while self.progress.stage != "between_epochs" or self.epoch_num < self.max_epoch:
-            if self.progress.stage == "between_epochs":
-                self.check_in()
-                if self._stop_reason:
-                    return
-                self.epoch_num += 1
-                self.progress = Progress("steps")
-                logger.info("Epoch %d of %d starts.", self.epoch_num, self.max_epoch)
-                self._call_all("before_epoch")
-            self._run_rest_of_epoch()
-            if self.progress.stage != "between_epochs":
-                return
+    def has_work(self) -> bool:
+        return not self._stop_reason and (self.progress.stage != "between_epochs" or self.epoch_num < self.max_epoch)
 
-    def _run_rest_of_epoch(self) -> None:
+    def advance(self) -> None:
+        """One step, with the hooks around it. They include the epoch's, if it is the first or the last."""
+        self.check_in()
+        if self.progress.stage == "between_epochs":
+            self.epoch_num += 1
+            self.progress = Progress("steps")
+            logger.info("Epoch %d of %d starts.", self.epoch_num, self.max_epoch)
+            self._call_all("before_epoch")
+            self.check_in()
+        if self.progress.steps_done < self.steps_per_epoch and not self._stop_reason:
+            self._step()
+        self._run_due_triggers()
+
+    def _run_due_triggers(self) -> None:
         progress = self.progress
         self._trigger("trigger_step", then="steps")
-        while progress.stage == "steps" and progress.steps_done < self.steps_per_epoch:
-            self.check_in()
-            if self._stop_reason:
-                return
-            self._step()
-            self._trigger("trigger_step", then="steps")
-        if progress.stage == "steps":
+        if progress.stage == "steps" and progress.steps_done >= self.steps_per_epoch:
             self._end_steps()
             progress.stage = "after_epoch"
-        self._trigger("after_epoch", then="trigger_epoch")
-        self._trigger("trigger_epoch", then="between_epochs")
-        self._clock.report()
+        if progress.stage in ("after_epoch", "trigger_epoch"):
+            self._trigger("after_epoch", then="trigger_epoch")
+            self._trigger("trigger_epoch", then="between_epochs")
+            self._clock.report()
 
     def _step(self) -> None:
         self.local_step = self.progress.steps_done
@@ -125,6 +123,7 @@ class Trainer:
         self.global_step += 1
         self.progress.steps_done += 1
         self.progress.stage = "trigger_step"
+        self._after_step()
         for callback, names in zip(self.callbacks, requests, strict=True):
             timed(callback, callback.after_run, context, RunValues.of(names, self._fetched))
         self._catch_up()
@@ -191,27 +190,37 @@ class Trainer:
         for action in actions or ():
             action()
 
-    def main_loop(self, saved: Any = None) -> None:
-        """Train from the start, or from where `saved`, a SavedRun, stood."""
+    @contextlib.contextmanager
+    def looping(self, saved: Any = None) -> Iterator[None]:
+        """Around the steps: start, or go on from where `saved`, a SavedRun, stood; and end however the block does."""
         if saved:
             saved.begin(self)
+        entered = False
         try:
             self._start(saved)
-            self._run_epochs()
-            self._save_at_end(interrupted=False)
+            self._run_due_triggers()
+            entered = True
+            yield
+            self._save_at_end(always=self.progress.stage != "between_epochs")
+            self._finish_work()  # after the save, from which the run goes on as if it had not stopped
             logger.info("%s", f"Training has finished at step {self.global_step}. {self._stop_reason or ''}".strip())
         except StopTraining as reason:
+            self._finish_work()
             logger.info("Training was stopped at step %d. %s", self.global_step, reason)
         except Interrupted:
             logger.warning("Stopping at step %d on %s.", self.global_step, self.stop_signals.name)
             self._put_off = None
-            self._save_at_end(interrupted=True)
+            if not self._save_at_end(always=True):
+                logger.warning("Nothing was saved, as the run has no ModelSaver.")
         finally:
             self._put_off, self._ended = None, True
             try:
                 self._settle()
             finally:
                 self._after_train()
+        if not entered:  # a `with` block cannot be skipped, so it runs and finds nothing to do
+            self.stop()
+            yield
 
     def _start(self, saved: Any) -> None:
         self._clock.restart()
@@ -259,8 +268,15 @@ class Trainer:
     def _end_steps(self) -> None:
         """Runs after an epoch's last step, before its callbacks."""
 
-    def _save_at_end(self, interrupted: bool) -> None:
-        pass
+    def _after_step(self) -> None:
+        """Runs after `run_step`, before any callback."""
+
+    def _finish_work(self) -> None:
+        """Runs when training ends without a failure or a signal, to bring all the towers' work into the model."""
+
+    def _save_at_end(self, always: bool) -> bool:
+        """Returns whether there is anything to save with."""
+        return False
 
     def _settle(self) -> None:
         """Runs when the loop ends for any reason, before `after_train`."""

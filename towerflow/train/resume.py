@@ -39,7 +39,11 @@ def _arithmetic(trainer: Any) -> dict[str, Any]:
     """What a resumed run may change, at the price of no longer being the same run."""
     config = trainer.config
     settings = {"precision": config.precision, "clip_grad_norm": config.clip_grad_norm, "compile": config.compile}
-    return settings | {"average": getattr(trainer, "average", True)}
+    return settings | {"average": getattr(trainer, "average", True), "the algorithm": trainer._algorithm()}
+
+
+def _kind_of(trainer: Any) -> str:
+    return trainer._algorithm().split()[0].rstrip(",")
 
 
 def starting_settings(trainer: Any) -> dict[str, Any]:
@@ -98,6 +102,7 @@ def capture(trainer: Any) -> dict[str, Any]:
         **state,
         "run": storable.encode(run, "The run's state"),
         "data": storable.encode(trainer.feed and trainer.feed.state_dict(), "The dataflow's state"),
+        "trainer": storable.encode({_kind_of(trainer): trainer._own_state()}, "The trainer's state"),
         "callbacks": {key: storable.encode(cb.state_dict(), f"{key}.state_dict()") for key, cb in pairs},
     }
 
@@ -192,7 +197,7 @@ class SavedRun:
 
     def _warn_of_changes(self, trainer: Any) -> None:
         for what, now in _arithmetic(trainer).items():
-            if now != (before := self._run["arithmetic"][what]):
+            if now != (before := {"the algorithm": "synchronous", **self._run["arithmetic"]}[what]):
                 logger.warning("%s was %r and is now %r, so the run will differ from here on.", what, before, now)
         began, own = self._run["starting_settings"], trainer.starting_settings
         if edited := [key for key in began if own.get(key, began[key]) != began[key]]:
@@ -233,6 +238,8 @@ class SavedRun:
         trainer.load_state_dict({"optimizer": self._state["optimizer"]})
         if run["arithmetic"]["precision"] == trainer.config.precision:
             trainer.devices.run(optimizer_state.set_loss_scale, *run["loss_scale"])
+        if own := self._state.get("trainer", {}).get(_kind_of(trainer)):
+            trainer._load_own_state(storable.decode(own))
         trainer.broadcast()
         seeding.set_global_states(run["random"])
         if run["gpu_random"] is not None and device.type == "cuda":

@@ -4,40 +4,41 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from towerflow.towers import feed
+from towerflow.towers import feed, step
 from towerflow.towers.blame import doing
+from towerflow.towers.distributed import Distributed, DistributedInBf16
 from towerflow.towers.group import Group
 from towerflow.towers.replica import Order
-from towerflow.train.tower_trainer import StepResult, TowerTrainer
+from towerflow.towers.shared_memory import SharedMemory
+from towerflow.towers.step import StepResult
+from towerflow.train.tower_trainer import Choice, TowerTrainer
 from towerflow.utils import checks, logger
 
 
 def synchronous_step(group: Group, order: Order, share: feed.Share, average: bool = True) -> StepResult:
     """Runs on every device: the weighted mean of all towers' gradients, then one update."""
     replica, updater, transport = group.replica, group.updater, group.transport
-    inputs, own_weights = {}, []
-    for tower, datapoint in zip(group.towers, feed.take(group, share), strict=True):
-        with doing(f"preparing tower {tower} at step {order.global_step}"):
-            if datapoint is not None:
-                inputs[tower] = replica.stager.to_host(datapoint)
-            own_weights.append(replica.weigh(inputs[tower]) if tower in inputs else 0.0)
-    weights = [weight for theirs in group.link.gather(own_weights) for weight in theirs]
+    inputs, own_weights = step.prepare(group, order, share)
+    weights = step.all_weights(group, own_weights)
     running = [tower for tower, weight in enumerate(weights) if weight]
     own = [tower for tower in running if tower in group.towers]
     optimizer = updater.choose(order.optimizer)
     numbers = updater.trained_by(optimizer)
-    only = [replica.parameters[number] for number in numbers] if len(updater.optimizers) > 1 else None
+    only = updater.only(optimizer)
+    meter, exchange = group.meter, "exchange" if group.link.size > 1 else "compute"
     scale = updater.loss_scale * (1 if average else len(weights)) / (sum(weights) or 1)
     starting_buffers = replica.buffers.copy() if len(own) > 1 else []
     kept_buffers, fetched = [], []
 
     def backward(tower: int) -> None:
+        meter.switch("compute")
         if tower != own[0]:
             replica.buffers.assign(starting_buffers)
         weight = weights[tower]
         fetched.append((weight, replica.run_tower(order, tower, inputs.pop(tower), weight, weight * scale, only)))
         if tower == running[0] and len(own) > 1:
             kept_buffers.extend(replica.buffers.copy())
+        meter.switch(exchange)
 
     if running:
         with doing(f"updating the weights at step {order.global_step}"):
@@ -47,15 +48,21 @@ def synchronous_step(group: Group, order: Order, share: feed.Share, average: boo
                 replica.buffers.assign(kept_buffers)
             transport.share_buffers(group.placement.rank_of(running[0]))
             replica.seed("update", order.number)  # and the callbacks, whichever tower ran last here
+            meter.switch("compute")
             updater.update(optimizer, transport, sparse)
+            meter.switch(exchange)
             if updater.sees_all_gradients and transport.owners:  # `before_update` ran only in the chief
                 numbers = list(range(len(replica.parameters)))
                 transport.share_buffers(0)
             transport.share_updates(numbers)
+            if replica.hooks.listed:
+                group.link.gather(None)  # other owners may still be writing the weights
+                meter.switch("compute")
+                replica.finish_hooks(order, own)
             replica.clear_gradients()
-    else:
+    if not running or replica.hooks.listed:
         replica.seed("update", order.number)
-    return fetched, replica.take_scalars()
+    return step.result(replica, fetched)
 
 
 class SynchronousTrainer(TowerTrainer):
@@ -64,8 +71,8 @@ class SynchronousTrainer(TowerTrainer):
     def _step_on_device(self) -> Callable[..., StepResult]:
         return synchronous_step
 
-    def _with_owners(self, shared: bool) -> tuple[list[int], bool]:
-        return self.group.updater.assign_owners(len(self.placement.devices)), shared
+    def _with_owners(self, shared: bool) -> Choice:
+        return self.group.updater.assign_owners(len(self.placement.devices)), SharedMemory if shared else Distributed
 
 
 class SimpleTrainer(SynchronousTrainer):
@@ -74,34 +81,49 @@ class SimpleTrainer(SynchronousTrainer):
     def __init__(self, **keywords: Any) -> None:
         super().__init__(1, **keywords)
 
-    def _choose_transport(self) -> tuple[list[int] | None, bool]:
-        return None, False
+    def _choose_transport(self) -> Choice:
+        return None, Distributed
 
 
 class SyncMultiGPUTrainer(SynchronousTrainer):
     """The fastest way for the hardware: owners in shared memory on CPUs, all-reduce elsewhere."""
 
-    def _choose_transport(self) -> tuple[list[int] | None, bool]:
-        return self._with_owners(shared=True) if self.placement.on_cpus else (None, False)
+    def _choose_transport(self) -> Choice:
+        return self._with_owners(shared=True) if self.placement.on_cpus else (None, Distributed)
 
 
 class SyncMultiGPUTrainerReplicated(SynchronousTrainer):
-    """All-reduce, and every device updates its own copy. `average=False` sums the towers' gradients."""
+    """All-reduce, and every device updates its own copy. `average=False` sums the towers' gradients.
+
+    With `compression="bf16"`, gradients are rounded to half the bytes on their way between devices.
+    """
 
     def __init__(
-        self, gpus: int | Sequence[int], average: bool = True, mode: str | None = None, **keywords: Any
+        self,
+        gpus: int | Sequence[int],
+        average: bool = True,
+        mode: str | None = None,
+        *,
+        compression: str | None = None,
+        **keywords: Any,
     ) -> None:
         super().__init__(gpus, **keywords)
         checks.one_of("mode", mode, (None, "nccl", "hierarchical", "cpu", "gpu"))
         if mode is not None:
             logger.info("mode=%r has no effect: GPUs always use NCCL, and CPUs gloo.", mode)
-        self.average = average
+        checks.one_of("compression", compression, (None, "bf16"))
+        self.average, self.compression = average, compression
+
+    def _algorithm(self) -> str:
+        return "synchronous, with gradients in bf16" if self.compression else "synchronous"
 
     def _step_on_device(self) -> Callable[..., StepResult]:
         return synchronous_step if self.average else functools.partial(synchronous_step, average=False)
 
-    def _choose_transport(self) -> tuple[list[int] | None, bool]:
-        return None, False
+    def _choose_transport(self) -> Choice:
+        if self.compression and len(self.placement.devices) == 1:
+            logger.info("compression has no effect: on one device no gradient travels.")
+        return None, DistributedInBf16 if self.compression else Distributed
 
 
 class SyncMultiGPUTrainerParameterServer(SynchronousTrainer):
@@ -120,7 +142,7 @@ class SyncMultiGPUTrainerParameterServer(SynchronousTrainer):
             logger.info("ps_device=%r has no effect: the parameters are spread over the towers' devices.", ps_device)
         self._may_share_memory = transport is None
 
-    def _choose_transport(self) -> tuple[list[int] | None, bool]:
+    def _choose_transport(self) -> Choice:
         return self._with_owners(shared=self._may_share_memory and self.placement.on_cpus)
 
 

@@ -1,5 +1,6 @@
 """The base of every trainer: the loop, with steps that run on towers."""
 
+import collections
 import contextlib
 import itertools
 import threading
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 
+from towerflow.callbacks.hooks import check_hooks
 from towerflow.callbacks.saver import savers_among
 from towerflow.checkpoint import BackgroundWriter
 from towerflow.config import TrainConfig
@@ -16,9 +18,12 @@ from towerflow.predict.predictor import LiveWeights, Names, Predictor
 from towerflow.towers import layout, outputs
 from towerflow.towers.feed import Feed, Share, install_reader
 from towerflow.towers.group import Group
+from towerflow.towers.hooks import Record, TowerHook
 from towerflow.towers.placement import Placement, check_devices, count_towers, place
 from towerflow.towers.replica import Order, Scalars, Settings
-from towerflow.train import resume
+from towerflow.towers.step import StepResult
+from towerflow.towers.transport import Transport
+from towerflow.train import own_loop, resume, stats
 from towerflow.train.devices import Devices
 from towerflow.train.hyperparameters import HyperParameters
 from towerflow.train.loop import Trainer
@@ -30,8 +35,8 @@ from towerflow.utils.means import Means
 # A GPU's scalars are read this often, as each reading makes the host wait for it.
 READ_SCALARS_EVERY = 100
 
-# One device's result of a step: the weight and fetches of each tower that ran, and the scalars read so far.
-StepResult = tuple[list[tuple[float, list[Any]]], list[Scalars]]
+# Each parameter's owner, or None if every device updates its own copy; and the transport.
+Choice = tuple[list[int] | None, type[Transport]]
 
 
 class TowerTrainer(Trainer):
@@ -49,6 +54,9 @@ class TowerTrainer(Trainer):
     feed: Feed | None
     model_extras: ModelExtras
 
+    _chief_reads_all = False
+    _has_common_gradient = True
+
     def __init__(
         self,
         gpus: int | Sequence[int],
@@ -61,20 +69,31 @@ class TowerTrainer(Trainer):
         self._devices = check_devices(devices)
         self.threads = None if threads is None else checks.whole_number("threads", threads)
         self.timeout = None if timeout is None else checks.positive_number("timeout", timeout)
+        self._hooks: list[TowerHook] = []
 
     def _step_on_device(self) -> Callable[[Group, Order, Share], StepResult]:
         """The function that every device runs for one step."""
         raise NotImplementedError
 
-    def _choose_transport(self) -> tuple[list[int] | None, bool]:
-        """Each parameter's owner, or None if every device updates its own copy; and whether memory is shared."""
+    def _choose_transport(self) -> Choice:
         raise NotImplementedError
+
+    def _algorithm(self) -> str:
+        """Its first word names the kind of `_own_state`. A resumed run warns if the rest has changed."""
+        return "synchronous"
+
+    def _own_state(self) -> dict[str, Any]:
+        """What a checkpoint needs beyond the model and the optimizer."""
+        return {}
+
+    def _load_own_state(self, state: dict[str, Any]) -> None:
+        pass
 
     def _place(self, default_threads: int | None) -> Placement:
         return place(self.towers, self._gpu_ids, self._devices, self.threads or default_threads)
 
     @contextlib.contextmanager
-    def _running(self, channels_last: bool | None) -> Iterator[None]:
+    def _running(self, channels_last: bool | None, in_own_loop: bool) -> Iterator[None]:
         """Start the workers and give each the model."""
         config, seed = self.config, self.seed
         self.channels_last = channels_last
@@ -83,7 +102,15 @@ class TowerTrainer(Trainer):
         self._minimized_in_step = -1
         self._thread = threading.current_thread()
         self._live_weights: dict[torch.device, LiveWeights] = {}
-        settings = Settings(seed, config.precision, config.clip_grad_norm, config.compile, config.gpu_memory_fraction)
+        self._given: list[Any] | None = None  # each tower's datapoint, from a user's own loop
+        self._own_seconds: dict[str, float] = collections.defaultdict(float)
+        self._last_readings: list[dict[str, Any]] | None = None
+        self._records: list[Record] = []
+        self._hooks_sent: list[TowerHook] = []
+        hooks_at_launch = list(self._hooks)
+        settings = Settings(
+            seed, config.precision, config.clip_grad_norm, config.compile, config.gpu_memory_fraction, in_own_loop
+        )
         self.devices = Devices(self.placement, self.timeout, self.stop_signals.note)
         with self.devices.running(self.model, settings):
             self.group = self.devices.group
@@ -96,7 +123,15 @@ class TowerTrainer(Trainer):
             if self.feed and self.feed.parcel:
                 flows = [self.feed.flow] + [self.feed.parcel] * (self.devices.count - 1)
                 self.devices.run(install_reader, self.feed.split, each=flows)
-            yield
+            try:
+                yield
+            finally:  # those that callbacks added, they will add again
+                self._hooks = hooks_at_launch
+
+    def start(self, config: TrainConfig) -> contextlib.AbstractContextManager[own_loop.Run]:
+        """Launch for a loop of your own: `with trainer.start(config) as run: run.step(datapoint)`."""
+        checks.instance("config", config, TrainConfig, "TrainConfig(...)")
+        return own_loop.start(config, self)
 
     def run_step(self) -> None:
         self.minimize()
@@ -104,26 +139,43 @@ class TowerTrainer(Trainer):
     def minimize(self, loss: str = "loss", optimizer: str | None = None) -> None:
         """One step on all towers, with new data: the gradient of the output `loss`, applied by `optimizer`."""
         self.group.updater.choose(optimizer)
-        shares = self._deal()
-        if self.channels_last is None:
-            self._choose_layout(shares[0], loss)
-        order = Order(self.minimize_calls, self.global_step, loss, optimizer, self._fetches)
-        results: list[StepResult] = self.devices.run(self._step_on_device(), order, each=shares)
+        self._send_hooks()
+        self.group.meter.switch("data")
+        results = self._run_towers(
+            Order(self.minimize_calls, self.global_step, self.epoch_num, loss, optimizer, self._fetches)
+        )
+        self.group.meter.switch("callbacks")
         if self.group.updater.sees_all_gradients and self.devices.have_owners:
             self.group.mirror.follow_attributes()  # `before_update` ran only here
         self._publish_weights()
         self.minimize_calls += 1
         self._minimized_in_step = self.global_step
-        self._hand_on([scalars for _, scalars in results])
+        self._hand_on([scalars for _, scalars, _ in results])
+        self._records += [record for _, _, records in results for record in records]
         if self._fetches:
-            ran = [tower for towers, _ in results for tower in towers]
+            ran = [tower for towers, _, _ in results for tower in towers]
             for index, name in enumerate(self._fetches):
                 values, weights = [fetched[index] for _, fetched in ran], [weight for weight, _ in ran]
                 self._fetched[name] = outputs.merge(values, weights) if ran else None
         if self.minimize_calls % READ_SCALARS_EVERY == 0:
             self.read_scalars()
 
-    def _deal(self) -> list[Share]:
+    def _run_towers(self, order: Order) -> list[StepResult]:
+        shares = self._deal(order.loss)
+        return self.devices.run(self._step_on_device(), order, each=shares)
+
+    def _after_step(self) -> None:
+        records, self._records = self._records, []
+        for tower, name, value in sorted(records, key=lambda record: record[0]):
+            self.monitors.put_scalar(f"{name}/tower{tower}", value)
+
+    def _deal(self, loss: str) -> list[Share]:
+        shares: list[Share] = self._read() if self._given is None else list(self.placement.by_device(self._given))
+        if self.channels_last is None:
+            self._choose_layout(shares[0], loss)
+        return shares
+
+    def _read(self) -> list[Share]:
         assert self.feed is not None
         between_steps = self._minimized_in_step != self.global_step
         with self.devices.cluster.working():
@@ -146,9 +198,9 @@ class TowerTrainer(Trainer):
     def _choose_layout(self, share: Share, loss: str) -> None:
         self.channels_last = False
         if layout.has_convolutions(self.model):
-            assert self.feed is not None
             with self.devices.cluster.working():
-                self.channels_last = layout.takes_channels_last(self.group.replica, self.feed.sample(share), loss)
+                sample = self.feed.sample(share) if self.feed and isinstance(share, int) else share[0]  # type: ignore[index]
+                self.channels_last = layout.takes_channels_last(self.group.replica, sample, loss)
             logger.info("channels_last is %s.", "on" if self.channels_last else "off: the model does not take it")
             if not self.channels_last:
                 layout.set_channels_last(self.model, False)
@@ -165,10 +217,10 @@ class TowerTrainer(Trainer):
                 listener(rows)
 
     def log_means(self, means: Means) -> None:
-        stats = means.take()
+        values = means.take()
         if self.steps_per_epoch and (rate := self.hyperparameters.learning_rate) is not None:
-            stats.setdefault("learning_rate", rate)
-        for name, value in stats.items():
+            values.setdefault("learning_rate", rate)
+        for name, value in values.items():
             self.monitors.put_scalar(name, value)
 
     def fail(self, message: str) -> bool:
@@ -179,6 +231,37 @@ class TowerTrainer(Trainer):
     def broadcast(self) -> None:
         self.group.mirror.stale = True
         self._publish_weights()
+
+    def add_hook(self, hook: TowerHook) -> None:
+        """Run `hook` on every tower, from the next step on."""
+        checks.instance("A hook", hook, TowerHook, "a TowerHook subclass")
+        check_hooks(hook)
+        if not any(known is hook for known in self._hooks):
+            self._hooks = [*self._hooks, hook]
+
+    def remove_hook(self, hook: TowerHook) -> None:
+        if not any(known is hook for known in self._hooks):
+            raise ValueError(f"This {type(hook).__name__} is not among the hooks. Pass the object that was added.")
+        self._hooks = [known for known in self._hooks if known is not hook]
+
+    def _send_hooks(self) -> None:
+        hooks = self._hooks
+        if hooks is not self._hooks_sent and (hooks or self._hooks_sent):
+            self.devices.set_hooks(hooks)
+            self._hooks_sent = hooks
+
+    def get_stats(self) -> dict[str, Any]:
+        """Times, traffic, memory and gradient norms since the first step, for the run and for each device."""
+        if "group" not in vars(self) or not (self.devices.live or self._last_readings):
+            raise RuntimeError("There are no stats: this trainer has not run, or its run failed.")
+        return stats.summarise(self._last_readings or self._read_meters(), self.placement, self._own_seconds)
+
+    def _read_meters(self) -> list[dict[str, Any]]:
+        return self.devices.read_meters()
+
+    def add_time(self, name: str, seconds: float) -> None:
+        """Add a timing of your own to the stats."""
+        self._own_seconds[name] += float(seconds)
 
     def get_predictor(self, input_names: Names, output_names: Names, device: int = 0) -> Predictor:
         """The live model in eval mode, for any thread. `device` counts among the trainer's; -1 is the CPU."""
@@ -227,12 +310,11 @@ class TowerTrainer(Trainer):
         self.devices.check_drift()
         self.log_means(self.means)
 
-    def _save_at_end(self, interrupted: bool) -> None:
+    def _save_at_end(self, always: bool) -> bool:
         savers = savers_among(self.callbacks)
         for saver in savers:
-            saver.save_at_end(always=interrupted or getattr(self.config, "resumes", False))
-        if interrupted and not savers:
-            logger.warning("Nothing was saved, as the run has no ModelSaver.")
+            saver.save_at_end(always or getattr(self.config, "resumes", False))
+        return bool(savers)
 
     def _settle(self) -> None:
         if not self.stop_signals.urgent:
@@ -243,4 +325,5 @@ class TowerTrainer(Trainer):
         self.writer.wait()
         if not self.devices.cluster.abandoned:  # by a StopTraining in mid-step
             self.read_scalars()
+            self._last_readings = self._read_meters()
             self.devices.bring_optimizer_state_home()

@@ -43,6 +43,9 @@ class Channel:
         except ConnectionError as error:
             raise PeerLost from error
 
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
     def ready(self, seconds: float) -> bool:
         return bool(self._poller.poll(seconds * 1000))
 

@@ -75,9 +75,18 @@ def usable_cores() -> int:
     return cores
 
 
+def _bytes_in(file: str, field: str) -> int:
+    lines = Path(file).read_text(errors="replace").splitlines()
+    return 1024 * next((int(line.split()[1]) for line in lines if line.startswith(f"{field}:")), 0)
+
+
 def available_memory() -> int:
-    lines = Path("/proc/meminfo").read_text().splitlines()
-    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith("MemAvailable:"))
+    return _bytes_in("/proc/meminfo", "MemAvailable")
+
+
+def peak_memory() -> float:
+    """The most resident memory that this process has had; NaN elsewhere than on Linux."""
+    return _bytes_in("/proc/self/status", "VmHWM") if is_linux() else math.nan
 
 
 def _glibc() -> ctypes.CDLL | None:

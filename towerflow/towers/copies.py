@@ -1,0 +1,172 @@
+"""Towers that train their own copies of the weights, and the average of those copies."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from towerflow import storable
+from towerflow.towers import step
+from towerflow.towers.buffers import Values
+from towerflow.towers.feed import Share
+from towerflow.towers.group import Group
+from towerflow.towers.layout import laid_out_as
+from towerflow.towers.replica import Order
+from towerflow.towers.turns import Turns
+
+MakeOptimizer = Callable[[list[torch.nn.Parameter]], torch.optim.Optimizer]
+# ("weight", number), ("buffer", index) or ("state", optimizer, number, name)
+Key = tuple[Any, ...]
+
+
+class Copies(Turns):
+    """Between turns the model holds the last average, so callbacks see the same weights on every device."""
+
+    def __init__(self, group: Group, average_state: bool, make_outer: MakeOptimizer | None) -> None:
+        super().__init__(group)
+        self._average_state = average_state
+        self._outer = make_outer(list(group.replica.parameters)) if make_outer else None
+        if make_outer and not isinstance(self._outer, torch.optim.Optimizer):
+            raise TypeError(f"outer_optimizer must return a torch optimizer, not {self._outer!r}.")
+        self._start_round()
+
+    def _start_round(self) -> None:
+        towers = self.group.towers
+        self._weights: dict[int, dict[int, torch.Tensor]] = {tower: {} for tower in towers}  # frozen ones are shared
+        self._buffers: dict[int, dict[int, torch.Tensor | None]] = {tower: {} for tower in towers}
+        self._samples = dict.fromkeys(towers, 0.0)
+
+    @contextlib.contextmanager
+    def _model_of(self, tower: int) -> Iterator[None]:
+        parameters, buffers, own = self.group.replica.parameters, self.group.replica.buffers, self._weights[tower]
+        own.update({n: p.detach().clone() for n, p in enumerate(parameters) if p.requires_grad and n not in own})
+        common, common_buffers = {number: parameters[number].data for number in own}, buffers.copy()
+        for number, value in own.items():
+            parameters[number].data = value
+        buffers.assign([self._buffers[tower].get(index, value) for index, value in enumerate(common_buffers)])
+        try:
+            yield
+        finally:
+            for number, value in common.items():
+                own[number], parameters[number].data = parameters[number].data, value
+            self._buffers[tower] = dict(enumerate(buffers.copy()))
+            buffers.assign(common_buffers)
+
+    def step(self, order: Order, share: Share) -> step.StepResult:
+        inputs, weights = step.prepare(self.group, order, share)
+        fetched, self.alike = [], False
+        for tower, weight in zip(self.group.towers, weights, strict=True):
+            if weight:
+                with self._model_of(tower):
+                    fetched.append((weight, self.train(order, tower, inputs.pop(tower), weight)))
+                self._samples[tower] += weight
+        self.group.replica.seed("update", order.number)  # for the callbacks, whichever tower ran last here
+        return step.result(self.group.replica, fetched)
+
+    def forget(self, numbers: list[int], buffers: list[int]) -> None:
+        """The towers take these parameters and buffers from the model again."""
+        for held, keys in ((self._weights, numbers), (self._buffers, buffers)):
+            for own in held.values():
+                for key in keys:
+                    own.pop(key, None)
+
+    def _contribution(self, tower: int) -> dict[Key, Any]:
+        """Weights go as differences, so that one which no tower moved stays exactly as it is."""
+        replica, updater = self.group.replica, self.group.updater
+        parts: dict[Key, Any] = {("weight", n): w - replica.parameters[n].data for n, w in self._weights[tower].items()}
+        common = replica.buffers.current()
+        parts |= {("buffer", i): own for i, own in self._buffers[tower].items() if not same_tensor(own, common[i])}
+        if self._average_state:
+            with self.optimizer_of(tower) as states:
+                for index, state in enumerate(states):
+                    for parameter in (key for key in state if isinstance(key, torch.Tensor)):
+                        (number,) = updater.numbers_of([parameter])
+                        parts |= {("state", index, number, name): value for name, value in state[parameter].items()}
+        return parts
+
+    @torch.no_grad()
+    def average(self) -> None:
+        with self.group.meter.during("exchange"):
+            own = {tower: self._contribution(tower) for tower, samples in self._samples.items() if samples}
+            means = self._weighted_means(own)
+        with self.group.meter.during("compute"):
+            self._adopt(means)
+        self._start_round()
+
+    def _weighted_means(self, own: dict[int, dict[Key, Any]]) -> dict[Key, Any]:
+        """Counters, and whatever else has no mean, come from the first tower that has them."""
+        reports = [
+            (self._samples[tower], {key: _describe(key, value) for key, value in parts.items()})
+            for tower, parts in own.items()
+        ]
+        everyone = [report for device in self.group.link.gather(reports) for report in device]
+        first = {key: told for _, parts in reversed(everyone) for key, told in parts.items()}
+        sums = {}
+        for key, (has_mean, kind) in first.items():
+            if has_mean:
+                total = sum(n for n, parts in everyone if key[0] == "weight" or _fits(parts.get(key), kind))
+                sums[key] = torch.zeros(kind[0], dtype=kind[1], device=self.group.replica.device)
+                for tower, parts in own.items():
+                    if key in parts and _fits(_describe(key, parts[key]), kind):
+                        sums[key].add_(parts[key], alpha=self._samples[tower] / total)
+        self.group.transport.sum_everywhere(list(sums.values()))
+        return {key: sums.get(key, told[1]) for key, told in first.items()}
+
+    def _adopt(self, means: dict[Key, Any]) -> None:
+        replica = self.group.replica
+        parameters, buffers = replica.parameters, replica.buffers.current()
+        for (kind, *place), value in means.items():
+            if kind == "buffer":
+                buffers[place[0]] = value if value is None else value.to(replica.device)
+            elif kind == "weight" and self._outer:
+                parameters[place[0]].grad = laid_out_as(parameters[place[0]], -value)
+            elif kind == "weight":
+                parameters[place[0]].add_(value)
+        replica.buffers.assign(buffers)
+        if self._outer and means:
+            self._outer.step()
+            replica.clear_gradients()
+        if self._average_state:
+            states = self._live_states()
+            for (kind, *place), value in means.items():
+                if kind == "state":
+                    states[place[0]][parameters[place[1]]][place[2]] = copy.deepcopy(value)
+            self.group.updater.conform_state()
+            self.copy_first_state()
+
+    def export(self, tower: int) -> dict[str, Any]:
+        own = {"weights": self._weights[tower], "buffers": self._buffers[tower], "samples": self._samples[tower]}
+        outer = self._outer.state_dict() if self._outer and tower == 0 else None
+        return super().export(tower) | storable.plain({**own, "outer": outer}, "A tower's state")
+
+    def load(self, tower: int, saved: dict[str, Any]) -> None:
+        super().load(tower, saved)
+        parameters, device = self.group.replica.parameters, self.group.replica.device
+        self._weights[tower] = {n: torch.empty_like(parameters[n]).copy_(w) for n, w in saved["weights"].items()}
+        self._buffers[tower] = {i: b if b is None else b.to(device) for i, b in saved["buffers"].items()}
+        self._samples[tower] = saved["samples"]
+        if tower == self.group.towers[0] and (outer := self.group.link.broadcast(saved["outer"])) and self._outer:
+            self._outer.load_state_dict({**self._outer.state_dict(), "state": outer["state"]})
+
+
+def _describe(key: Key, value: Any) -> tuple[bool, Any]:
+    """Whether it has a mean; and then its shape and type, or else the value itself."""
+    if isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex()) and key[-1] != "step":
+        return True, (tuple(value.shape), value.dtype)
+    return False, value
+
+
+def _fits(told: tuple[bool, Any] | None, kind: Any) -> bool:
+    return told is not None and told[0] and told[1] == kind
+
+
+def same_tensor(one: torch.Tensor | None, other: torch.Tensor | None) -> bool:
+    return one is other if one is None or other is None else one.dtype == other.dtype and torch.equal(one, other)
+
+
+def differing(now: Values, before: Values) -> list[int]:
+    if len(now) != len(before):
+        return list(range(max(len(now), len(before))))
+    return [index for index, pair in enumerate(zip(now, before, strict=True)) if not same_tensor(*pair)]

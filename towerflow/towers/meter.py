@@ -1,0 +1,98 @@
+"""Where one device's time goes, and what it sends."""
+
+import collections
+import time
+from typing import Any
+
+import torch
+
+from towerflow.utils import linux
+
+PHASES = ("data", "compute", "exchange", "waiting", "callbacks")
+MOST_NORMS = 1000
+_MOST_UNREAD_MARKS = 256
+
+
+class Meter:
+    """A device is always in one phase. The count starts with the first step's data.
+
+    A GPU's phases are timed by events on its stream, so the host never waits, and work that it hides costs nothing.
+    """
+
+    def __init__(self, device: torch.device | None = None) -> None:
+        self._gpu = device if device is not None and device.type == "cuda" else None
+        self._phase: str | None = None
+        self._since = 0.0
+        self._marks: collections.deque[tuple[str, Any]] = collections.deque()
+        self.seconds = dict.fromkeys(PHASES, 0.0)
+        self.bytes_sent = self.samples = 0.0
+        self.norms: collections.deque[tuple[torch.Tensor, torch.Tensor]] = collections.deque(maxlen=MOST_NORMS)
+
+    def switch(self, phase: str) -> str:
+        """Returns the phase that ends."""
+        previous = self._phase
+        if phase == previous or (previous is None and phase != "data"):
+            return phase
+        self._phase = phase
+        if self._gpu:
+            self._mark(phase)
+        else:
+            now = time.perf_counter()
+            if previous:
+                self.seconds[previous] += now - self._since
+            self._since = now
+        return previous or "callbacks"
+
+    def during(self, phase: str) -> "_During":
+        return _During(self, phase)
+
+    def count_sent(self, size: float) -> None:
+        if self._phase:
+            self.bytes_sent += size
+
+    def _mark(self, phase: str) -> None:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self._gpu))
+        self._marks.append((phase, event))
+        if len(self._marks) > _MOST_UNREAD_MARKS:
+            self._read_marks()
+
+    def _read_marks(self) -> None:
+        while len(self._marks) > 1 and self._marks[1][1].query():
+            phase, start = self._marks.popleft()
+            self.seconds[phase] += start.elapsed_time(self._marks[0][1]) / 1000
+
+    def read(self) -> dict[str, Any]:
+        seconds = self.seconds
+        if self._gpu and self._phase:
+            self._mark(self._phase)
+            self._marks[-1][1].synchronize()
+            self._read_marks()
+        elif self._phase:
+            seconds = {**seconds, self._phase: seconds[self._phase] + time.perf_counter() - self._since}
+        before, after = (
+            (torch.stack(norms).tolist() for norms in zip(*self.norms, strict=True)) if self.norms else ([], [])
+        )
+        return {
+            "samples": self.samples,
+            "data_time_ms": 1000 * seconds["data"],
+            "computation_time_ms": 1000 * seconds["compute"],
+            "communication_time_ms": 1000 * seconds["exchange"],
+            "waiting_time_ms": 1000 * seconds["waiting"],
+            "callback_time_ms": 1000 * seconds["callbacks"],
+            "bytes_sent": round(self.bytes_sent),
+            "memory_usage_mb": (torch.cuda.max_memory_allocated(self._gpu) if self._gpu else linux.peak_memory()) / 1e6,
+            "gradient_norms_before": before,
+            "gradient_norms_after": after,
+        }
+
+
+class _During:
+    def __init__(self, meter: Meter, phase: str) -> None:
+        self._meter, self._phase = meter, phase
+
+    def __enter__(self) -> None:
+        self._phase = self._meter.switch(self._phase)
+
+    def __exit__(self, *_: object) -> None:
+        self._meter.switch(self._phase)

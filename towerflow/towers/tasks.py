@@ -1,0 +1,154 @@
+"""The devices' side of asynchronous training: one datapoint and the weights in, one gradient out."""
+
+import queue
+import socket
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from towerflow.towers import step
+from towerflow.towers.blame import doing
+from towerflow.towers.buffers import Values
+from towerflow.towers.group import Group
+from towerflow.towers.replica import Order, Replica
+from towerflow.towers.snapshot import snapshot
+from towerflow.towers.transport import Gradient, Transport, size_of
+from towerflow.utils.errors import TowerError
+from towerflow.utils.joining import join_briefly
+
+
+@dataclass
+class Task:
+    order: Order
+    tower: int
+    datapoint: Any
+    scale: float
+    only: list[int] | None
+
+
+@dataclass
+class Outcome:
+    weight: float
+    gradients: list[Gradient]
+    buffers: Values
+    result: step.StepResult
+
+
+def compute(replica: Replica, task: Task) -> Outcome:
+    inputs, (weight,) = step.weigh(replica, task.order, [task.tower], [task.datapoint])
+    fetched = []
+    replica.clear_gradients()
+    if weight:
+        only = None if task.only is None else [replica.parameters[number] for number in task.only]
+        fetched.append(
+            (weight, replica.run_tower(task.order, task.tower, inputs[task.tower], weight, task.scale, only))
+        )
+        replica.finish_hooks(task.order, [task.tower])
+        replica.read_scalars()
+    gradients = [parameter.grad for parameter in replica.parameters]
+    replica.clear_gradients()
+    return Outcome(weight, gradients, replica.buffers.copy(), step.result(replica, fetched))
+
+
+def _take_weights(replica: Replica, weights: dict[int, torch.Tensor], buffers: Values) -> None:
+    if weights:
+        torch._foreach_copy_([replica.parameters[number].data for number in weights], list(weights.values()))
+    replica.buffers.assign(buffers)
+
+
+def compute_in_worker(
+    group: Group, changes: list[dict[str, Any]], weights: dict[int, torch.Tensor], buffers: Values, task: Task
+) -> Outcome:
+    group.meter.switch("data")
+    with group.meter.during("exchange"):
+        for change in changes:
+            group.mirror.apply(change, is_chief=False)
+        _take_weights(group.replica, weights, buffers)
+    group.meter.switch("compute")
+    outcome = compute(group.replica, task)
+    group.meter.switch("exchange")
+    group.meter.samples += outcome.weight
+    group.meter.count_sent(size_of([*outcome.gradients, *outcome.buffers]))
+    return outcome
+
+
+class FromChief(Transport):
+    """Only the chief updates, so workers need nothing from each other."""
+
+    description = "messages to and from the chief"
+
+    def share_weights(self) -> None:
+        weights = [(parameter.detach(), parameter.stride()) for parameter in self.parameters]
+        if self.link.rank == 0:
+            self.link.meter.count_sent(size_of([tensor for tensor, _ in weights]) * (self.link.size - 1))
+        weights = self.link.broadcast(weights)
+        for parameter, (tensor, strides) in zip(self.parameters, weights, strict=True) if self.link.rank else ():
+            parameter.data = parameter.data.as_strided(parameter.shape, strides).copy_(tensor)
+
+
+class TowerThread:
+    """Runs device 0's towers on a copy of the model, so that the chief's own thread is free to apply gradients."""
+
+    def __init__(self, group: Group, on_failure: Callable[[str], None]) -> None:
+        self._live, self._on_failure = group.replica, on_failure
+        self.twin: Replica | None = None
+        self.seconds = 0.0  # spent computing
+        self._tasks: queue.SimpleQueue[tuple[Replica, Task] | None] = queue.SimpleQueue()
+        self._outcome: Outcome | BaseException | None = None
+        self._bell, self._ringer = socket.socketpair()
+        self.thread = threading.Thread(target=self._serve, name="towerflow-tower", daemon=True)
+        self.thread.start()
+
+    def fileno(self) -> int:
+        return self._bell.fileno()
+
+    def submit(self, weights: dict[int, torch.Tensor], buffers: Values, task: Task) -> None:
+        if self.twin is None:
+            with doing("copying the model for device 0"):
+                self.twin = Replica(snapshot(self._live.model, keep_modes=True), self._live.device, self._live.settings)
+            self.twin.hooks = self._live.hooks
+        else:
+            _take_weights(self.twin, weights, buffers)
+            for own, live in zip(self.twin.parameters, self._live.parameters, strict=True):
+                own.requires_grad_(live.requires_grad)
+        self._tasks.put((self.twin, task))
+
+    def receive(self) -> Outcome:
+        self._bell.recv(1)
+        outcome, self._outcome = self._outcome, None
+        if not isinstance(outcome, Outcome):
+            raise outcome or RuntimeError("The tower's thread gave no answer.")
+        if any(parameter.grad is not None for parameter in self._live.parameters):
+            raise TowerError(
+                "forward reaches the model's parameters through a closure or a global, but asynchronous towers "
+                "run on copies. Use self, or the module that the loss function is given."
+            )
+        return outcome
+
+    def _serve(self) -> None:
+        if self._live.device.type == "cuda":
+            torch.cuda.set_device(self._live.device)
+        with self._ringer:
+            while work := self._tasks.get():
+                started = time.perf_counter()
+                try:
+                    self._outcome = compute(*work)
+                except BaseException as error:
+                    self._outcome = error
+                    if isinstance(error, TowerError):  # at once, though the chief may be in a long callback
+                        self._on_failure(str(error))
+                self.seconds += time.perf_counter() - started
+                try:
+                    self._ringer.send(b"!")
+                except OSError:
+                    return
+
+    def close(self) -> None:
+        self._tasks.put(None)
+        join_briefly([self.thread])
+        self._bell.close()
+        self.twin = None

@@ -1,0 +1,261 @@
+"""Asynchronous training: the chief holds the weights and the optimizer, and applies each gradient as it arrives."""
+
+import collections
+import contextlib
+import dataclasses
+import multiprocessing.connection
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from towerflow import storable
+from towerflow.towers import tasks
+from towerflow.towers.blame import doing
+from towerflow.towers.layout import laid_out_as
+from towerflow.towers.replica import Order
+from towerflow.towers.step import StepResult
+from towerflow.towers.transport import size_of
+from towerflow.train.tower_trainer import Choice, TowerTrainer
+from towerflow.utils import checks, logger
+from towerflow.utils.errors import CheckpointError, StopTraining
+
+
+@dataclasses.dataclass
+class _Loan:
+    """A datapoint that a device has, or whose gradient has not been applied."""
+
+    task: tasks.Task
+    version: int  # how many updates its weights had had
+    loss_scale: float
+    outcome: tasks.Outcome | None = None
+    has_newest_buffers: bool = True
+
+
+class AsyncMultiGPUTrainer(TowerTrainer):
+    """A step is one update for each tower, from whichever devices are ready. Only an epoch's end waits for all.
+
+    `scale_gradient` divides each gradient by the number of towers. A gradient's staleness is the number of updates
+    since its weights were read; with `max_staleness`, devices wait rather than let one exceed it.
+    """
+
+    _chief_reads_all = True
+
+    def __init__(
+        self, gpus: int | Sequence[int], scale_gradient: bool = True, max_staleness: int | None = None, **keywords: Any
+    ) -> None:
+        super().__init__(gpus, **keywords)
+        checks.one_of("scale_gradient", scale_gradient, (False, True))
+        self.scale_gradient = scale_gradient
+        self.max_staleness = None if max_staleness is None else checks.whole_number("max_staleness", max_staleness, 0)
+
+    def _algorithm(self) -> str:
+        return "asynchronous" if self.scale_gradient else "asynchronous, with whole gradients"
+
+    def _choose_transport(self) -> Choice:
+        return [0] * len(self.group.replica.parameters), tasks.FromChief
+
+    @contextlib.contextmanager
+    def _running(self, *arguments: Any) -> Iterator[None]:
+        self._unlent: collections.deque[Any] = collections.deque()
+        self._loans: dict[int, _Loan] = {}  # by device, oldest first
+        self._lent = self._version = self._version_everywhere = self._stalest = 0
+        self._trained: set[int] = set()
+        self._asked: dict[str, None] = {}
+        self._data_end: StopTraining | None = None
+        with super()._running(*arguments), contextlib.ExitStack() as stack:
+            count = self.devices.count
+            self._turns, self._unsent = [0] * count, [list[Any]() for _ in range(count)]
+            self._tower_thread = tasks.TowerThread(self.group, self.devices.cluster.fail) if count > 1 else None
+            if self._tower_thread:
+                stack.callback(self._tower_thread.close)
+                self.devices.cluster.tower_thread = self._tower_thread.thread
+                self.devices.before_run = self._hold
+                if type(self).run_step is not TowerTrainer.run_step:
+                    logger.info("run_step is overridden, so each call of minimize waits for all its gradients.")
+            yield
+
+    def _run_towers(self, order: Order) -> list[StepResult]:
+        self._asked.update(dict.fromkeys(order.fetches))
+        self._recall([rank for rank, loan in self._loans.items() if not {*order.fetches} <= {*loan.task.order.fetches}])
+        self._pass_changes_on()
+        runs_ahead = type(self).run_step is TowerTrainer.run_step and self._given is None
+        most = self.towers * (self.steps_per_epoch - self.progress.steps_done if runs_ahead else 1)
+        results: list[StepResult] = []
+        while len(results) < self.towers:
+            if (rank := self._next_to_apply()) is not None:
+                results.append(self._apply(self._loans.pop(rank), order))
+                if len(results) == self.towers:
+                    break
+            while (rank_due := self._idle_device()) is not None and (taken := len(results) + len(self._loans)) < most:
+                if not self._have_data(order, needed=taken < self.towers):
+                    break
+                self._lend(rank_due, order)
+            self._receive(wait=rank is None and self._next_to_apply() is None)
+        self.group.replica.seed("update", order.number)
+        return results
+
+    def _idle_device(self) -> int | None:
+        if self.max_staleness is not None and len(self._loans) > self.max_staleness:
+            return None
+        idle = [rank for rank in range(self.devices.count) if rank not in self._loans]
+        return min(idle, key=self._turns.__getitem__, default=None)
+
+    def _next_to_apply(self) -> int | None:
+        """The oldest gradient that has arrived, if all others can still follow it within the bound."""
+        for rank, loan in self._loans.items():
+            if loan.outcome is not None:
+                others = (other for other in self._loans.values() if other is not loan)
+                staleness = (self._version + place - other.version for place, other in enumerate(others, 1))
+                return rank if self.max_staleness is None or max(staleness, default=0) <= self.max_staleness else None
+        return None
+
+    def _have_data(self, order: Order, needed: bool) -> bool:
+        """Reading for a later step must neither end this one nor wait for a queue that its callbacks fill."""
+        if not self._unlent and not self._data_end and (needed or (self.feed and self.feed.has_more_now())):
+            try:
+                with self.group.meter.during("data"):
+                    self._unlent.extend(point for share in self._deal(order.loss) for point in share)  # type: ignore[union-attr]
+            except StopTraining as end:
+                self._data_end = end
+        if needed and not self._unlent and self._data_end:
+            raise self._data_end
+        return bool(self._unlent)
+
+    def _pass_changes_on(self) -> None:
+        """Small changes go along with each device's next datapoint. A broadcast needs all devices at once."""
+        if self.group.mirror.stale:
+            self.devices.run(_nothing)
+        elif changes := self.group.mirror.changes(for_workers=self.devices.count > 1):
+            for unsent in self._unsent[1:]:
+                unsent.append(changes)
+            if self._tower_thread and "assignments" in changes:
+                self._tower_thread.twin = None
+
+    def _lend(self, rank: int, order: Order) -> None:
+        if self.group.mirror.stale:  # the first datapoint has just decided the memory format
+            self._pass_changes_on()
+        replica, updater, meter = self.group.replica, self.group.updater, self.group.meter
+        towers, optimizer = self.placement.towers_of(rank), updater.choose(order.optimizer)
+        task = tasks.Task(
+            dataclasses.replace(order, number=self._lent, fetches=list(self._asked)),
+            towers[self._turns[rank] % len(towers)],
+            self._unlent.popleft(),
+            updater.loss_scale / (self.towers if self.scale_gradient else 1),
+            updater.trained_by(optimizer) if len(updater.optimizers) > 1 else None,
+        )
+        loan = self._loans[rank] = _Loan(task, self._version, updater.loss_scale)
+        self._turns[rank] += 1
+        self._lent += 1
+        with self.devices.cluster.working(), meter.during("exchange" if self._tower_thread else "compute"):
+            if self._tower_thread is None:
+                loan.outcome = tasks.compute(replica, task)
+                meter.samples += loan.outcome.weight
+                return
+            weights, buffers = {n: replica.parameters[n].detach() for n in self._trained}, replica.buffers.current()
+            if rank == 0:
+                self._tower_thread.submit(weights, buffers, task)
+            else:
+                changes, self._unsent[rank] = self._unsent[rank], []
+                self.group.link.channels[rank - 1].send((tasks.compute_in_worker, (changes, weights, buffers, task)))
+                meter.count_sent(size_of([*weights.values(), *buffers]))
+
+    def _receive(self, wait: bool) -> None:
+        sources: list[Any] = [self._tower_thread, *self.group.link.channels]
+        busy = {sources[rank]: loan for rank, loan in self._loans.items() if loan.outcome is None}
+        if not busy:
+            return
+        with self.devices.cluster.working(), self.group.meter.during("waiting"):
+            ready: list[Any] = multiprocessing.connection.wait(list(busy), None if wait else 0)
+            for source in ready:
+                self.group.meter.switch("exchange")
+                outcome = busy[source].outcome = source.receive()
+                self.group.meter.samples += outcome.weight if source is self._tower_thread else 0
+
+    def _apply(self, loan: _Loan, order: Order) -> StepResult:
+        replica, updater, outcome = self.group.replica, self.group.updater, loan.outcome
+        assert outcome is not None
+        fetched, scalars, records = outcome.result
+        if not outcome.weight:
+            return outcome.result
+        staleness, optimizer = self._version - loan.version, updater.choose(order.optimizer)
+        activity = f"applying tower {loan.task.tower}'s gradient at step {order.global_step}"
+        with self.devices.cluster.working(), self.group.meter.during("compute"), doing(activity):
+            for parameter, gradient in zip(replica.parameters, outcome.gradients, strict=True):
+                if gradient is not None and parameter.requires_grad:
+                    rescale = updater.loss_scale / loan.loss_scale
+                    parameter.grad = laid_out_as(parameter, gradient if rescale == 1 else gradient * rescale)
+            if loan.has_newest_buffers:
+                replica.buffers.assign(outcome.buffers)
+            updater.update(optimizer, self.group.transport, replica.has_sparse_gradients())
+            self._trained.update(number for number, p in enumerate(replica.parameters) if p.requires_grad)
+            replica.clear_gradients()
+        self._version += 1
+        self._stalest = max(self._stalest, staleness)
+        by_name = dict(zip(loan.task.order.fetches, fetched[0][1], strict=True))
+        rows = [
+            (order.number, tower, weight, {**values, "staleness": staleness}) for _, tower, weight, values in scalars
+        ]
+        return [(outcome.weight, [by_name[name] for name in order.fetches])], rows, records
+
+    def _wait_for_all(self) -> None:
+        while any(loan.outcome is None for loan in self._loans.values()):
+            self._receive(wait=True)
+
+    def _hold(self) -> None:
+        """Before the devices work together, as in validation. Gradients wait, so the weights are still."""
+        self._wait_for_all()
+        for loan in self._loans.values():
+            loan.has_newest_buffers &= not self.group.mirror.stale
+        if self._version != self._version_everywhere or any(self._unsent):
+            self.group.mirror.resend()
+            self._version_everywhere, self._unsent = self._version, [[] for _ in self._unsent]
+        if self._tower_thread:
+            self._tower_thread.twin = None
+
+    def _recall(self, ranks: list[int]) -> None:
+        """Drop these devices' work, whose datapoints are then lent again."""
+        if ranks:
+            self._wait_for_all()
+            self._unlent.extendleft([self._loans.pop(rank).task.datapoint for rank in reversed(ranks)])
+
+    def read_scalars(self) -> None:
+        """They come with each gradient."""
+
+    def _end_steps(self) -> None:
+        super()._end_steps()
+        if self.steps_per_epoch:
+            self.monitors.put_scalar("max_staleness", self._stalest)
+        self._stalest = 0
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "model" in state:
+            self._recall(list(self._loans))
+        super().load_state_dict(state)
+
+    def _read_meters(self) -> list[dict[str, Any]]:
+        readings = super()._read_meters()
+        if self._tower_thread:  # which computed while the chief's own thread waited
+            readings[0]["computation_time_ms"] += 1000 * self._tower_thread.seconds
+            readings[0]["waiting_time_ms"] = max(readings[0]["waiting_time_ms"] - 1000 * self._tower_thread.seconds, 0)
+        return readings
+
+    def _own_state(self) -> dict[str, Any]:
+        """The dataflow's position is past the datapoints that have not been applied, so these are saved too."""
+        unapplied = [*(loan.task.datapoint for loan in self._loans.values()), *self._unlent]
+        try:
+            storable.encode(unapplied, "A datapoint")
+        except CheckpointError as error:
+            self.warn_once(f"A run that resumes in mid-epoch will skip the datapoints that were in flight. {error}")
+            unapplied = []
+        return {"unapplied": unapplied, "lent": self._lent, "turns": self._turns, "stalest": self._stalest}
+
+    def _load_own_state(self, state: dict[str, Any]) -> None:
+        self._unlent, self._lent, self._stalest = collections.deque(state["unapplied"]), state["lent"], state["stalest"]
+        if len(state["turns"]) == len(self._turns):
+            self._turns = state["turns"]
+
+
+def _nothing(group: Any) -> None:
+    pass
+
+
+AsyncMultiGPU = AsyncMultiGPUTrainer
