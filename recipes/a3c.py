@@ -176,7 +176,7 @@ def main(argv: list[str] | None = None) -> None:
         raise SystemExit(f"error: {error}") from None
     logger.set_logger_dir(args.logdir or Path("train_log", f"a3c-{args.env.replace('/', '-')}-seed{args.seed}"))
     threads = None if is_atari(args.env) else 1  # more would only take cores from the simulators
-    tf.launch_train_with_config(config, tf.SyncMultiGPUTrainer(args.towers, devices=args.devices, threads=threads))
+    tf.launch_train_with_config(config, tf.AsyncMultiGPUTrainer(args.towers, devices=args.devices, threads=threads))
 
 
 if __name__ == "__main__":

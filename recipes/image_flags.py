@@ -10,6 +10,9 @@ TRAINERS: dict[str, Any] = {
     "sync": tf.SyncMultiGPUTrainer,
     "replicated": tf.SyncMultiGPUTrainerReplicated,
     "parameter-server": tf.SyncMultiGPUTrainerParameterServer,
+    "async": tf.AsyncMultiGPUTrainer,
+    "averaging": tf.ParameterAveragingTrainer,
+    "shared-gradients": tf.SharedGradientsTrainer,
     "simple": lambda towers, **keywords: tf.SimpleTrainer(**keywords),
 }
 

@@ -61,7 +61,7 @@ def compare(args: argparse.Namespace) -> None:
 
 
 class Slowed(fashion_mnist.Model):
-    """On one device, each tower's forward and backward are followed by a sleep that makes them last four times as long."""
+    """On one device, a sleep after each tower's backward makes the tower last four times as long."""
 
     def __init__(self, slow_chief: bool) -> None:
         super().__init__()
