@@ -12,6 +12,7 @@ from torch import nn
 import towerflow as tf
 from a3c_games import is_atari, make_game
 from a3c_play import Evaluator, SimulatorMaster
+from flags import add_common, positive
 from towerflow import logger
 
 BATCH = 128  # for each tower
@@ -110,12 +111,6 @@ class StopAtScore(tf.Callback):
                 raise tf.StopTraining(f"The mean score is {score:.1f}, and the target was {self.target:g}.")
 
 
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("must be at least 1")
-    return int(text)
-
-
 def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -133,9 +128,7 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     )
     add("--simulators", type=positive, default=2, help="processes, each of which plays several games (default: 2)")
     add("--towers", type=positive, default=1, help=f"each takes {BATCH} moves a step (default: 1)")
-    add("--devices", type=positive, help="default: all GPUs, or else all cores, and at most one for each tower")
-    add("--logdir", type=Path, help="default: a folder under train_log/ that is named for the game and the seed")
-    add("--seed", type=int, default=0, help="default: 0")
+    add_common(parser)
     return parser.parse_args(argv)
 
 

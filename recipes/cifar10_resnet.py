@@ -9,7 +9,7 @@ from torch import nn
 
 import towerflow as tf
 from classifier import loss_and_errors
-from image_flags import positive
+from flags import positive
 from image_recipe import ImageRecipe
 from rate_schedules import stretched
 from resnet import convolution

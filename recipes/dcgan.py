@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import towerflow as tf
+from flags import add_common, positive
 from towerflow import imgaug, logger
 from towerflow.dataflow.dataset.folders import images_under
 from towerflow.dataflow.dataset.image_source import ImageFiles
@@ -131,12 +132,6 @@ def get_config(args: argparse.Namespace) -> tf.TrainConfig:
     )
 
 
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("must be at least 1")
-    return int(text)
-
-
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -147,9 +142,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--batch", type=positive, default=64, help="images in a step, over all towers (default: 64)")
     add("--epochs", type=positive, default=5, help="default: 5")
     add("--towers", type=positive, default=2, help="default: 2")
-    add("--devices", type=positive, help="default: all GPUs, or else all cores")
-    add("--logdir", type=Path, help="default: a folder under train_log/ that is named for the settings")
-    add("--seed", type=int, default=0, help="default: 0")
+    add_common(parser)
     args = parser.parse_args(argv)
     if not args.data and (args.size != 32 or args.skip_bad):
         parser.error("--size and --skip-bad need --data. Fashion-MNIST is always padded to 32 pixels.")

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import towerflow as tf
+from flags import add_common, positive
 from towerflow import logger
 
 BATCH = 128
@@ -51,21 +52,13 @@ class Model(tf.ModelDesc):
         return torch.optim.AdamW(self.parameters(), lr=PEAK_RATE, betas=(0.9, 0.99), weight_decay=0.1)
 
 
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("must be at least 1")
-    return int(text)
-
-
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--data", type=Path, help="the folder of the four idx files (default: an installed copy, or a download)")
     add("--epochs", type=positive, default=3, help="the schedule scales with it (default: 3)")
     add("--towers", type=positive, default=2, help=f"they share a step's {BATCH} images (default: 2)")
-    add("--devices", type=positive, help="default: all GPUs, or else all cores")
-    add("--logdir", type=Path, help="default: a folder under train_log/ that is named for the settings")
-    add("--seed", type=int, default=0, help="default: 0")
+    add_common(parser)
     args = parser.parse_args(argv)
     if args.towers > BATCH // 2:
         parser.error(f"--towers cannot exceed {BATCH // 2}, as BatchNorm needs two images in each")

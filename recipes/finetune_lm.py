@@ -16,6 +16,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 import towerflow as tf
+from flags import add_common
 from towerflow import logger
 from towerflow.utils.checks import import_extra
 from towerflow.utils.text import numbered_lines
@@ -143,9 +144,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--epochs", type=int, default=3, help="the schedule scales with it (default: 3)")
     add("--precision", choices=("fp32", "bf16", "fp16"), default="fp32", help="default: fp32")
     add("--towers", type=int, default=2, help="default: 2")
-    add("--devices", type=int, help="default: all GPUs, or else all cores")
-    add("--logdir", type=Path, help="gets the result as model/ (default: under train_log/, named for the settings)")
-    add("--seed", type=int, default=0, help="default: 0")
+    add_common(parser)
     args = parser.parse_args(argv)
     for name, bound in {"length": 1, "batch": 0, "lr": 0, "epochs": 0, "towers": 0, "devices": 0}.items():
         if getattr(args, name) is not None and not bound < getattr(args, name) < math.inf:

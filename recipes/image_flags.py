@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import towerflow as tf
+from flags import add_common, positive
 
 TRAINERS: dict[str, Any] = {
     "sync": tf.SyncMultiGPUTrainer,
@@ -17,12 +18,6 @@ TRAINERS: dict[str, Any] = {
 }
 
 
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("must be at least 1")
-    return int(text)
-
-
 def add_shared(parser: argparse.ArgumentParser, batch: int, per_tower: int, epochs: str, trainer: str) -> None:
     add = parser.add_argument
     add("--batch", type=positive, default=batch, help=f"images in a step, over all towers (default: {batch})")
@@ -32,14 +27,12 @@ def add_shared(parser: argparse.ArgumentParser, batch: int, per_tower: int, epoc
     add("--skip-bad", action="store_true", help='leave unreadable images out, as on_error="skip" does')
     add("--epochs", type=positive, help=f"the schedule scales with it (default: {epochs}; 1 with --fake)")
     add("--towers", type=positive, help=f"default: one for every {per_tower} images")
-    add("--devices", type=positive, help="default: all GPUs, or else all cores")
     add("--gpu", metavar="IDS", help="the GPUs to use, such as 0,1")
     add("--trainer", choices=TRAINERS, default=trainer, help=f"default: {trainer}")
     add("--precision", choices=("fp32", "bf16", "fp16"), default="fp32", help="default: fp32")
     add("--load", metavar="FILE", help="start from these weights: .pt, .safetensors, or a log folder")
     add("--eval", action="store_true", help="only validate the weights that --load names")
-    add("--logdir", type=Path, help="default: a folder under train_log/ that is named for the settings")
-    add("--seed", type=int, default=0, help="default: 0")
+    add_common(parser)
 
 
 def settle_shared(parser: argparse.ArgumentParser, args: argparse.Namespace, per_tower: int) -> None:

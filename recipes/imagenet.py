@@ -9,7 +9,7 @@ import torch
 
 from classifier import loss_and_errors
 from drawn_patterns import draw_dataset
-from image_flags import positive
+from flags import positive
 from image_recipe import ImageRecipe
 from towerflow import imgaug, logger
 from towerflow.dataflow.dataset.folders import default_folder

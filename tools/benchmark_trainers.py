@@ -42,7 +42,7 @@ def get_config(args: argparse.Namespace) -> tf.TrainConfig:
 
 
 def compare(args: argparse.Namespace) -> None:
-    rows = []
+    rows: list[list[Any]] = []
     for name in dict.fromkeys(["replicated", *args.trainers]):
         started, trainer = time.perf_counter(), TRAINERS[name](DEVICES, devices=args.devices)
         tf.launch_train_with_config(get_config(args), trainer)

@@ -6,6 +6,7 @@ import torch
 
 Values = list[torch.Tensor | None]
 Layout = list[tuple[torch.dtype, tuple[int, ...]] | None]
+Packed = tuple[Layout, dict[torch.dtype, torch.Tensor]]
 
 
 class Buffers:
@@ -52,3 +53,10 @@ class Buffers:
             sizes.setdefault(dtype, []).append(torch.Size(shape).numel())
         pieces = {dtype: iter(receive(dtype, sum(counts)).split(counts)) for dtype, counts in sizes.items()}
         self.assign([entry and next(pieces[entry[0]]).view(entry[1]) for entry in layout])
+
+    def pack(self) -> Packed:
+        """A copy in a few tensors, which a message carries far faster than many."""
+        return self.layout(), self.flatten()
+
+    def unpack(self, packed: Packed) -> None:
+        self.assign_flat(packed[0], lambda dtype, size: packed[1][dtype])

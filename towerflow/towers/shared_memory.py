@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from towerflow.towers.transport import Gradient, Transport, add, mark
+from towerflow.towers.link import Link
+from towerflow.towers.transport import Gradient, Transport, add, mark, size_of
 from towerflow.utils import linux
 
 Span = tuple[int, int]
@@ -43,6 +44,25 @@ def _add_up(span: Span, known: Callable[[Span], list[Gradient] | None]) -> list[
     return gradients
 
 
+def allocate(link: Link, likes: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Shared tensors, each shaped as one of these and with a storage of its own."""
+    starts = [0, *itertools.accumulate(linux.aligned(max(like.nbytes, 1)) for like in likes)]
+    block: Any = None
+    if link.rank == 0:
+        try:
+            block = linux.SharedBlock.allocate(starts[-1])
+        except OSError as error:
+            block = f"{starts[-1] / 2**20:.0f} MiB of shared memory could not be allocated ({error})"
+    block = link.broadcast(block)
+    if isinstance(block, str):
+        raise NoSharedMemory(block)
+    memory = block.map()
+    return [
+        _viewed_as(like, torch.frombuffer(memory, dtype=like.dtype, count=max(like.numel(), 1), offset=start))
+        for like, start in zip(likes, starts, strict=False)
+    ]
+
+
 class SharedMemory(Transport):
     description = "shared memory"
     owners: list[int]
@@ -53,27 +73,8 @@ class SharedMemory(Transport):
         self._spans = [list(subtrees(self._root, self.placement.towers_of(r))) for r in range(self.link.size)]
         self._slots: dict[tuple[Span, int], torch.Tensor] = {}  # a subtree's gradient, on its way to the owner
         self._slotted: set[int] = set()
-        self._weights = self._allocate(range(len(self.parameters))) if self.link.size > 1 else []
+        self._weights = allocate(self.link, self.parameters) if self.link.size > 1 else []
         self._make_slots([number for number, p in enumerate(self.parameters) if p.requires_grad])
-
-    def _allocate(self, numbers: Sequence[int]) -> list[torch.Tensor]:
-        """Shared tensors, each shaped as one of these parameters and with a storage of its own."""
-        likes = [self.parameters[number] for number in numbers]
-        starts = [0, *itertools.accumulate(linux.aligned(max(like.nbytes, 1)) for like in likes)]
-        block: Any = None
-        if self.link.rank == 0:
-            try:
-                block = linux.SharedBlock.allocate(starts[-1])
-            except OSError as error:
-                block = f"{starts[-1] / 2**20:.0f} MiB of shared memory could not be allocated ({error})"
-        block = self.link.broadcast(block)
-        if isinstance(block, str):
-            raise NoSharedMemory(block)
-        memory = block.map()
-        return [
-            _viewed_as(like, torch.frombuffer(memory, dtype=like.dtype, count=max(like.numel(), 1), offset=start))
-            for like, start in zip(likes, starts, strict=False)
-        ]
 
     def _make_slots(self, numbers: list[int]) -> None:
         new = [number for number in numbers if number not in self._slotted]
@@ -81,7 +82,7 @@ class SharedMemory(Transport):
             (span, n) for rank, spans in enumerate(self._spans) for span in spans for n in new if self.owners[n] != rank
         ]
         if keys:
-            self._slots.update(zip(keys, self._allocate([number for _, number in keys]), strict=True))
+            self._slots.update(zip(keys, allocate(self.link, [self.parameters[n] for _, n in keys]), strict=True))
         self._slotted.update(new)
 
     def sum_gradients(self, numbers: list[int], towers: Sequence[int], backward: Callable[[int], None]) -> bool:
@@ -147,11 +148,11 @@ class SharedMemory(Transport):
         buffers = self.replica.buffers
         if self.link.size > 1 and buffers:
             sending = self.link.rank == source
-            layout, flat = self.link.broadcast((buffers.layout(), buffers.flatten()) if sending else None, source)
+            packed = self.link.broadcast(buffers.pack() if sending else None, source)
             if sending:
-                self.link.meter.count_sent(sum(tensor.nbytes for tensor in flat.values()))
+                self.link.meter.count_sent(size_of(list(packed[1].values())))
             else:
-                buffers.assign_flat(layout, lambda dtype, size: flat[dtype])
+                buffers.unpack(packed)
 
     def drifted(self) -> list[int]:
         own = [n for n, shared in enumerate(self._weights) if not _same_memory(self.parameters[n], shared)]

@@ -6,17 +6,18 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from towerflow.towers import step
 from towerflow.towers.blame import doing
-from towerflow.towers.buffers import Values
+from towerflow.towers.buffers import Packed
 from towerflow.towers.group import Group
+from towerflow.towers.mailboxes import Mailboxes, Slip, Tensors
 from towerflow.towers.replica import Order, Replica
 from towerflow.towers.snapshot import snapshot
-from towerflow.towers.transport import Gradient, Transport, size_of
+from towerflow.towers.transport import size_of
 from towerflow.utils.errors import TowerError
 from towerflow.utils.joining import join_briefly
 
@@ -33,8 +34,8 @@ class Task:
 @dataclass
 class Outcome:
     weight: float
-    gradients: list[Gradient]
-    buffers: Values
+    gradients: dict[int, Any]  # by parameter number; from a worker, a slip
+    buffers: Packed
     result: step.StepResult
 
 
@@ -49,45 +50,33 @@ def compute(replica: Replica, task: Task) -> Outcome:
         )
         replica.finish_hooks(task.order, [task.tower])
         replica.read_scalars()
-    gradients = [parameter.grad for parameter in replica.parameters]
+    gradients = {number: p.grad for number, p in enumerate(replica.parameters) if p.grad is not None}
     replica.clear_gradients()
-    return Outcome(weight, gradients, replica.buffers.copy(), step.result(replica, fetched))
+    return Outcome(weight, gradients, replica.buffers.pack(), step.result(replica, fetched))
 
 
-def _take_weights(replica: Replica, weights: dict[int, torch.Tensor], buffers: Values) -> None:
+def _take_weights(replica: Replica, weights: Tensors) -> None:
     if weights:
         torch._foreach_copy_([replica.parameters[number].data for number in weights], list(weights.values()))
-    replica.buffers.assign(buffers)
 
 
 def compute_in_worker(
-    group: Group, changes: list[dict[str, Any]], weights: dict[int, torch.Tensor], buffers: Values, task: Task
+    group: Group, changes: list[dict[str, Any]], weights: Slip, buffers: Packed, task: Task
 ) -> Outcome:
-    group.meter.switch("data")
-    with group.meter.during("exchange"):
-        for change in changes:
-            group.mirror.apply(change, is_chief=False)
-        _take_weights(group.replica, weights, buffers)
-    group.meter.switch("compute")
+    mailboxes, rank, meter = cast(Mailboxes, group.transport), group.link.rank, group.meter
+    meter.switch("data")
+    meter.switch("exchange")
+    for change in changes:
+        group.mirror.apply(change, is_chief=False)
+    _take_weights(group.replica, mailboxes.collect(rank, weights))
+    group.replica.buffers.unpack(buffers)
+    meter.switch("compute")
     outcome = compute(group.replica, task)
-    group.meter.switch("exchange")
-    group.meter.samples += outcome.weight
-    group.meter.count_sent(size_of([*outcome.gradients, *outcome.buffers]))
+    meter.switch("exchange")
+    meter.samples += outcome.weight
+    meter.count_sent(size_of(list(outcome.buffers[1].values())))
+    outcome.gradients = mailboxes.post(rank, outcome.gradients)
     return outcome
-
-
-class FromChief(Transport):
-    """Only the chief updates, so workers need nothing from each other."""
-
-    description = "messages to and from the chief"
-
-    def share_weights(self) -> None:
-        weights = [(parameter.detach(), parameter.stride()) for parameter in self.parameters]
-        if self.link.rank == 0:
-            self.link.meter.count_sent(size_of([tensor for tensor, _ in weights]) * (self.link.size - 1))
-        weights = self.link.broadcast(weights)
-        for parameter, (tensor, strides) in zip(self.parameters, weights, strict=True) if self.link.rank else ():
-            parameter.data = parameter.data.as_strided(parameter.shape, strides).copy_(tensor)
 
 
 class TowerThread:
@@ -106,13 +95,14 @@ class TowerThread:
     def fileno(self) -> int:
         return self._bell.fileno()
 
-    def submit(self, weights: dict[int, torch.Tensor], buffers: Values, task: Task) -> None:
+    def submit(self, weights: Tensors, task: Task) -> None:
         if self.twin is None:
             with doing("copying the model for device 0"):
                 self.twin = Replica(snapshot(self._live.model, keep_modes=True), self._live.device, self._live.settings)
             self.twin.hooks = self._live.hooks
         else:
-            _take_weights(self.twin, weights, buffers)
+            _take_weights(self.twin, weights)
+            self.twin.buffers.assign(self._live.buffers.current())
             for own, live in zip(self.twin.parameters, self._live.parameters, strict=True):
                 own.requires_grad_(live.requires_grad)
         self._tasks.put((self.twin, task))

@@ -5,12 +5,13 @@ import contextlib
 import dataclasses
 import multiprocessing.connection
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 from towerflow import storable
 from towerflow.towers import tasks
 from towerflow.towers.blame import doing
 from towerflow.towers.layout import laid_out_as
+from towerflow.towers.mailboxes import Mailboxes
 from towerflow.towers.replica import Order
 from towerflow.towers.step import StepResult
 from towerflow.towers.transport import size_of
@@ -51,7 +52,7 @@ class AsyncMultiGPUTrainer(TowerTrainer):
         return "asynchronous" if self.scale_gradient else "asynchronous, with whole gradients"
 
     def _choose_transport(self) -> Choice:
-        return [0] * len(self.group.replica.parameters), tasks.FromChief
+        return [0] * len(self.group.replica.parameters), Mailboxes
 
     @contextlib.contextmanager
     def _running(self, *arguments: Any) -> Iterator[None]:
@@ -150,25 +151,33 @@ class AsyncMultiGPUTrainer(TowerTrainer):
                 loan.outcome = tasks.compute(replica, task)
                 meter.samples += loan.outcome.weight
                 return
-            weights, buffers = {n: replica.parameters[n].detach() for n in self._trained}, replica.buffers.current()
+            weights = {number: replica.parameters[number].detach() for number in self._trained}
             if rank == 0:
-                self._tower_thread.submit(weights, buffers, task)
+                self._tower_thread.submit(weights, task)
             else:
                 changes, self._unsent[rank] = self._unsent[rank], []
-                self.group.link.channels[rank - 1].send((tasks.compute_in_worker, (changes, weights, buffers, task)))
-                meter.count_sent(size_of([*weights.values(), *buffers]))
+                slip, buffers = self._mailboxes.post(rank, weights), replica.buffers.pack()
+                self.group.link.channels[rank - 1].send((tasks.compute_in_worker, (changes, slip, buffers, task)))
+                meter.count_sent(size_of(list(buffers[1].values())))
+
+    @property
+    def _mailboxes(self) -> Mailboxes:
+        return cast(Mailboxes, self.group.transport)
 
     def _receive(self, wait: bool) -> None:
         sources: list[Any] = [self._tower_thread, *self.group.link.channels]
-        busy = {sources[rank]: loan for rank, loan in self._loans.items() if loan.outcome is None}
+        busy = {sources[rank]: rank for rank, loan in self._loans.items() if loan.outcome is None}
         if not busy:
             return
         with self.devices.cluster.working(), self.group.meter.during("waiting"):
             ready: list[Any] = multiprocessing.connection.wait(list(busy), None if wait else 0)
             for source in ready:
                 self.group.meter.switch("exchange")
-                outcome = busy[source].outcome = source.receive()
-                self.group.meter.samples += outcome.weight if source is self._tower_thread else 0
+                outcome = self._loans[busy[source]].outcome = source.receive()
+                if source is self._tower_thread:
+                    self.group.meter.samples += outcome.weight
+                else:
+                    outcome.gradients = self._mailboxes.collect(busy[source], outcome.gradients)
 
     def _apply(self, loan: _Loan, order: Order) -> StepResult:
         replica, updater, outcome = self.group.replica, self.group.updater, loan.outcome
@@ -179,12 +188,12 @@ class AsyncMultiGPUTrainer(TowerTrainer):
         staleness, optimizer = self._version - loan.version, updater.choose(order.optimizer)
         activity = f"applying tower {loan.task.tower}'s gradient at step {order.global_step}"
         with self.devices.cluster.working(), self.group.meter.during("compute"), doing(activity):
-            for parameter, gradient in zip(replica.parameters, outcome.gradients, strict=True):
-                if gradient is not None and parameter.requires_grad:
-                    rescale = updater.loss_scale / loan.loss_scale
+            rescale = updater.loss_scale / loan.loss_scale
+            for number, gradient in outcome.gradients.items():
+                if (parameter := replica.parameters[number]).requires_grad:
                     parameter.grad = laid_out_as(parameter, gradient if rescale == 1 else gradient * rescale)
             if loan.has_newest_buffers:
-                replica.buffers.assign(outcome.buffers)
+                replica.buffers.unpack(outcome.buffers)
             updater.update(optimizer, self.group.transport, replica.has_sparse_gradients())
             self._trained.update(number for number, p in enumerate(replica.parameters) if p.requires_grad)
             replica.clear_gradients()
