@@ -1,4 +1,6 @@
+import collections
 import copy
+import functools
 import threading
 
 import numpy as np
@@ -160,3 +162,51 @@ def test_waiting_tasks_are_batched_and_each_gets_its_own_row_or_error():
     assert str(bad.exception(10)) == "negative"
     batcher.stop()
     assert not any(thread.is_alive() for thread in batcher.threads)
+
+
+class Indirect(tf.ModelDesc):
+    """Reaches its layer in one of several ways, and registers a hook when it first runs, as transformers does."""
+
+    def __init__(self, way):
+        super().__init__()
+        self.layer, self.kept = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)), collections.OrderedDict()
+        self.layer.register_forward_hook(self._keep)
+        self.body = {
+            "partial": lambda: functools.partial(Indirect._body, self),
+            "closure": lambda: lambda x: self.layer(x),
+            "compiled": lambda: torch.compile(self._body, backend="eager"),
+        }[way]()
+
+    def _body(self, x):
+        return self.layer(x)
+
+    def _keep(self, module, inputs, output):
+        self.kept["out"] = output
+
+    def forward(self, x):
+        self.layer[0].register_forward_hook(lambda *_: None)
+        return {"out": self.body(x), "kept": self.kept["out"]}
+
+
+@pytest.mark.parametrize("way", ["partial", "closure", "compiled"])
+def test_a_copy_never_runs_or_changes_the_original(way):
+    trained, fresh = Indirect(way).eval(), Indirect(way)
+    config = tf.PredictConfig(
+        fresh, output_names=["out", "kept"], session_init=tf.SmartInit(trained.state_dict()), device="cpu"
+    )
+    expected = trained.layer(torch.tensor(X)).detach()
+    np.testing.assert_allclose(tf.OfflinePredictor(config)(X), [expected, expected], atol=1e-6)
+    assert not fresh.kept and not fresh.layer[0]._forward_hooks and fresh.layer[1].num_batches_tracked == 0
+
+
+def test_a_traced_module_keeps_its_training_graph():
+    from torchvision.models.feature_extraction import create_feature_extractor
+
+    class Dropping(nn.Module):
+        def forward(self, x):
+            return nn.functional.dropout(x, 1.0, self.training)
+
+    net = create_feature_extractor(nn.Sequential(Dropping(), nn.Linear(3, 1, bias=False)), {"1": "out"})
+    model = tf.ModelDesc.wrap(net, lambda net, x: net(x), torch.optim.SGD)
+    assert tf.OfflinePredictor(tf.PredictConfig(model, output_names="out"))(X)[0].all()
+    assert not net(torch.tensor(X))["out"].any()

@@ -62,3 +62,14 @@ def test_prefix_and_ignore():
     torch.save({"weight": torch.ones(1, 3), "bias": torch.tensor([4.0])}, "w.pt")
     model = loaded(tf.SaverRestore("w.pt", prefix="linear", ignore=["bias"]))
     assert model.linear.weight.eq(1).all() and model.linear.bias.item() != 4
+
+
+@pytest.mark.parametrize("compiled_first", [True, False])
+def test_a_compiled_part_and_a_flipped_array_load(compiled_first):
+    def net(compiled):
+        layer = torch.nn.Linear(3, 2)
+        return torch.nn.Sequential(torch.compile(layer) if compiled else layer, torch.nn.Linear(2, 1))
+
+    source, target = net(compiled_first), net(not compiled_first)
+    tf.SmartInit({name: value.numpy()[::-1] for name, value in source.state_dict().items()}).init(target)
+    assert torch.equal(target[0].weight, source[0].weight.flip(0))

@@ -10,12 +10,16 @@ import torch
 
 from towerflow import checkpoint
 from towerflow.utils import checks, logger
+from towerflow.utils.hook_names import check_hooks
 
 
 class SessionInit:
     """Subclasses override `_run_init(sess)`, where `sess` is the model."""
 
+    _hook_names = ("_setup_graph", "_run_init")
+
     def init(self, sess: torch.nn.Module) -> None:
+        check_hooks(self)
         self._setup_graph()
         self._run_init(sess)
 
@@ -148,18 +152,21 @@ def _unwrap(saved: Any) -> Mapping[str, Any]:
 
 
 def without_wrappers(saved: Mapping[str, Any], own: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Drop the prefixes that DistributedDataParallel and torch.compile add, unless the model has them too."""
-    for wrapper in ("module.", "_orig_mod."):
-        if not own.keys() & saved.keys():
-            saved = {name.removeprefix(wrapper): value for name, value in saved.items()}
-    return saved
+    """The saved names as the model has them, whatever DistributedDataParallel and torch.compile added to either."""
+    own_names = {name.replace("_orig_mod.", ""): name for name in own}
+    bare = {name.replace("_orig_mod.", ""): value for name, value in saved.items()}
+    if not own_names.keys() & bare.keys():
+        bare = {name.removeprefix("module."): value for name, value in bare.items()}
+    return {own_names.get(name, name): value for name, value in bare.items()}
 
 
 def _load_by_name(model: torch.nn.Module, saved: Mapping[str, Any], origin: str, ignore_mismatch: bool) -> None:
     own = model.state_dict()
     saved = without_wrappers(saved, own)
     weights = {
-        name: torch.as_tensor(value) if isinstance(own[name], torch.Tensor) else value
+        name: torch.as_tensor(value.copy() if isinstance(value, np.ndarray) else value)
+        if isinstance(own[name], torch.Tensor)
+        else value
         for name, value in saved.items()
         if name in own
     }

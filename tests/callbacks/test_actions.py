@@ -21,8 +21,8 @@ from tests.support.kit import (
     is_gone,
     line_flow,
     on,
-    run_script,
     seeded,
+    start_script,
     sync,
     train,
     wait_until,
@@ -123,6 +123,7 @@ def test_threads_and_processes_are_started_and_ended():
     ("make", "cause"),
     [
         (lambda: threading.Thread(target=lambda: 1 / 0), "ZeroDivisionError"),
+        (lambda: threading.Thread(target=sys.exit, args=(1,)), "SystemExit"),
         (lambda: FORK.Process(target=os._exit, args=(3,), name="Camera"), "Camera ended with status 3"),
     ],
 )
@@ -131,16 +132,21 @@ def test_a_producer_that_fails_ends_the_run(make, cause):
         train(tf.StartProcOrThread(make()), dataflow=tf.DataFromQueue(queue.Queue()), steps_per_epoch=1)
 
 
-def test_a_process_ends_with_its_program():
-    program = """
-        import multiprocessing, time
+@pytest.mark.parametrize("ending", ["", "os.kill(os.getpid(), 9)"], ids=["exit", "kill"])
+def test_processes_end_with_their_program(ending):
+    program = f"""
+        import multiprocessing, os, time
         from towerflow.utils.concurrency import ensure_proc_terminate, start_proc_mask_signal
-        process = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,))
-        ensure_proc_terminate([process])
-        start_proc_mask_signal(process)
-        print(process.pid)
+        if __name__ == "__main__":
+            contexts = map(multiprocessing.get_context, ("fork", "spawn", "fork"))
+            processes = [context.Process(target=time.sleep, args=(600,)) for context in contexts]
+            ensure_proc_terminate(processes)
+            start_proc_mask_signal(processes)
+            print(*(process.pid for process in processes), flush=True)
+            {ending}
     """
-    assert not psutil.pid_exists(int(run_script(program).split()[-1]))
+    # The output closes only when every process that holds it has gone.
+    assert len(start_script(program).communicate(timeout=60)[0].splitlines()[0].split()) == 3
 
 
 def test_tensors_are_printed_and_dumped(logdir, capsys):

@@ -1,8 +1,10 @@
 """What people write themselves."""
 
+import functools
 import queue
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,6 +24,7 @@ from tests.support.kit import (
     seeded,
     sync,
     train,
+    wait_until,
 )
 
 
@@ -182,3 +185,64 @@ def test_the_bare_loop_runs_a_step_of_ones_own(logdir):
         trainer.train_with_defaults(callbacks=[tf.ModelSaver()], steps_per_epoch=1)
     with pytest.raises(TypeError, match="launch_train_with_config"):
         tf.SimpleTrainer().train_with_defaults(steps_per_epoch=1)
+
+
+def test_misnamed_hooks_in_children_initialisers_and_trainers():
+    def nothing(self, *_):
+        pass
+
+    with pytest.raises(TypeError, match="Did you mean _trigger_epoch"):
+        train(made_of(made_of(_trigger_epoch=nothing), _trigger_epcoh=nothing)())
+    with pytest.raises(TypeError, match="Rename it to _run_init"):
+        train(session_init=made_of(tf.SessionInit, run_init=nothing)())
+    with pytest.raises(TypeError, match="Did you mean run_step"):
+        train(trainer=made_of(tf.SimpleTrainer, _run_step=nothing)())
+    train(made_of(_setup_grad=nothing, value=functools.cached_property(lambda self: self._setup_grad()))())
+
+
+def test_hooks_that_could_never_run_are_reported(capsys):
+    mixin = type("Mixin", (), {"_trigger": lambda self: None})
+    inferencer = made_of(tf.ScalarStats, _before_epoch=lambda self: None)("loss")
+    train(type("Late", (tf.Callback, mixin), {})(), tf.InferenceRunner(line_flow(), inferencer), tf.ScalarPrinter())
+    output = capsys.readouterr().out
+    for complaint in ("Mixin._trigger is never called", "Mine._before_epoch is never called", "List it in monitors"):
+        assert output.count(complaint) == 1
+
+
+def test_a_subclass_decides_when_a_built_in_callback_acts(logdir):
+    class Patient(tf.MaxSaver):
+        def _trigger(self):
+            if self.epoch_num == 2:
+                super()._trigger()
+
+    class Noting(tf.ModelSaver):
+        def _trigger_epoch(self):
+            noted.append(self.epoch_num)
+
+    noted = []
+    train(Patient("loss", Path("best/one")), tf.PeriodicTrigger(Noting(), every_k_epochs=2), max_epoch=3)
+    assert torch.load(logdir / "best/one.pt")["global_step"] == 10 and noted == [2]
+
+
+def test_savers_may_not_share_a_file(logdir):
+    with pytest.raises(ValueError, match="its own checkpoint_dir"):
+        train(ScopeModelSaver("parts", "body"), ScopeModelSaver("parts", "linear"), model=Noisy())
+    with pytest.raises(ValueError, match="another filename"):
+        train(tf.WeightEMA(0.5), tf.WeightEMA(0.9))
+
+
+def test_a_thread_that_stops_the_run_frees_it_from_waiting_for_that_thread(logdir):
+    class Feeder(threading.Thread, tf.Callback):
+        def _before_train(self):
+            self.start()
+
+        def run(self):
+            for batch in list(line_flow())[:6]:
+                batches.put(batch)
+            wait_until(lambda: self.global_step == 3)
+            time.sleep(0.1)
+            self.trainer.stop("Solved.")
+
+    batches = queue.Queue()
+    train(Feeder(), tf.ModelSaver(), dataflow=tf.DataFromQueue(batches), steps_per_epoch=9, trainer=sync(timeout=20))
+    assert checkpoints_in(logdir) == [3] and "finished at step 3. Solved." in (logdir / "log.log").read_text()

@@ -12,6 +12,7 @@ import towerflow as tf
 from tests.support.kit import (
     EVERY_TRANSPORT,
     Crash,
+    Fetch,
     Line,
     assert_close,
     checkpoints_in,
@@ -161,6 +162,7 @@ def rate_from(content, logdir):
         "\n# slower\n\n  learning_rate :  2e-2  # was 0.1\nnonsense\ngain: x\n",
         "learning_rate: 0.5\rlearning_rate = .02;\r",
         "Learning Rate: 0,02",
+        "export learning_rate=0.02",
         "learning-rate\t2E\u221202",
         "learning_rate\uff1a0.02\u00a0",
         '{"learning_rate": 0.02}',
@@ -185,7 +187,8 @@ def test_hyper_txt_as_people_type_it(content, logdir):
         ("learning_rate:", "is not a name and a number"),
         ("0.01", "is not a name and a number"),
         ("learnig_rate: 0.01", "Did you mean learning_rate?"),
-        ("lr: 0.01", "Did you mean learning_rate?"),
+        ("LEARNING_RTE: 0.01", "Did you mean learning_rate?"),
+        ("LR: 0.01", "Did you mean learning_rate?"),
     ],
 )
 def test_a_bad_line_changes_nothing_and_is_reported_once(content, complaint, logdir, capsys):
@@ -203,3 +206,27 @@ def test_hyper_txt_is_followed_during_the_run(logdir):
     setters = tf.HumanHyperParamSetter("learning_rate"), tf.HumanHyperParamSetter("repeats")
     assert rates(train(on(trigger=edit), *setters, model=model, max_epoch=3)) == [0.1, 0.1, 0]
     assert range(model.repeats) == range(3)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_setter_that_follows_the_averages_score_changes_the_live_buffer(order):
+    model, ema = Line(), tf.WeightEMA(0.5)
+    model.register_buffer("beta", torch.tensor(1.0))
+    runner = tf.InferenceRunner(line_flow(), tf.ScalarStats("loss"), weights=ema)
+    setter = tf.StatMonitorParamSetter("beta", "validation_loss", lambda beta: beta / 2, 100, 1)
+    assert train(ema, *[runner, setter][::order], model=model, max_epoch=3).model.beta == 0.125
+
+
+def test_the_later_setter_wins_and_a_rare_stat_raises_no_alarm(logdir, capsys):
+    scheduled = tf.ScheduledHyperParamSetter("learning_rate", [(3, 0.05)])
+    plateau = tf.StatMonitorParamSetter("learning_rate", "score", lambda rate: rate / 10, 0, 1)
+    rare = tf.PeriodicTrigger(scoring([1] * 4), every_k_epochs=3)
+    trainer = train(tf.MinSaver("score"), rare, scheduled, plateau, fetch := Fetch("learning_rate"), max_epoch=4)
+    assert rates(trainer) == pytest.approx([0.1, 0.1, 0.1, 0.005]) and fetch.seen[-1] == pytest.approx([0.005])
+    assert "Check its name" not in capsys.readouterr().out
+
+
+def test_a_fraction_for_an_integer_buffer_is_refused():
+    (model := Line()).register_buffer("level", torch.tensor(0))
+    with pytest.raises(ValueError, match=r"cannot hold 0\.5"):
+        train(tf.ScheduledHyperParamSetter("level", [(0, 0.5)]), model=model)

@@ -3,6 +3,7 @@ import itertools
 import os
 import queue
 import time
+import types
 from pathlib import Path
 
 import numpy as np
@@ -184,7 +185,7 @@ def test_a_tower_that_fails_or_hangs_is_named(device, fault, message):
 
 
 def test_a_loss_that_bypasses_its_module_is_refused():
-    net = nn.Linear(3, 1)
-    model = tf.ModelDesc.wrap(net, lambda _, x, y: net(x).sum(), torch.optim.SGD)
-    with pytest.raises(tf.TowerError, match="through a closure"):
+    helper = types.SimpleNamespace(net=nn.Linear(3, 1))
+    model = tf.ModelDesc.wrap(helper.net, lambda _, x, y: helper.net(x).sum(), torch.optim.SGD)
+    with pytest.raises(tf.TowerError, match="through a global or a helper"):
         train(model=model, dataflow=line_flow(), trainer=asynchronous())

@@ -230,11 +230,23 @@ def end_run_if_it_fails(thread: Any, trainer: Any) -> None:
     def run() -> None:
         try:
             type(thread).run(thread)
-        except Exception:
+        except (Exception, SystemExit) as error:
+            if isinstance(error, SystemExit) and not error.code:
+                return
             if not trainer.fail(f"The thread {name} failed:\n{traceback.format_exc()}"):
                 raise
 
     thread.run = run  # type: ignore[method-assign]
+
+
+def has_built_in_triggers(callback: Callback) -> bool:
+    hooks = (getattr(type(callback), name) for name in ("_trigger", "_trigger_epoch", "_trigger_step"))
+    return all(hook.__module__.startswith("towerflow.") for hook in hooks)
+
+
+def is_unscheduled(callback: Callback) -> bool:
+    """Whether neither a wrapper nor a subclass limits when it may act."""
+    return any(listed is callback for listed in callback.trainer.callbacks) and has_built_in_triggers(callback)
 
 
 def layers(callback: Callback) -> list[Callback]:

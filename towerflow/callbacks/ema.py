@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from towerflow import checkpoint, storable
-from towerflow.callbacks.base import RunContext, RunValues
+from towerflow.callbacks.base import RunContext, RunValues, innermost
 from towerflow.callbacks.saver import Folder, Saver
 from towerflow.utils import checks, logger
 
@@ -35,6 +35,12 @@ class WeightEMA(Saver):
         self._updates = 0
         self._copied: set[str] = set()  # counters, and masks with infinities, have no mean
         self._earlier = [self.filename] if self.filename else []
+
+    def _before_train(self) -> None:
+        peers = (callback for callback in map(innermost, self.trainer.callbacks) if isinstance(callback, WeightEMA))
+        paths = [peer._folder / peer.filename for peer in peers if peer.filename and peer._writes_files()]
+        if shared := checks.repeated(paths):
+            raise ValueError(f"Two averages would both write {shared[0]}. Give one another filename.")
 
     def _live(self) -> Tensors:
         state = self.trainer.model.state_dict().items()

@@ -48,6 +48,7 @@ class HumanHyperParamSetter(HyperParamSetter):
         own = self.param.readable_name
         content = re.split(r"#|//", unicodedata.normalize("NFKC", line))[0].replace("\u2212", "-")
         content = "".join(character for character in content if character not in f"{_QUOTES}{{}}\u200b").strip(" \t,;")
+        content = re.sub(r"^(export|set)\s+(?=\w+\s*=)", "", content)
         if not content:
             return None
         # The own name first, as it may hold a space or a colon.
@@ -58,7 +59,7 @@ class HumanHyperParamSetter(HyperParamSetter):
             return value
         if _folded(name) == _folded(own) or not match:
             problem = f"is not a name and a number. Write it as {own}: 0.01"
-        elif name not in self._other_names() and (difflib.get_close_matches(name, [own], 1, 0.8) or name == "lr"):
+        elif name not in self._other_names() and _looks_like(_folded(name), _folded(own)):
             problem = f"sets {name}, which no setter reads. Did you mean {own}?"
         else:
             return None
@@ -72,6 +73,10 @@ class HumanHyperParamSetter(HyperParamSetter):
 
 def _folded(name: str) -> str:
     return re.sub(r"[-\s]", "_", name.casefold())
+
+
+def _looks_like(name: str, own: str) -> bool:
+    return bool(difflib.get_close_matches(name, [own], 1, 0.8)) or (name, own) == ("lr", "learning_rate")
 
 
 def _number(typed: str) -> float | None:

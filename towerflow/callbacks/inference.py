@@ -8,7 +8,6 @@ from torch.utils.data import DataLoader
 
 from towerflow.callbacks.base import Callback, RunContext, RunValues, innermost
 from towerflow.callbacks.ema import WeightEMA
-from towerflow.callbacks.hooks import check_hooks
 from towerflow.callbacks.inferencers import Inferencer
 from towerflow.dataflow.base import length_of, separate_copy, stages
 from towerflow.dataflow.combine import Interleaved
@@ -19,6 +18,7 @@ from towerflow.dataflow.transforms import BatchData
 from towerflow.towers.evaluation import Evaluation
 from towerflow.towers.placement import count_towers
 from towerflow.utils import checks, logger
+from towerflow.utils.hook_names import check_hooks
 
 
 def _count_dropped(stage: Any) -> int:

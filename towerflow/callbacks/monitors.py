@@ -61,6 +61,9 @@ class Monitors:
         for monitor in takers:
             monitor.process_image(name, val)
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._history
+
     def get_latest(self, name: str) -> float:
         if name not in self._history:
             raise KeyError(f"There is no stat {name!r} yet. {checks.suggest(name, self._history)}")

@@ -13,7 +13,7 @@ from towerflow.utils import checks, logger
 class HyperParam:
     """Something that a setter can read and write."""
 
-    readable_name: str
+    readable_name = "the hyper-parameter"
     in_optimizer = False  # and so already in every checkpoint
 
     def setup(self, trainer: Any) -> None:
@@ -176,6 +176,13 @@ class ScheduledHyperParamSetter(HyperParamSetter):
         return self._value_at(self._now())
 
     def _before_train(self) -> None:
+        if self._step_based and self.epoch_num and not self.trainer.resuming:
+            logger.warning(
+                "The schedule of %s counts steps, which start at 0 although the epochs start at %d. "
+                "To continue a run, use AutoResumeTrainConfig.",
+                self.param.readable_name,
+                self.trainer.starting_epoch,
+            )
         now = self._now()
         self._reached: tuple[int, Any] | None = None  # the step of the last write so far, and its value
         if now < self._points[0]:

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from towerflow import checkpoint, storable
-from towerflow.callbacks.base import Callback, innermost
+from towerflow.callbacks.base import Callback, innermost, is_unscheduled
+from towerflow.callbacks.trigger import all_have_had_a_turn
 from towerflow.utils import checks, files, logger
 from towerflow.utils.errors import CheckpointError
 
@@ -64,6 +65,7 @@ class Saver(Callback):
                     f"{checks.abridge(ruined)}. Earlier checkpoints are intact. Lower the learning rate, or look "
                     "for an operation with an infinite gradient."
                 )
+            path.parent.mkdir(parents=True, exist_ok=True)
             checkpoint.write(state, path, point_to=is_newest)
             for old in outdated:
                 path.with_name(old).unlink(missing_ok=True)
@@ -111,10 +113,10 @@ class ModelSaver(Saver):
         return type(self)._get_weights is not ModelSaver._get_weights
 
     def _before_train(self) -> None:
-        if self.saves_part and any(
-            not s.saves_part and s._folder == self._folder for s in savers_among(self.trainer.callbacks)
-        ):
-            raise ValueError(f"{self} would overwrite the checkpoints in {self._folder}. Give it a checkpoint_dir.")
+        if self.saves_part and sum(s._folder == self._folder for s in savers_among(self.trainer.callbacks)) > 1:
+            raise ValueError(
+                f"{self} would overwrite the checkpoints in {self._folder}. Give it its own checkpoint_dir."
+            )
         if self._earlier and not self.saves_part and not self.trainer.resuming:
             logger.warning(
                 "%s holds checkpoints, but this is a new run. AutoResumeTrainConfig would continue from them.",
@@ -187,7 +189,7 @@ class MinSaver(Saver):
         self, monitor_stat: str, reverse: bool = False, filename: str | None = None, checkpoint_dir: Folder = None
     ) -> None:
         self.monitor_stat, self.reverse, self.checkpoint_dir = monitor_stat, reverse, checkpoint_dir
-        name = filename or ("max-" if reverse else "min-") + re.sub(r'[\\/:*?"<>|]', "-", monitor_stat)
+        name = os.fspath(filename or "") or ("max-" if reverse else "min-") + re.sub(r'[\\/:*?"<>|]', "-", monitor_stat)
         self.filename = name if name.endswith(".pt") else f"{name}.pt"
 
     def _start_afresh(self, trainer: Any) -> None:
@@ -211,7 +213,7 @@ class MinSaver(Saver):
         if self._is_best(score) and threading.current_thread() is self._thread:
             # Copied now, as another callback may change the weights before this one's turn.
             self._candidate = self._snapshot()
-            if any(callback is self for callback in self.trainer.callbacks):  # no wrapper limits when it may save
+            if is_unscheduled(self):
                 self._triggered_at = self.global_step
             self._judge()
 
@@ -221,8 +223,8 @@ class MinSaver(Saver):
 
     def _trigger(self) -> None:
         self._triggered_at = self.global_step
-        if self._scored is None and self.epoch_num == self.trainer.starting_epoch + 1:
-            logger.warning("%s has not yet seen the stat %r. Check its name.", self, self.monitor_stat)
+        if self._scored is None and all_have_had_a_turn(self.trainer):
+            self.trainer.warn_once(f"{self} has not yet seen the stat {self.monitor_stat!r}. Check its name.")
         self._judge()
 
     def _judge(self) -> None:

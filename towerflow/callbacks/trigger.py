@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from towerflow.callbacks.base import Callback, ProxyCallback, RunContext, RunValues, innermost
+from towerflow.callbacks.base import Callback, ProxyCallback, RunContext, RunValues, innermost, layers
 from towerflow.utils import checks
 
 
@@ -24,9 +24,11 @@ class PeriodicTrigger(ProxyCallback):
         self._at_start = before_train
 
     def _trigger(self) -> None:
-        # A callback that defines only `_trigger_epoch` has that as its action.
-        has_action = type(innermost(self))._trigger is not Callback._trigger
-        self.cb.trigger() if has_action else self.cb.trigger_epoch()
+        # The action is whichever of the two hooks a subclass defined last.
+        owner = next(
+            kind for kind in type(innermost(self)).__mro__ if vars(kind).keys() & {"_trigger", "_trigger_epoch"}
+        )
+        self.cb.trigger() if "_trigger" in vars(owner) and owner is not Callback else self.cb.trigger_epoch()
 
     def _before_train(self) -> None:
         super()._before_train()
@@ -103,6 +105,16 @@ class PeriodicCallback(EnableCallbackIf):
 
     def works_on_trigger(self) -> bool:
         return self._is_due() and super().works_on_trigger()
+
+
+def all_have_had_a_turn(trainer: Any) -> bool:
+    """Whether the longest period has passed in an earlier epoch, so that every stat should have been logged."""
+    done = trainer.epoch_num - trainer.starting_epoch
+    wrappers = [layer for callback in trainer.callbacks for layer in layers(callback)]
+    periodic = [wrapper for wrapper in wrappers if isinstance(wrapper, (PeriodicTrigger, PeriodicCallback))]
+    return done > 0 and all(
+        done >= (w._epochs or 0) and done * trainer.steps_per_epoch >= (w._steps or 0) for w in periodic
+    )
 
 
 def _periods(steps: int | None, epochs: int | None) -> list[int | None]:

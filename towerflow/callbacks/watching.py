@@ -5,15 +5,16 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from towerflow.callbacks.base import Callback
+from towerflow.callbacks.base import Callback, is_unscheduled
 from towerflow.callbacks.param import HyperParam, HyperParamSetter
+from towerflow.callbacks.trigger import all_have_had_a_turn
 from towerflow.utils import checks, logger
 
 
 class StatWatcher:
-    """Hands each new value of a stat to `act`, once, wherever its callback stands in the list.
+    """Hands each new value of a stat to `act`, once: at its callback's turn or, if that is past, when it is logged.
 
-    A callback that a wrapper schedules, or whose stat comes from another thread, gets the newest on `trigger`.
+    A callback that a wrapper schedules, or whose stat comes from another thread, gets only the newest.
     """
 
     def __init__(self, callback: Callback, name: str, act: Callable[[float], None]) -> None:
@@ -24,17 +25,24 @@ class StatWatcher:
 
     def _on_stat(self, name: str, value: float) -> None:
         trainer = self._callback.trainer
-        if name == self._name and not trainer.resuming:
-            self.fresh = value
-            if threading.current_thread() is self._thread and any(c is self._callback for c in trainer.callbacks):
-                self.trigger()
+        if name != self._name or trainer.resuming:
+            return
+        at_once = threading.current_thread() is self._thread and is_unscheduled(self._callback)
+        if at_once:
+            self._take()  # one that was waiting for the callback's turn
+        self.fresh = value
+        if at_once and not trainer.is_still_to_trigger(self._callback):
+            trainer.when_resumable(self._take)  # and so not while an average stands in for the weights
 
-    def trigger(self) -> None:
+    def _take(self) -> None:
         value, self.fresh = self.fresh, None
-        trainer = self._callback.trainer
         if value is not None:
             self._act(value)
-        elif trainer.epoch_num > trainer.starting_epoch and not trainer.monitors.get_history(self._name):
+
+    def trigger(self) -> None:
+        self._take()
+        trainer = self._callback.trainer
+        if self._name not in trainer.monitors and all_have_had_a_turn(trainer):
             trainer.warn_once(f"{self._callback} has not yet seen the stat {self._name!r}. Check its name.")
 
 
@@ -104,11 +112,15 @@ class StatMonitorParamSetter(HyperParamSetter):
 
     def _collect(self, value: float) -> None:
         self._window = [*self._window, -value if self.reverse else value][-self.last_k :]
-        first = self._window[0]
-        if len(self._window) == self.last_k and not any(later < first - self.threshold for later in self._window):
-            logger.info("The last %d values of %s show too little progress.", self.last_k, self.stat_name)
-            self._window = []
-            self._set(self.value_func(self.get_current_value()))
+        self._set(self._get_value_to_set())
+
+    def _get_value_to_set(self) -> Any:
+        window = self._window
+        if len(window) < self.last_k or any(later < window[0] - self.threshold for later in window):
+            return None
+        logger.info("The last %d values of %s show too little progress.", self.last_k, self.stat_name)
+        self._window = []
+        return self.value_func(self.get_current_value())
 
     def _before_train(self) -> None:
         pass

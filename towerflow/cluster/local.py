@@ -23,6 +23,7 @@ class LocalCluster:
         self.failure: str | None = None
         self.started = self.abandoned = False
         self.on_failure: Callable[[], None] = lambda: None
+        self.on_nudge: Callable[[], None] = lambda: None
         self.tower_thread: threading.Thread | None = None  # if the chief's towers do not run in its own
         self._placement = placement
         self._timeout = timeout
@@ -101,6 +102,9 @@ class LocalCluster:
                 child.kill()
             self._over.set()
         self.on_failure()
+        self.nudge()
+
+    def nudge(self) -> None:
         if self._can_nudge and process.NUDGE_SIGNAL and threading.current_thread() is not self._chief:
             signal.pthread_kill(self._chief.ident or 0, process.NUDGE_SIGNAL)
 
@@ -108,6 +112,7 @@ class LocalCluster:
         """Frees a chief that waits in a tower or for data. A callback is left to finish."""
         if self._working_since is not None:
             self.check()
+            self.on_nudge()
 
     def _hear(self, kind: str, detail: Any) -> None:
         if kind == "signal":

@@ -11,7 +11,7 @@ Packed = tuple[Layout, dict[torch.dtype, torch.Tensor]]
 
 class Buffers:
     def __init__(self, model: torch.nn.Module) -> None:
-        self._slots = [(module._buffers, name) for module in model.modules() for name in module._buffers]
+        self._slots = [(module._buffers, name) for module in model.modules() for name, _ in module._buffers.items()]
         # Writing only to these never touches a tensor that `forward` made a buffer point at.
         self._homes = self.current()
 

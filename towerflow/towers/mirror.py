@@ -145,6 +145,8 @@ def pack_model(value: Any, known: Any = ()) -> Parcel:
 def _assign(module: torch.nn.Module, name: str, value: Any, in_place: bool) -> None:
     old = getattr(module, name, None)
     if in_place and isinstance(old, torch.Tensor):
+        if not (old.is_floating_point() or old.is_complex()) and (torch.as_tensor(value).double() % 1).any():
+            raise ValueError(f"{name} is a tensor of {old.dtype}, which cannot hold {value}. Make it a float.")
         old.data.copy_(torch.as_tensor(value, dtype=old.dtype))
     else:
         setattr(module, name, value)

@@ -50,6 +50,7 @@ class Order:
     loss: str
     optimizer: str | None
     fetches: Sequence[str]
+    known: Mapping[str, Any]  # what can be fetched besides inputs and outputs
 
 
 # The order's number, the tower, its weight, and its scalar outputs.
@@ -117,7 +118,9 @@ class Replica:
             self._unread.append((order, tower, weight, {**outputs.scalars_of(named), order.loss: loss.detach()}))
             if self.device.type == "cpu":  # elsewhere reading would stall the device, so it waits for the log
                 self.read_scalars()
-            fetched = outputs.fetch(order.fetches, {**inputs.by_name(), **named}) if order.fetches else []
+            fetched = (
+                outputs.fetch(order.fetches, {**order.known, **inputs.by_name(), **named}) if order.fetches else []
+            )
             del named  # whatever backward does not need can be freed
             if only is None or only:
                 (loss if scale == 1 else loss * scale).backward(inputs=only)

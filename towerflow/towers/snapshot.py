@@ -1,6 +1,10 @@
 """A private copy of a model, by default in eval mode, that is cheap enough to take after every step."""
 
+import collections
+import contextlib
 import copy
+import functools
+import inspect
 import types
 from typing import Any
 
@@ -8,50 +12,108 @@ import torch
 
 from towerflow.utils.parcel import module_state
 
-_MACHINERY = frozenset(vars(torch.nn.Module()))
+_PARTS = ("_parameters", "_buffers", "_modules")
+_CONTAINERS = {list, tuple, set, dict, collections.OrderedDict, collections.defaultdict}
+_MOST_ITEMS = 1000  # a longer container is data, and is shared
+_DEEPEST = 4
+Twins = dict[int, Any]  # by the original's id, as in deepcopy's memo
 
 
 @torch.no_grad()
 def snapshot(model: torch.nn.Module, keep_modes: bool = False) -> Any:
-    """Modules, parameters and buffers are copied. Unlike deepcopy, it shares the rest, such as a lock or tokenizer."""
-    twins: dict[int, Any] = {}
-    result = _copy(model, twins)
-    for twin in twins.values():
-        if isinstance(twin, torch.nn.Module):
-            own = vars(twin)
-            own.update({name: _redirect(own[name], twins) for name in own.keys() - _MACHINERY})
+    """Modules, parameters and buffers are copied. Unlike deepcopy, it shares other objects, such as a lock."""
+    twins: Twins = {}
+    shells: list[torch.nn.Module] = []
+    result = _copy(model, twins, shells)
+    # Containers come first, so that a closure over one gets the copy.
+    for redirect in (_copy_containers, _redirect):
+        for shell in shells:
+            own = vars(shell)
+            own.update({name: redirect(value, twins) for name, value in own.items() if name not in _PARTS})
     if not keep_modes:
         result.eval()
     return result
 
 
-def _copy(part: Any, twins: dict[int, Any]) -> Any:
+def _copy(part: Any, twins: Twins, shells: list[torch.nn.Module]) -> Any:
     if part is None or id(part) in twins:
         return twins.get(id(part))
-    if isinstance(part, (torch.nn.Parameter, torch.jit.ScriptModule)):
+    if isinstance(part, torch.nn.Parameter):
         twin: Any = copy.deepcopy(part)
-        for hook in (
-            (getattr(part, "_backward_hooks", None) or {}).values() if getattr(part, "requires_grad", 0) else ()
-        ):
+        for hook in (part._backward_hooks or {}).values() if part.requires_grad else ():
             twin.register_hook(hook)
     elif isinstance(part, torch.Tensor):
         twin = part.detach().clone()
+    elif isinstance(part, (torch.jit.ScriptModule, torch.fx.GraphModule)):  # their code belongs to their class
+        twin = copy.deepcopy(part, twins)
     else:
         state = dict(module_state(part))
-        for kind in ("_parameters", "_buffers", "_modules"):
-            state[kind] = {name: _copy(child, twins) for name, child in state[kind].items()}
-        twin = object.__new__(type(part))
+        for kind in _PARTS:
+            state[kind] = {name: _copy(child, twins, shells) for name, child in state[kind].items()}
+        shells.append(twin := object.__new__(type(part)))
         twin.__setstate__(state)
     twins[id(part)] = twin
     return twin
 
 
-def _redirect(value: Any, twins: dict[int, Any]) -> Any:
-    """A module may also know its parts through a bound method, or a plain list or dict."""
-    if isinstance(value, types.MethodType) and id(value.__self__) in twins:
+def _copy_containers(value: Any, twins: Twins) -> Any:
+    """A hook that is registered on the copy, or an output that it keeps, must not land in the original."""
+    if type(value) not in _CONTAINERS or type(value) is tuple or len(value) > _MOST_ITEMS:
+        return value
+    if id(value) not in twins:
+        twins[id(value)] = value.copy()
+        twins[id(twins[id(value)])] = twins[id(value)]
+    return twins[id(value)]
+
+
+def _redirect(value: Any, twins: Twins, depth: int = _DEEPEST) -> Any:
+    """A module may also know its parts through containers, bound methods, partials and closures."""
+    kind = type(value)
+    if kind in _CONTAINERS:
+        return (
+            _redirect_items(value, twins, depth)
+            if 0 < len(value) <= _MOST_ITEMS and depth
+            else twins.get(id(value), value)
+        )
+    if kind is types.MethodType and id(value.__self__) in twins:
         return types.MethodType(value.__func__, twins[id(value.__self__)])
-    if type(value) in (list, tuple) and value and not isinstance(value[0], (str, int, float)):
-        return type(value)(_redirect(item, twins) for item in value)
-    if type(value) is dict and not isinstance(next(iter(value.values()), 0), (str, int, float)):
-        return {key: _redirect(item, twins) for key, item in value.items()}
+    if kind is functools.partial and depth:
+        parts = (value.func, value.args, value.keywords)
+        function, args, keywords = (_redirect(part, twins, depth - 1) for part in parts)
+        twin = functools.partial(function, *args, **keywords)
+        vars(twin).update(vars(value))
+        return twin
+    if kind is types.FunctionType and value.__closure__ and depth:
+        return _redirect_closure(value, twins, depth)
     return twins.get(id(value), value)
+
+
+def _redirect_items(container: Any, twins: Twins, depth: int) -> Any:
+    container = twins.get(id(container), container)
+    is_own = twins.get(id(container)) is container
+    if isinstance(container, set):
+        return container
+    items = container.items() if isinstance(container, dict) else enumerate(container)
+    changed = {key: new for key, item in items if (new := _redirect(item, twins, depth - 1)) is not item}
+    if not changed:
+        return container
+    if isinstance(container, tuple):
+        return tuple(changed.get(index, item) for index, item in enumerate(container))
+    result = container if is_own else container.copy()
+    for key, item in changed.items():
+        result[key] = item
+    return result
+
+
+def _redirect_closure(function: Any, twins: Twins, depth: int) -> Any:
+    cells = list(function.__closure__)
+    for index, cell in enumerate(cells):
+        with contextlib.suppress(ValueError):  # an empty cell
+            if (new := _redirect(cell.cell_contents, twins, depth - 1)) is not cell.cell_contents:
+                cells[index] = types.CellType(new)
+    if all(new is old for new, old in zip(cells, function.__closure__, strict=True)):
+        return function
+    twin = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__, tuple(cells))
+    twin.__kwdefaults__ = function.__kwdefaults__
+    twin.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+    return twin

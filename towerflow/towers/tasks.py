@@ -114,7 +114,7 @@ class TowerThread:
             raise outcome or RuntimeError("The tower's thread gave no answer.")
         if any(parameter.grad is not None for parameter in self._live.parameters):
             raise TowerError(
-                "forward reaches the model's parameters through a closure or a global, but asynchronous towers "
+                "forward reaches the model's parameters through a global or a helper object, but asynchronous towers "
                 "run on copies. Use self, or the module that the loss function is given."
             )
         return outcome

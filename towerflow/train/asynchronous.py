@@ -136,8 +136,9 @@ class AsyncMultiGPUTrainer(TowerTrainer):
             self._pass_changes_on()
         replica, updater, meter = self.group.replica, self.group.updater, self.group.meter
         towers, optimizer = self.placement.towers_of(rank), updater.choose(order.optimizer)
+        known = {"learning_rate": self.hyperparameters.learning_rate} if "learning_rate" in self._asked else {}
         task = tasks.Task(
-            dataclasses.replace(order, number=self._lent, fetches=list(self._asked)),
+            dataclasses.replace(order, number=self._lent, fetches=list(self._asked), known=known),
             towers[self._turns[rank] % len(towers)],
             self._unlent.popleft(),
             updater.loss_scale / (self.towers if self.scale_gradient else 1),

@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from towerflow.callbacks.base import Callback, RunContext, RunValues, innermost, keys_for, layers
+from towerflow.callbacks.base import Callback, RunContext, RunValues, has_built_in_triggers, innermost, keys_for, layers
 from towerflow.callbacks.defaults import DEFAULT_CALLBACKS, DEFAULT_MONITORS
-from towerflow.callbacks.hooks import check_hooks
-from towerflow.callbacks.monitors import Monitors
+from towerflow.callbacks.monitors import MonitorBase, Monitors
 from towerflow.callbacks.trigger import PeriodicTrigger
 from towerflow.train.clock import CallbackClock
 from towerflow.train.signals import StopSignals
 from towerflow.utils import checks, logger
 from towerflow.utils.errors import Interrupted, StopTraining
+from towerflow.utils.hook_names import check_hooks
 
 Listed = Sequence[Any] | None
 
@@ -30,14 +30,16 @@ class Progress:
 class Trainer:
     steps_per_epoch: int
     max_epoch: int
+    _hook_names = ("run_step",)
 
     def _begin(self, callbacks: Listed, extra_callbacks: Listed, monitors: Listed, starting_epoch: int) -> None:
         extras = DEFAULT_CALLBACKS() if extra_callbacks is None else extra_callbacks
         self.monitors = Monitors(DEFAULT_MONITORS() if monitors is None else monitors, lambda: self.global_step)
         self.callbacks = [*(callbacks or ()), *extras, *self.monitors.members]
-        for callback in self.callbacks:
-            for layer in layers(callback):
-                check_hooks(layer)
+        for holder in (self, *(layer for callback in self.callbacks for layer in layers(callback))):
+            check_hooks(holder)
+        for misplaced in (callback for callback in callbacks or () if isinstance(callback, MonitorBase)):
+            logger.warning("%s gets no stats among the callbacks. List it in monitors.", misplaced)
         self.callback_keys = keys_for(self.callbacks)
         self.starting_epoch = starting_epoch
         self.epoch_num, self.global_step, self.local_step = starting_epoch - 1, 0, -1
@@ -164,8 +166,15 @@ class Trainer:
         outer: Any = self.callbacks[self.callback_keys.index(self.progress.called[-1])]
         while outer is not callback and type(outer) is PeriodicTrigger:
             outer = outer.cb
-        hooks = (getattr(type(callback), name) for name in ("_trigger", "_trigger_epoch", "_trigger_step"))
-        return outer is callback and all(hook.__module__.startswith("towerflow.") for hook in hooks)
+        return outer is callback and has_built_in_triggers(callback)
+
+    def is_still_to_trigger(self, callback: Callback) -> bool:
+        """Whether this epoch's steps are over and the callback's turn has yet to come."""
+        progress = self.progress
+        key = next(key for key, listed in zip(self.callback_keys, self.callbacks, strict=True) if listed is callback)
+        if progress.stage == "trigger_epoch":
+            return key not in progress.called
+        return progress.stage != "between_epochs" and progress.steps_done >= self.steps_per_epoch
 
     def when_resumable(self, action: Callable[[], None]) -> None:
         """Run `action` now or, in the middle of a step, a `before` hook or resuming, as soon as that is over."""
@@ -201,17 +210,13 @@ class Trainer:
             self._run_due_triggers()
             entered = True
             yield
-            self._save_at_end(always=self.progress.stage != "between_epochs")
-            self._finish_work()  # after the save, from which the run goes on as if it had not stopped
-            logger.info("%s", f"Training has finished at step {self.global_step}. {self._stop_reason or ''}".strip())
+            self._finish()
         except StopTraining as reason:
             self._finish_work()
             logger.info("Training was stopped at step %d. %s", self.global_step, reason)
         except Interrupted:
-            logger.warning("Stopping at step %d on %s.", self.global_step, self.stop_signals.name)
             self._put_off = None
-            if not self._save_at_end(always=True):
-                logger.warning("Nothing was saved, as the run has no ModelSaver.")
+            self._finish_on_signal() if self.stop_signals.received else self._finish()
         finally:
             self._put_off, self._ended = None, True
             try:
@@ -221,6 +226,16 @@ class Trainer:
         if not entered:  # a `with` block cannot be skipped, so it runs and finds nothing to do
             self.stop()
             yield
+
+    def _finish(self) -> None:
+        self._save_at_end(always=self.progress.stage != "between_epochs")
+        self._finish_work()  # after the save, from which the run goes on as if it had not stopped
+        logger.info("%s", f"Training has finished at step {self.global_step}. {self._stop_reason or ''}".strip())
+
+    def _finish_on_signal(self) -> None:
+        logger.warning("Stopping at step %d on %s.", self.global_step, self.stop_signals.name)
+        if not self._save_at_end(always=True):
+            logger.warning("Nothing was saved, as the run has no ModelSaver.")
 
     def _start(self, saved: Any) -> None:
         self._clock.restart()

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from towerflow.callbacks.hooks import check_hooks
 from towerflow.sharing import (
     EncodedGradientsAccumulator,
     GradientsAccumulator,
@@ -19,6 +18,7 @@ from towerflow.towers.sharers import Sharers
 from towerflow.towers.turns import Turns
 from towerflow.train.turn_taking import TurnTakingTrainer
 from towerflow.utils import checks
+from towerflow.utils.hook_names import check_hooks
 
 
 class SharedGradientsTrainer(TurnTakingTrainer):

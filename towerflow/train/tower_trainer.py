@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from towerflow.callbacks.hooks import check_hooks
 from towerflow.callbacks.saver import savers_among
 from towerflow.checkpoint import BackgroundWriter
 from towerflow.config import TrainConfig
@@ -30,6 +29,7 @@ from towerflow.train.loop import Trainer
 from towerflow.train.model_extras import ModelExtras
 from towerflow.utils import checks, logger
 from towerflow.utils.errors import Interrupted, StopTraining, TowerError
+from towerflow.utils.hook_names import check_hooks
 from towerflow.utils.means import Means
 
 # A GPU's scalars are read this often, as each reading makes the host wait for it.
@@ -112,6 +112,7 @@ class TowerTrainer(Trainer):
             seed, config.precision, config.clip_grad_norm, config.compile, config.gpu_memory_fraction, in_own_loop
         )
         self.devices = Devices(self.placement, self.timeout, self.stop_signals.note)
+        self.devices.cluster.on_nudge = self._leave_wait_if_stopped
         with self.devices.running(self.model, settings):
             self.group = self.devices.group
             self.optimizer: Any = self.group.updater.built
@@ -141,9 +142,9 @@ class TowerTrainer(Trainer):
         self.group.updater.choose(optimizer)
         self._send_hooks()
         self.group.meter.switch("data")
-        results = self._run_towers(
-            Order(self.minimize_calls, self.global_step, self.epoch_num, loss, optimizer, self._fetches)
-        )
+        known = {"learning_rate": self.hyperparameters.learning_rate} if "learning_rate" in self._fetches else {}
+        order = Order(self.minimize_calls, self.global_step, self.epoch_num, loss, optimizer, self._fetches, known)
+        results = self._run_towers(order)
         self.group.meter.switch("callbacks")
         if self.group.updater.sees_all_gradients and self.devices.have_owners:
             self.group.mirror.follow_attributes()  # `before_update` ran only here
@@ -183,6 +184,7 @@ class TowerTrainer(Trainer):
                 self.stop_signals.interrupt_at_once = self.feed.is_live and between_steps
                 if self.stop_signals.interrupt_at_once:
                     self.stop_signals.check()
+                    self._leave_wait_if_stopped()
                 return self.feed.deal()
             except StopTraining as reason:
                 stop = reason  # raised below, as the devices are still in step
@@ -222,6 +224,17 @@ class TowerTrainer(Trainer):
             values.setdefault("learning_rate", rate)
         for name, value in values.items():
             self.monitors.put_scalar(name, value)
+
+    def stop(self, reason: str = "") -> None:
+        super().stop(reason)
+        if "devices" in vars(self) and self.devices.live:
+            self.devices.cluster.nudge()
+
+    def _leave_wait_if_stopped(self) -> None:
+        """The thread that stopped the run may be the one that fed it."""
+        if self._stop_reason and self.stop_signals.interrupt_at_once:
+            self.stop_signals.interrupt_at_once = False
+            raise Interrupted
 
     def fail(self, message: str) -> bool:
         if not self._ended:

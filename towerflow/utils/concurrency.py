@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import multiprocessing.process
 import multiprocessing.util  # its exit handler waits for every child, so ours must be registered later, to run first
 import os
@@ -68,13 +69,23 @@ def _end_at_exit(reference: "weakref.ref[Any]", parent: int) -> None:
 
 
 def start_proc_mask_signal(proc: Any) -> None:
-    """Start a process or thread, or a list of them. The processes ignore Ctrl-C, which is their parent's to handle."""
+    """Start a process or thread, or a list of them. The processes ignore Ctrl-C, and exit if this one is killed."""
     for startable in as_list(proc):
-        if isinstance(startable, threading.Thread) or threading.current_thread() is not threading.main_thread():
+        with contextlib.ExitStack() as stack:
+            if isinstance(startable, multiprocessing.process.BaseProcess):
+                vars(startable)["run"] = functools.partial(_run_while_parent_lives, startable)
+                stack.callback(vars(startable).pop, "run")
+                if threading.current_thread() is threading.main_thread():
+                    previous = signal.signal(signal.SIGINT, signal.SIG_IGN)
+                    stack.callback(signal.signal, signal.SIGINT, signal.SIG_DFL if previous is None else previous)
             startable.start()
-            continue
-        previous = signal.signal(signal.SIGINT, signal.SIG_IGN)
-        try:
-            startable.start()
-        finally:
-            signal.signal(signal.SIGINT, signal.SIG_DFL if previous is None else previous)
+
+
+def _run_while_parent_lives(process: multiprocessing.process.BaseProcess) -> None:
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+    type(process).run(process)

@@ -1,6 +1,7 @@
 """Finding methods that were meant as hooks and would never be called as such."""
 
 import difflib
+import functools
 import inspect
 import types
 from collections.abc import Iterator
@@ -25,19 +26,22 @@ def check_hooks(obj: Any) -> None:
     """Raises where the mistake is certain, and warns where the method might be called from outside its class."""
     ours = [kind for kind in type(obj).__mro__ if kind.__module__.startswith("towerflow.")]
     theirs = [kind for kind in type(obj).__mro__ if kind not in ours and kind.__module__ != "threading"]
-    methods = {n: m for kind in reversed(theirs) for n, m in vars(kind).items() if isinstance(m, types.FunctionType)}
     hooks = {name: getattr(kind, name) for kind in ours for name in vars(kind).get("_hook_names", ())}
-    every_body = [getattr(m, "fget", m) for kind in theirs for m in vars(kind).values()]
-    mentioned = {name for body in every_body for name in _names_in(body)}
-    for name, method in methods.items():
-        where = f"{type(obj).__name__}.{name}"
-        if name in hooks:
-            _check_signature(where, getattr(obj, name), hooks[name])
-        elif f"_{name}" in hooks and f"_{name}" not in methods:
-            if not {name, f"_{name}"} & set(_names_in(method)):  # one that passes the call on is deliberate
-                raise TypeError(f"{where} lacks its underscore. Rename it to _{name}.")
-        elif name not in mentioned and not name.startswith("__") and not any(hasattr(kind, name) for kind in ours):
-            _report_near_miss(where, name, [hook for hook in hooks if hook not in methods])
+    mentioned = {name for kind in theirs for member in vars(kind).values() for name in _names_in(member)}
+    for kind in theirs:
+        methods = {name: member for name, member in vars(kind).items() if isinstance(member, types.FunctionType)}
+        unused = [hook for hook in hooks if hook not in methods]
+        for name, method in methods.items():
+            where = f"{kind.__name__}.{name}"
+            if name in hooks and getattr(type(obj), name) is hooks[name] and hooks[name] is not method:
+                logger.warning("%s is never called, as a base that is listed before it has that hook too.", where)
+            elif name in hooks:
+                _check_signature(where, getattr(obj, name), hooks[name])
+            elif f"_{name}" in unused:
+                if not {name, f"_{name}"} & set(_names_in(method)):  # one that passes the call on is deliberate
+                    raise TypeError(f"{where} lacks its underscore. Rename it to _{name}.")
+            elif name not in mentioned and not name.startswith("__") and not any(hasattr(k, name) for k in ours):
+                _report_near_miss(where, name, unused)
 
 
 def _report_near_miss(where: str, name: str, unused_hooks: list[str]) -> None:
@@ -50,6 +54,8 @@ def _report_near_miss(where: str, name: str, unused_hooks: list[str]) -> None:
         if close and name.startswith("_"):
             raise TypeError(f"{message} If not, give it a name that is less like a hook's.")
         logger.warning("%s", message)
+    elif name in (*_FOREIGN, "_after_epoch", "_trigger", "state_dict"):
+        logger.warning("%s is never called: only a Callback has that hook.", where)
 
 
 def _check_signature(where: str, bound: Any, original: Any) -> None:
@@ -61,9 +67,15 @@ def _check_signature(where: str, bound: Any, original: Any) -> None:
 
 
 def _names_in(function: Any) -> Iterator[str]:
+    for holder in ("fget", "func", "__func__"):  # properties, cached ones, and class and static methods
+        function = getattr(function, holder, function) if _is_descriptor(function) else function
     code = function if isinstance(function, types.CodeType) else getattr(inspect.unwrap(function), "__code__", None)
     if code is not None:
         yield from code.co_names
         for constant in code.co_consts:
             if isinstance(constant, types.CodeType):
                 yield from _names_in(constant)
+
+
+def _is_descriptor(member: Any) -> bool:
+    return isinstance(member, (property, functools.cached_property, classmethod, staticmethod))
