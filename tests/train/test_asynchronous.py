@@ -164,7 +164,8 @@ def test_a_finite_stream_is_used_up_and_a_queue_that_a_hook_fills_is_not_waited_
     trainer = tally(slow=1, dataflow=tf.FeedInput(numbers(), infinite=False), steps_per_epoch=1000)
     assert trainer.model.uses.tolist() == [1] * 60 and trainer.global_step == 30
     points = queue.Queue()
-    fill = on(before_run=lambda self, _: [points.put([np.array([2 * self.global_step + n])]) for n in (0, 1)] and None)
+    points.put([np.array([0])])  # one too few for another step
+    fill = on(before_run=lambda self, _: [points.put([np.array([2 * self.global_step + n])]) for n in (1, 2)] and None)
     assert tally(fill, slow=0, dataflow=tf.DataFromQueue(points), steps_per_epoch=30).model.uses.tolist() == [1] * 60
 
 
@@ -189,3 +190,68 @@ def test_a_loss_that_bypasses_its_module_is_refused():
     model = tf.ModelDesc.wrap(helper.net, lambda _, x, y: helper.net(x).sum(), torch.optim.SGD)
     with pytest.raises(tf.TowerError, match="through a global or a helper"):
         train(model=model, dataflow=line_flow(), trainer=asynchronous())
+
+
+class Shuffling(tf.DataFlow):
+    """Draws from a global generator, and yields one array again and again."""
+
+    def __len__(self):
+        return 60
+
+    def __iter__(self):
+        left, array = list(range(60)), np.zeros(1, int)
+        while left:
+            array[0] = left.pop(np.random.randint(len(left)))
+            yield [array]
+
+
+def test_the_chiefs_tower_and_the_dataflow_do_not_disturb_each_others_draws(logdir):
+    class Drawing(Tally):
+        def forward(self, number):
+            start, first = torch.get_rng_state(), torch.rand(())
+            np.random.rand()
+            outputs = super().forward(number)
+            second = torch.rand(())
+            with torch.random.fork_rng([]):
+                torch.set_rng_state(start)
+                assert [first, second] == [torch.rand(()), torch.rand(())]
+            return outputs
+
+    def run(*more):
+        fields = {"model": Drawing(slow=0), "dataflow": Shuffling(), "kind": tf.AutoResumeTrainConfig, "max_epoch": 2}
+        return tally(tf.PeriodicTrigger(tf.ModelSaver(), 9), *more, **fields)
+
+    with pytest.raises(Crash):
+        run(crash_at(40))
+    trainer = run()
+    assert trainer.model.uses.tolist() == [2] * 60
+    assert trainer.get_stats()["devices"][1]["samples"] > 0
+
+
+def test_given_data_comes_before_the_configs():
+    config = tf.TrainConfig(numbers(40), model=Tally(slow=1))
+    with asynchronous(scale_gradient=False).start(config) as run:
+        for first in range(40, 60, 2):
+            run.step()
+            run.step([np.array([first])], [np.array([first + 1])])
+    assert (
+        config.model.uses[40:].tolist() == [1] * 20 and sorted(config.model.uses[:40].tolist()) == [0] * 20 + [1] * 20
+    )
+
+
+def test_an_output_that_exists_only_when_fetched_a_callbacks_backward_and_stats_in_mid_epoch():
+    class Moody(Tally):
+        def forward(self, number):
+            return super().forward(number) | ({"rare": number} if self.mark else {})
+
+    class Curious(tf.Callback):
+        def _before_run(self, ctx):
+            return ["rare"] if self.trainer.model.mark else None
+
+        def _trigger_step(self):
+            self.trainer.model.uses.sum().backward()
+            sent.append(self.trainer.get_stats()["devices"][0]["bytes_sent"])
+
+    sent, setter = [], tf.ScheduledHyperParamSetter("mark", [(5, 1), (7, 0)], step_based=True)
+    trainer = tally(setter, Curious(), model=Moody(slow=0))
+    assert trainer.model.uses.tolist() == [1] * 60 and 0 < sent[-1] <= 62 * 240

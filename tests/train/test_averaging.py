@@ -157,3 +157,35 @@ def test_frozen_weights_and_constant_buffers_keep_their_bits():
     before = model.linear.bias.item(), model.constant.tolist()
     train(model=model, dataflow=uneven([3, 7, 1]), trainer=averaging(3, averaging_frequency=1), steps_per_epoch=9)
     assert (model.linear.bias.item(), model.constant.tolist()) == before
+
+
+def test_a_buffer_that_one_tower_changes_is_averaged_with_the_others_and_an_infinite_weight_stays():
+    class Branching(Line):
+        def __init__(self):
+            super().__init__()
+            self.masked = torch.nn.Parameter(torch.tensor([-torch.inf, 1]))
+            self.register_buffer("large", torch.tensor(0.0))
+
+        def forward(self, x, y):
+            self.large += len(x) > 1
+            return super().forward(x, y)
+
+    model = train(model=Branching(), dataflow=uneven([1, 3]), trainer=averaging()).model
+    assert model.large == 0.75 and model.masked.tolist() == [-torch.inf, 1]
+
+
+def test_a_parameter_that_is_thawed_and_then_changed_in_mid_round_resumes_with_the_same_bits():
+    def edit(self):
+        bias = self.trainer.model.linear.bias.requires_grad_(self.global_step >= 1)
+        if self.global_step == 3:
+            bias.data.mul_(0.5)
+            self.trainer.broadcast()
+
+    def run(folder, *more):
+        tf.logger.set_logger_dir(folder)
+        callbacks = on(before_train=edit, trigger_step=edit), tf.PeriodicTrigger(tf.ModelSaver(), 2), *more
+        return train(*callbacks, model=seeded(Line), trainer=averaging(), kind=tf.AutoResumeTrainConfig).model
+
+    with pytest.raises(Crash):
+        run("broken", crash_at(3))
+    assert_same_bits(run("broken"), run("unbroken"))

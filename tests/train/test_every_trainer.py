@@ -15,6 +15,7 @@ import towerflow as tf
 from tests.support.kit import (
     EVERY_TRANSPORT,
     Crash,
+    Fetch,
     Line,
     Noisy,
     assert_close,
@@ -104,6 +105,52 @@ def test_a_callback_replaces_weights_and_optimizer_state_on_all_towers(kind):
     late = train(supply_at(1), trainer=sync(4, 2, kind), dataflow=data, steps_per_epoch=3)
     early = train(supply_at(0), trainer=sync(4, 1, kind), dataflow=data, steps_per_epoch=2)
     assert_close(late.model, early.model)
+
+
+class Taught(Line):
+    """The teacher is frozen, and follows the weights. The setter's buffer and a constant must come through unharmed."""
+
+    def __init__(self):
+        super().__init__()
+        self.teacher = nn.Parameter(torch.zeros(()), requires_grad=False)
+        self.register_buffer("beta", torch.tensor(0.0))
+
+    def forward(self, x, y):
+        return {**super().forward(x, y), "teacher": self.teacher.clone(), "beta": self.beta.clone()}
+
+    def before_update(self):
+        self.teacher.data += 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["asynchronous", "averaging", "sharing"])
+def test_a_frozen_parameter_that_moves_and_a_buffer_that_a_setter_changes(name):
+    kind = tf.AsyncMultiGPUTrainer if name == "asynchronous" else KINDS[name]
+    setter = tf.ScheduledHyperParamSetter("beta", [(2, 1.0)], step_based=True)
+    model = train(
+        setter, fetch := Fetch("teacher", "beta"), model=Taught(), trainer=sync(3, 2, kind), steps_per_epoch=8
+    ).model
+    updates = 3 if name == "asynchronous" else 1
+    assert model.beta == 1 and model.teacher.item() == pytest.approx(8 * updates)
+    assert max(teacher for teacher, _ in fetch.seen) >= 4 * updates and max(beta for _, beta in fetch.seen) == 1
+
+
+@pytest.mark.slow
+def test_a_hook_that_is_added_again_is_sent_again():
+    class Telling(tf.TowerHook):
+        value = 0
+
+        def pre_update(self, tower, inputs):
+            tower.record("value", self.value)
+
+    def renew(self):
+        self.trainer.remove_hook(hook)
+        hook.value = self.global_step
+        self.trainer.add_hook(hook)
+
+    (trainer := sync(2, 2)).add_hook(hook := Telling())
+    train(on(trigger_step=renew), trainer=trainer)
+    assert [value for _, value in trainer.monitors.get_history("value/tower1")] == [0, 1, 2, 3, 4]
 
 
 class Gan(tf.ModelDesc):
@@ -261,6 +308,7 @@ def test_ones_own_loop_is_the_launch_under_every_trainer_and_resumes(kind, logdi
         )
         with sync(2, 1, kind).start(config) as run:
             while run.global_step < last:
+                run.add_time("nothing", run.get_stats()["samples"])
                 run.step(*data[run.global_step % 5 * 2 :][:2])
     assert_same_bits(config.model, expected)
     assert [record["global_step"] for record in stats_in(logdir)] == [5, 10]

@@ -170,6 +170,7 @@ def test_an_update_that_is_not_finite_is_not_left_in_the_residual():
     [
         (lambda: sharing(accumulator=Late(False), max_message_bytes=100), "does its own encoding"),
         (lambda: sharing(threshold_algorithm=1e-3), "must be made by a ThresholdAlgorithm"),
+        (lambda: train(model=Line().bfloat16(), trainer=sharing()), "16-bit parameters"),
         (lambda: sharing(max_message_bytes=8), "at least 20"),
         (lambda: tf.TargetSparsityThresholdAlgorithm(sparsity_target=0.1), "1/16"),
         (lambda: tf.AdaptiveThresholdAlgorithm(decay_rate=1), "decay_rate"),

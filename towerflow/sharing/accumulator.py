@@ -10,6 +10,7 @@ import torch
 from towerflow.sharing import messages
 from towerflow.sharing.thresholds import AdaptiveThresholdAlgorithm, ResidualPostProcessor, ThresholdAlgorithm
 from towerflow.utils import checks
+from towerflow.utils.nested import is_simple, map_leaves
 
 _LEAST_THRESHOLD = float(np.finfo(np.float32).tiny)
 
@@ -32,8 +33,11 @@ class GradientsAccumulator:
         return {}
 
     def state_dict(self) -> Any:
-        """By default, the attributes that are tensors or numbers."""
-        return {name: value for name, value in vars(self).items() if isinstance(value, (torch.Tensor, int, float))}
+        """By default, the attributes that are tensors or plain values, or lists and dicts of them."""
+        plain = {
+            name: map_leaves(lambda x: 0 if isinstance(x, torch.Tensor) else x, v) for name, v in vars(self).items()
+        }
+        return {name: value for name, value in vars(self).items() if is_simple(plain[name])}
 
     def load_state_dict(self, state: Any) -> None:
         vars(self).update(state)

@@ -39,9 +39,9 @@ class Copies(Turns):
         self._samples = dict.fromkeys(towers, 0.0)
 
     @contextlib.contextmanager
-    def _model_of(self, tower: int) -> Iterator[None]:
+    def _model_of(self, tower: int, changing: list[int]) -> Iterator[None]:
         parameters, buffers, own = self.group.replica.parameters, self.group.replica.buffers, self._weights[tower]
-        own.update({n: p.detach().clone() for n, p in enumerate(parameters) if p.requires_grad and n not in own})
+        own.update({number: parameters[number].detach().clone() for number in changing if number not in own})
         common, common_buffers = {number: parameters[number].data for number in own}, buffers.copy()
         for number, value in own.items():
             parameters[number].data = value
@@ -56,10 +56,11 @@ class Copies(Turns):
 
     def step(self, order: Order, share: Share) -> step.StepResult:
         inputs, weights = step.prepare(self.group, order, share)
+        changing = self.group.updater.changed_by(self.group.updater.choose(order.optimizer))
         fetched, self.alike = [], False
         for tower, weight in zip(self.group.towers, weights, strict=True):
             if weight:
-                with self._model_of(tower):
+                with self._model_of(tower, changing):
                     fetched.append((weight, self.train(order, tower, inputs.pop(tower), weight)))
                 self._samples[tower] += weight
         self.group.replica.seed("update", order.number)  # for the callbacks, whichever tower ran last here
@@ -75,7 +76,9 @@ class Copies(Turns):
     def _contribution(self, tower: int) -> dict[Key, Any]:
         """Weights go as differences, so that one which no tower moved stays exactly as it is."""
         replica, updater = self.group.replica, self.group.updater
-        parts: dict[Key, Any] = {("weight", n): w - replica.parameters[n].data for n, w in self._weights[tower].items()}
+        parts: dict[Key, Any] = {
+            ("weight", n): _change(replica.parameters[n].data, w) for n, w in self._weights[tower].items()
+        }
         common = replica.buffers.current()
         parts |= {("buffer", i): own for i, own in self._buffers[tower].items() if not same_tensor(own, common[i])}
         if self._average_state:
@@ -103,11 +106,16 @@ class Copies(Turns):
         ]
         everyone = [report for device in self.group.link.gather(reports) for report in device]
         first = {key: told for _, parts in reversed(everyone) for key, told in parts.items()}
-        sums = {}
+        sums, buffers = {}, self.group.replica.buffers.current()
         for key, (has_mean, kind) in first.items():
             if has_mean:
                 total = sum(n for n, parts in everyone if key[0] == "weight" or _fits(parts.get(key), kind))
                 sums[key] = torch.zeros(kind[0], dtype=kind[1], device=self.group.replica.device)
+                if key[0] == "buffer" and _fits(_describe(key, buffers[key[1]]), kind):
+                    unchanged = sum(n for n, parts in everyone if key not in parts)
+                    total += unchanged
+                    if unchanged and self.group.link.rank == 0:
+                        sums[key].add_(buffers[key[1]], alpha=unchanged / total)  # type: ignore[arg-type]
                 for tower, parts in own.items():
                     if key in parts and _fits(_describe(key, parts[key]), kind):
                         sums[key].add_(parts[key], alpha=self._samples[tower] / total)
@@ -149,6 +157,10 @@ class Copies(Turns):
         self._samples[tower] = saved["samples"]
         if tower == self.group.towers[0] and (outer := self.group.link.broadcast(saved["outer"])) and self._outer:
             self._outer.load_state_dict({**self._outer.state_dict(), "state": outer["state"]})
+
+
+def _change(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
+    return (after - before).masked_fill_(after == before, 0)  # also where both are infinite
 
 
 def _describe(key: Key, value: Any) -> tuple[bool, Any]:

@@ -120,6 +120,7 @@ def _at_least_one(batches: Iterator[Any]) -> Iterator[Any]:
 @contextlib.contextmanager
 def _eval_mode(trainer: Any) -> Iterator[None]:
     """Afterwards the modes, the buffers and the generators are as before, whichever batches the chief had."""
+    trainer.devices.before_run()
     modes = [(module, module.training) for module in all_modules(trainer.model)]
     buffers = Buffers(trainer.model)
     values = buffers.copy()

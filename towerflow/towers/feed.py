@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,11 +22,13 @@ from towerflow.dataflow.stage import (
     can_rewind,
     extent,
     in_data_processes,
+    is_builtin,
     is_indexed,
     read,
 )
 from towerflow.dataflow.stream import EMPTY_FLOW, Stream
 from towerflow.dataflow.threads import ReadAhead
+from towerflow.dataflow.transforms import BatchData
 from towerflow.towers.blame import doing
 from towerflow.towers.group import Group
 from towerflow.towers.inputs import stage_for
@@ -133,8 +136,20 @@ class Feed:
         release(self.flow)
 
     def has_more_now(self) -> bool:
-        """False if the flow reads a queue that is empty."""
-        return not any(isinstance(stage, DataFromQueue) and stage.queue.empty() for stage in stages(self.flow))
+        """False if the flow reads a queue that does not hold a whole step's worth."""
+        batch = math.prod(stage.batch_size for stage in stages(self.flow) if isinstance(stage, BatchData))
+        wanted = batch * (1 if self.split else self._placement.towers)
+        queues = (stage.queue for stage in stages(self.flow) if isinstance(stage, DataFromQueue))
+        return all(queue.qsize() >= wanted or getattr(queue, "full", bool)() for queue in queues)
+
+    @functools.cached_property
+    def needs_global_generators(self) -> bool:
+        """Whether users' code in it runs in the chief, and must draw the same numbers when it is replayed."""
+        elsewhere = {id(inner) for stage in in_data_processes(self.flow) for inner in stages(stage)}
+        here = (stage for stage in stages(self.flow) if id(stage) not in elsewhere)
+        return not self.is_live and any(
+            getattr(stage, "_runs_user_code", False) or not is_builtin(stage) for stage in here
+        )
 
     def deal(self) -> list[Share]:
         if self.parcel:

@@ -26,6 +26,9 @@ class Mirror:
         self._attributes: Attributes = {}
         self._assignments: list[tuple[int, str, Any, bool]] = []
         self.stale = True  # whether anything at all may have changed
+        # For trainers whose towers hold older copies: how often a setter wrote to a tensor, and when to each.
+        self.tensors_set = 0
+        self.last_set: dict[tuple[torch.nn.Module, str], int] = {}
         self.generation = 0  # counts the broadcasts
         self._take_stock()
 
@@ -55,6 +58,9 @@ class Mirror:
         """Set one attribute on every device, which is far cheaper than a broadcast."""
         _assign(module, name, value, in_place=True)
         self._queue(module, name, value, in_place=True)
+        if isinstance(getattr(module, name), torch.Tensor):
+            self.tensors_set += 1
+            self.last_set[module, name] = self.tensors_set
 
     def _queue(self, module: torch.nn.Module, name: str, value: Any, in_place: bool) -> None:
         index = next((index for index, known in enumerate(self._modules) if known is module), None)

@@ -73,6 +73,8 @@ class Replica:
     def seed(self, *parts: int | str) -> None:
         seed = seeding.derive(self.settings.seed, *parts)
         seeding.seed_globals(seed)
+        if not seeding.owns_globals():
+            return
         if self.device.type == "cuda":
             torch.cuda.default_generators[self.device.index].manual_seed(seed)
         elif self.device.type == "mps":

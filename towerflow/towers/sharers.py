@@ -24,6 +24,11 @@ class Sharers(Turns):
 
     def __init__(self, group: Group, prototype: GradientsAccumulator, average: bool) -> None:
         super().__init__(group)
+        if any(p.requires_grad and p.element_size() < 4 for p in group.replica.parameters):
+            raise ValueError(
+                "Steps as small as a threshold would round away in 16-bit parameters. Keep them in float32, "
+                "and set precision='bf16'."
+            )
         self._prototype, self._average = prototype, average
         # For each optimizer: the parameters that its updates cover, and each tower's accumulator.
         self._numbers: dict[str | None, list[int]] = {}
@@ -41,7 +46,7 @@ class Sharers(Turns):
         group, replica = self.group, self.group.replica
         inputs, own_weights = step.prepare(group, order, share)
         weights = step.all_weights(group, own_weights)
-        numbers = group.updater.trained_by(group.updater.choose(order.optimizer))
+        numbers = group.updater.changed_by(group.updater.choose(order.optimizer))
         accumulators = self._accumulators_for(order.optimizer, numbers)
         parameters = [replica.parameters[number] for number in numbers]
         fetched, messages, self.alike = [], [], False

@@ -18,6 +18,7 @@ from towerflow.towers.mailboxes import Mailboxes, Slip, Tensors
 from towerflow.towers.replica import Order, Replica
 from towerflow.towers.snapshot import snapshot
 from towerflow.towers.transport import size_of
+from towerflow.utils import seeding
 from towerflow.utils.errors import TowerError
 from towerflow.utils.joining import join_briefly
 
@@ -37,6 +38,7 @@ class Outcome:
     gradients: dict[int, Any]  # by parameter number; from a worker, a slip
     buffers: Packed
     result: step.StepResult
+    reading: dict[str, Any] | None = None  # of a worker's meter
 
 
 def compute(replica: Replica, task: Task) -> Outcome:
@@ -76,15 +78,20 @@ def compute_in_worker(
     meter.samples += outcome.weight
     meter.count_sent(size_of(list(outcome.buffers[1].values())))
     outcome.gradients = mailboxes.post(rank, outcome.gradients)
+    outcome.reading = meter.read()
     return outcome
 
 
 class TowerThread:
-    """Runs device 0's towers on a copy of the model, so that the chief's own thread is free to apply gradients."""
+    """Runs device 0's towers on a copy of the model, so that the chief's own thread is free to apply gradients.
+
+    While it has a task, it alone may seed the global generators.
+    """
 
     def __init__(self, group: Group, on_failure: Callable[[str], None]) -> None:
         self._live, self._on_failure = group.replica, on_failure
         self.twin: Replica | None = None
+        self._chief = threading.current_thread()
         self.seconds = 0.0  # spent computing
         self._tasks: queue.SimpleQueue[tuple[Replica, Task] | None] = queue.SimpleQueue()
         self._outcome: Outcome | BaseException | None = None
@@ -105,18 +112,15 @@ class TowerThread:
             self.twin.buffers.assign(self._live.buffers.current())
             for own, live in zip(self.twin.parameters, self._live.parameters, strict=True):
                 own.requires_grad_(live.requires_grad)
+        self._chief = seeding.hand_globals_to(self.thread)
         self._tasks.put((self.twin, task))
 
     def receive(self) -> Outcome:
         self._bell.recv(1)
+        seeding.hand_globals_to(self._chief)
         outcome, self._outcome = self._outcome, None
         if not isinstance(outcome, Outcome):
             raise outcome or RuntimeError("The tower's thread gave no answer.")
-        if any(parameter.grad is not None for parameter in self._live.parameters):
-            raise TowerError(
-                "forward reaches the model's parameters through a global or a helper object, but asynchronous towers "
-                "run on copies. Use self, or the module that the loss function is given."
-            )
         return outcome
 
     def _serve(self) -> None:
@@ -140,5 +144,6 @@ class TowerThread:
     def close(self) -> None:
         self._tasks.put(None)
         join_briefly([self.thread])
+        seeding.hand_globals_to(self._chief)
         self._bell.close()
         self.twin = None

@@ -92,6 +92,10 @@ class Updater:
         numbers = range(len(parameters)) if len(self.optimizers) == 1 else self._held_by(optimizer)
         return [number for number in numbers if parameters[number].requires_grad]
 
+    def changed_by(self, optimizer: optim.Optimizer) -> list[int]:
+        """The parameters that an update may change. `before_update` may move frozen ones too."""
+        return list(range(len(self.replica.parameters))) if self.sees_all_gradients else self.trained_by(optimizer)
+
     def only(self, optimizer: optim.Optimizer) -> list[Any] | None:
         """The parameters that backward should be limited to, if there are other optimizers."""
         return [self.replica.parameters[n] for n in self.trained_by(optimizer)] if len(self.optimizers) > 1 else None

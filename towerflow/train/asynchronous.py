@@ -8,16 +8,21 @@ from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 from towerflow import storable
+from towerflow.dataflow.datapoints import copy_arrays
 from towerflow.towers import tasks
 from towerflow.towers.blame import doing
 from towerflow.towers.layout import laid_out_as
 from towerflow.towers.mailboxes import Mailboxes
+from towerflow.towers.meter import Meter
 from towerflow.towers.replica import Order
 from towerflow.towers.step import StepResult
 from towerflow.towers.transport import size_of
 from towerflow.train.tower_trainer import Choice, TowerTrainer
-from towerflow.utils import checks, logger
-from towerflow.utils.errors import CheckpointError, StopTraining
+from towerflow.utils import checks, logger, seeding
+from towerflow.utils.errors import CheckpointError, StopTraining, TowerError
+
+# For each device. A dataflow that needs the global generators can be read only between device 0's towers.
+_FIRST_STOCK, _MOST_STOCK = 4, 64
 
 
 @dataclasses.dataclass
@@ -27,6 +32,7 @@ class _Loan:
     task: tasks.Task
     version: int  # how many updates its weights had had
     loss_scale: float
+    tensors_set: int
     outcome: tasks.Outcome | None = None
     has_newest_buffers: bool = True
 
@@ -39,6 +45,7 @@ class AsyncMultiGPUTrainer(TowerTrainer):
     """
 
     _chief_reads_all = True
+    _towers_run_in_step = False
 
     def __init__(
         self, gpus: int | Sequence[int], scale_gradient: bool = True, max_staleness: int | None = None, **keywords: Any
@@ -62,34 +69,42 @@ class AsyncMultiGPUTrainer(TowerTrainer):
         self._trained: set[int] = set()
         self._asked: dict[str, None] = {}
         self._data_end: StopTraining | None = None
+        self._stock = 1  # datapoints to have in hand when device 0 starts a tower
         with super()._running(*arguments), contextlib.ExitStack() as stack:
             count = self.devices.count
             self._turns, self._unsent = [0] * count, [list[Any]() for _ in range(count)]
+            self._readings = [Meter().read()] * count
             self._tower_thread = tasks.TowerThread(self.group, self.devices.cluster.fail) if count > 1 else None
             if self._tower_thread:
                 stack.callback(self._tower_thread.close)
                 self.devices.cluster.tower_thread = self._tower_thread.thread
                 self.devices.before_run = self._hold
+                self._stock = _FIRST_STOCK * count if self.feed and self.feed.needs_global_generators else 1
                 if type(self).run_step is not TowerTrainer.run_step:
                     logger.info("run_step is overridden, so each call of minimize waits for all its gradients.")
             yield
 
     def _run_towers(self, order: Order) -> list[StepResult]:
         self._asked.update(dict.fromkeys(order.fetches))
-        self._recall([rank for rank, loan in self._loans.items() if not {*order.fetches} <= {*loan.task.order.fetches}])
+        self.group.replica.clear_gradients()
+        if self._given is not None:
+            self._recall()
+            self._unlent.extendleft(reversed(self._read_step(order)))
         self._pass_changes_on()
         runs_ahead = type(self).run_step is TowerTrainer.run_step and self._given is None
         most = self.towers * (self.steps_per_epoch - self.progress.steps_done if runs_ahead else 1)
         results: list[StepResult] = []
         while len(results) < self.towers:
             if (rank := self._next_to_apply()) is not None:
-                results.append(self._apply(self._loans.pop(rank), order))
+                results += self._apply(self._loans.pop(rank), order)
                 if len(results) == self.towers:
                     break
-            while (rank_due := self._idle_device()) is not None and (taken := len(results) + len(self._loans)) < most:
-                if not self._have_data(order, needed=taken < self.towers):
+            while (idle := self._idle_device()) is not None and (taken := len(results) + len(self._loans)) < most:
+                needed = taken < self.towers
+                self._stock_up(order, min(self._stock if idle == 0 else 1, most - taken), needed)
+                if not self._unlent:
                     break
-                self._lend(rank_due, order)
+                self._lend(idle, order, needed)
             self._receive(wait=rank is None and self._next_to_apply() is None)
         self.group.replica.seed("update", order.number)
         return results
@@ -109,17 +124,25 @@ class AsyncMultiGPUTrainer(TowerTrainer):
                 return rank if self.max_staleness is None or max(staleness, default=0) <= self.max_staleness else None
         return None
 
-    def _have_data(self, order: Order, needed: bool) -> bool:
+    def _stock_up(self, order: Order, wanted: int, needed: bool) -> None:
         """Reading for a later step must neither end this one nor wait for a queue that its callbacks fill."""
-        if not self._unlent and not self._data_end and (needed or (self.feed and self.feed.has_more_now())):
+        if self._stock > 1 and not seeding.owns_globals():  # device 0's tower has them
+            self._stock = self._stock if self._unlent else min(2 * self._stock, _MOST_STOCK * self.devices.count)
+            return
+        while len(self._unlent) < wanted and not self._data_end:
+            if (self._unlent or not needed) and not (self.feed and self.feed.has_more_now()):
+                break
             try:
-                with self.group.meter.during("data"):
-                    self._unlent.extend(point for share in self._deal(order.loss) for point in share)  # type: ignore[union-attr]
+                self._unlent += self._read_step(order)
             except StopTraining as end:
                 self._data_end = end
         if needed and not self._unlent and self._data_end:
             raise self._data_end
-        return bool(self._unlent)
+
+    def _read_step(self, order: Order) -> list[Any]:
+        with self.group.meter.during("data"):
+            points = [point for share in self._deal(order.loss) for point in cast(list[Any], share)]
+            return points if self.feed and self.feed.indexed else copy_arrays(points)  # a stream may reuse its arrays
 
     def _pass_changes_on(self) -> None:
         """Small changes go along with each device's next datapoint. A broadcast needs all devices at once."""
@@ -131,12 +154,14 @@ class AsyncMultiGPUTrainer(TowerTrainer):
             if self._tower_thread and "assignments" in changes:
                 self._tower_thread.twin = None
 
-    def _lend(self, rank: int, order: Order) -> None:
+    def _lend(self, rank: int, order: Order, needed: bool) -> None:
         if self.group.mirror.stale:  # the first datapoint has just decided the memory format
             self._pass_changes_on()
         replica, updater, meter = self.group.replica, self.group.updater, self.group.meter
         towers, optimizer = self.placement.towers_of(rank), updater.choose(order.optimizer)
-        known = {"learning_rate": self.hyperparameters.learning_rate} if "learning_rate" in self._asked else {}
+        # It may come back in a later step, so it fetches all that was ever wanted, with ... for what is absent.
+        known: dict[str, Any] = {name: ... for name in self._asked if not (needed and name in order.fetches)}
+        known["learning_rate"] = self.hyperparameters.learning_rate if "learning_rate" in self._asked else None
         task = tasks.Task(
             dataclasses.replace(order, number=self._lent, fetches=list(self._asked), known=known),
             towers[self._turns[rank] % len(towers)],
@@ -144,7 +169,7 @@ class AsyncMultiGPUTrainer(TowerTrainer):
             updater.loss_scale / (self.towers if self.scale_gradient else 1),
             updater.trained_by(optimizer) if len(updater.optimizers) > 1 else None,
         )
-        loan = self._loans[rank] = _Loan(task, self._version, updater.loss_scale)
+        loan = self._loans[rank] = _Loan(task, self._version, updater.loss_scale, self.group.mirror.tensors_set)
         self._turns[rank] += 1
         self._lent += 1
         with self.devices.cluster.working(), meter.during("exchange" if self._tower_thread else "compute"):
@@ -178,33 +203,51 @@ class AsyncMultiGPUTrainer(TowerTrainer):
                 if source is self._tower_thread:
                     self.group.meter.samples += outcome.weight
                 else:
+                    self._readings[busy[source]] = outcome.reading
                     outcome.gradients = self._mailboxes.collect(busy[source], outcome.gradients)
 
-    def _apply(self, loan: _Loan, order: Order) -> StepResult:
-        replica, updater, outcome = self.group.replica, self.group.updater, loan.outcome
-        assert outcome is not None
+    def _apply(self, loan: _Loan, order: Order) -> list[StepResult]:
+        """Nothing, if it lacks a value that this step's callbacks want. Its datapoint is then lent again."""
+        outcome = cast(tasks.Outcome, loan.outcome)
         fetched, scalars, records = outcome.result
         if not outcome.weight:
-            return outcome.result
-        staleness, optimizer = self._version - loan.version, updater.choose(order.optimizer)
+            return [outcome.result]
+        by_name = dict(zip(loan.task.order.fetches, fetched[0][1], strict=True))
+        if any(by_name.get(name, ...) is ... for name in order.fetches):
+            self._unlent.appendleft(loan.task.datapoint)
+            return []
         activity = f"applying tower {loan.task.tower}'s gradient at step {order.global_step}"
         with self.devices.cluster.working(), self.group.meter.during("compute"), doing(activity):
-            rescale = updater.loss_scale / loan.loss_scale
-            for number, gradient in outcome.gradients.items():
-                if (parameter := replica.parameters[number]).requires_grad:
-                    parameter.grad = laid_out_as(parameter, gradient if rescale == 1 else gradient * rescale)
-            if loan.has_newest_buffers:
-                replica.buffers.unpack(outcome.buffers)
-            updater.update(optimizer, self.group.transport, replica.has_sparse_gradients())
-            self._trained.update(number for number, p in enumerate(replica.parameters) if p.requires_grad)
-            replica.clear_gradients()
-        self._version += 1
-        self._stalest = max(self._stalest, staleness)
-        by_name = dict(zip(loan.task.order.fetches, fetched[0][1], strict=True))
-        rows = [
-            (order.number, tower, weight, {**values, "staleness": staleness}) for _, tower, weight, values in scalars
-        ]
-        return [(outcome.weight, [by_name[name] for name in order.fetches])], rows, records
+            self._take_buffers(loan, outcome)
+            self._update(outcome.gradients, loan.loss_scale, order)
+        staleness = self._version - loan.version
+        self._version, self._stalest = self._version + 1, max(self._stalest, staleness)
+        rows = [(order.number, tower, weight, {**own, "staleness": staleness}) for _, tower, weight, own in scalars]
+        return [([(outcome.weight, [by_name[name] for name in order.fetches])], rows, records)]
+
+    def _take_buffers(self, loan: _Loan, outcome: tasks.Outcome) -> None:
+        """But for those that a callback has changed in the meantime."""
+        if loan.has_newest_buffers:
+            newer = [key for key, count in self.group.mirror.last_set.items() if count > loan.tensors_set]
+            values = [getattr(*key).detach().clone() for key in newer]
+            self.group.replica.buffers.unpack(outcome.buffers)
+            for key, value in zip(newer, values, strict=True):
+                getattr(*key).data.copy_(value)
+
+    def _update(self, gradients: dict[int, Any], loss_scale: float, order: Order) -> None:
+        replica, updater = self.group.replica, self.group.updater
+        if any(parameter.grad is not None for parameter in replica.parameters):
+            raise TowerError(
+                "forward reaches the model's parameters through a global or a helper object, but asynchronous "
+                "towers run on copies. Use self, or the module that the loss function is given."
+            )
+        optimizer, rescale = updater.choose(order.optimizer), updater.loss_scale / loss_scale
+        for number, gradient in gradients.items():
+            if (parameter := replica.parameters[number]).requires_grad:
+                parameter.grad = laid_out_as(parameter, gradient if rescale == 1 else gradient * rescale)
+        updater.update(optimizer, self.group.transport, replica.has_sparse_gradients())
+        self._trained.update(updater.changed_by(optimizer))
+        replica.clear_gradients()
 
     def _wait_for_all(self) -> None:
         while any(loan.outcome is None for loan in self._loans.values()):
@@ -221,11 +264,11 @@ class AsyncMultiGPUTrainer(TowerTrainer):
         if self._tower_thread:
             self._tower_thread.twin = None
 
-    def _recall(self, ranks: list[int]) -> None:
-        """Drop these devices' work, whose datapoints are then lent again."""
-        if ranks:
-            self._wait_for_all()
-            self._unlent.extendleft([self._loans.pop(rank).task.datapoint for rank in reversed(ranks)])
+    def _recall(self) -> None:
+        """Drop the work in flight, whose datapoints are then lent again."""
+        self._wait_for_all()
+        self._unlent.extendleft(loan.task.datapoint for loan in reversed(self._loans.values()))
+        self._loans.clear()
 
     def read_scalars(self) -> None:
         """They come with each gradient."""
@@ -238,11 +281,12 @@ class AsyncMultiGPUTrainer(TowerTrainer):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if "model" in state:
-            self._recall(list(self._loans))
+            self._recall()
         super().load_state_dict(state)
 
     def _read_meters(self) -> list[dict[str, Any]]:
-        readings = super()._read_meters()
+        """A busy worker is not waited for: it sent a reading with its last gradient."""
+        readings = [self.group.meter.read(), *self._readings[1:]] if self._loans else super()._read_meters()
         if self._tower_thread:  # which computed while the chief's own thread waited
             readings[0]["computation_time_ms"] += 1000 * self._tower_thread.seconds
             readings[0]["waiting_time_ms"] = max(readings[0]["waiting_time_ms"] - 1000 * self._tower_thread.seconds, 0)

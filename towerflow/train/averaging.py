@@ -66,24 +66,29 @@ class ParameterAveragingTrainer(TurnTakingTrainer):
 
     def _note_common(self) -> None:
         replica = self.group.replica
-        may_thaw = len(self.group.updater.optimizers) > 1  # in a step's next phase
-        weights: Values = [
-            p.detach().clone() if p.requires_grad or may_thaw else p.detach() for p in replica.parameters
-        ]
-        self._common = weights, replica.buffers.copy()
-        self._may_have_changed = False
+        self._common = [parameter.detach() for parameter in replica.parameters], replica.buffers.copy()
+        self._may_have_changed, self._tensors_set = False, self.group.mirror.tensors_set
+        self._copied: set[int] = set()
+
+    def _copy_common(self, numbers: Sequence[int]) -> None:
+        """Only of the parameters that towers have their own of."""
+        for number in set(numbers) - self._copied if self._common else ():
+            self._common[0][number] = self.group.replica.parameters[number].detach().clone()  # type: ignore[index]
+        self._copied.update(numbers)
 
     def _follow_callbacks(self) -> None:
         """A tensor that a callback has changed in mid-round replaces the towers' own. Validation changes none."""
-        if self._common and self._may_have_changed:
-            self.devices.run(_forget, [], [])  # takes stock of the buffers
-            replica = self.group.replica
+        if self._common and (self._may_have_changed or self._tensors_set != self.group.mirror.tensors_set):
+            if self.group.mirror.stale:
+                self.devices.run(_forget, [], [])  # takes stock of the buffers
+            replica, copied = self.group.replica, list(self._copied)
             numbers = differing([parameter.detach() for parameter in replica.parameters], self._common[0])
             buffers = differing(replica.buffers.current(), self._common[1])
             if numbers or buffers:
                 self.devices.run(_forget, numbers, buffers)
                 self._note_common()
-        self._may_have_changed = False
+                self._copy_common(copied)
+        self._may_have_changed, self._tensors_set = False, self.group.mirror.tensors_set
 
     def broadcast(self) -> None:
         super().broadcast()
@@ -93,6 +98,7 @@ class ParameterAveragingTrainer(TurnTakingTrainer):
         self._follow_callbacks()
         if self._common is None:
             self._note_common()
+        self._copy_common(self.group.updater.changed_by(self.group.updater.choose(order.optimizer)))
         self._losses.add(order.loss)
         return super()._run_towers(order)
 
@@ -128,6 +134,7 @@ class ParameterAveragingTrainer(TurnTakingTrainer):
         self._round.sums, self._losses, self._common = state["round"], state["losses"], None
         if state["open"]:
             self._note_common()
+            self._copy_common([number for tower in state["towers"] for number in tower["weights"]])
 
 
 def _step(group: Group, order: Order, share: Share) -> StepResult:

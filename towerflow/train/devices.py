@@ -90,11 +90,10 @@ class Devices:
         return self.run(_read_scalars) if self.live and not self.placement.on_cpus else []
 
     def read_meters(self) -> list[dict[str, Any]]:
-        return self.run(_read_meter)
+        return self._run(_read_meter, [()] * self.count)
 
-    def set_hooks(self, hooks: list[TowerHook]) -> None:
-        """Workers keep their copies of those that they have, with whatever state these hold."""
-        own = {id(hook): hook for hook in hooks}
+    def set_hooks(self, own: dict[int, TowerHook]) -> None:
+        """Workers keep their copies of those whose keys they know, with whatever state these hold."""
         theirs: dict[int, Any] = dict.fromkeys(own)
         for key in own.keys() - self.group.replica.hooks.listed.keys() if self.count > 1 else ():
             try:

@@ -89,8 +89,8 @@ def _open_folders(config: TrainConfig, trainer: Any, stack: contextlib.ExitStack
 
 def _plan(config: TrainConfig, trainer: Any, seed: int, saved: SavedRun | None, stack: contextlib.ExitStack) -> None:
     trainer.config, trainer.model, trainer.seed = config, config.model, seed
-    trainer.placement = trainer._place(saved.threads if saved else None)
-    _check_model(config.model, trainer.placement)
+    trainer._place(saved.threads if saved else None)
+    _check_model(config.model, trainer.placement, trainer._towers_run_in_step)
     trainer.max_epoch, trainer.feed = config.max_epoch, None
     trainer.steps_per_epoch = _STEPS_WITHOUT_DATA if config.steps_per_epoch is None else config.steps_per_epoch
     if config.source is not None:
@@ -102,14 +102,14 @@ def _plan(config: TrainConfig, trainer: Any, seed: int, saved: SavedRun | None, 
             logger.info("The dataflow cannot be rewound, so a resumed run will get other data.")
 
 
-def _check_model(model: torch.nn.Module, placement: Placement) -> None:
+def _check_model(model: torch.nn.Module, placement: Placement, in_step: bool) -> None:
     if any(torch.nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
         raise ValueError("The model has lazy parameters. Run it once on a batch before the launch.")
     own_gpus = placement.devices[0].type == "cuda" and len(set(placement.devices)) == placement.towers
-    if not own_gpus and any(isinstance(module, torch.nn.SyncBatchNorm) for module in model.modules()):
+    if not (own_gpus and in_step) and any(isinstance(module, torch.nn.SyncBatchNorm) for module in model.modules()):
         raise ValueError(
-            "SyncBatchNorm needs a GPU for each tower, as towers that take turns cannot see each other. "
-            "Use BatchNorm or GroupNorm."
+            "SyncBatchNorm needs a GPU for each tower and a synchronous trainer, as otherwise towers cannot see "
+            "each other. Use BatchNorm or GroupNorm."
         )
 
 

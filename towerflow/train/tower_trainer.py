@@ -18,6 +18,7 @@ from towerflow.towers import layout, outputs
 from towerflow.towers.feed import Feed, Share, install_reader
 from towerflow.towers.group import Group
 from towerflow.towers.hooks import Record, TowerHook
+from towerflow.towers.meter import Meter
 from towerflow.towers.placement import Placement, check_devices, count_towers, place
 from towerflow.towers.replica import Order, Scalars, Settings
 from towerflow.towers.step import StepResult
@@ -55,7 +56,7 @@ class TowerTrainer(Trainer):
     model_extras: ModelExtras
 
     _chief_reads_all = False
-    _has_common_gradient = True
+    _has_common_gradient = _towers_run_in_step = True
 
     def __init__(
         self,
@@ -69,7 +70,8 @@ class TowerTrainer(Trainer):
         self._devices = check_devices(devices)
         self.threads = None if threads is None else checks.whole_number("threads", threads)
         self.timeout = None if timeout is None else checks.positive_number("timeout", timeout)
-        self._hooks: list[TowerHook] = []
+        self._hooks: dict[int, TowerHook] = {}  # replaced, never changed, so that a change shows
+        self._hook_keys = itertools.count()
 
     def _step_on_device(self) -> Callable[[Group, Order, Share], StepResult]:
         """The function that every device runs for one step."""
@@ -89,8 +91,11 @@ class TowerTrainer(Trainer):
     def _load_own_state(self, state: dict[str, Any]) -> None:
         pass
 
-    def _place(self, default_threads: int | None) -> Placement:
-        return place(self.towers, self._gpu_ids, self._devices, self.threads or default_threads)
+    def _place(self, default_threads: int | None) -> None:
+        self.placement = place(self.towers, self._gpu_ids, self._devices, self.threads or default_threads)
+        self._own_seconds: dict[str, float] = collections.defaultdict(float)
+        # What a run that has nothing left to do reports.
+        self._last_readings: list[dict[str, Any]] | None = [Meter().read() for _ in self.placement.devices]
 
     @contextlib.contextmanager
     def _running(self, channels_last: bool | None, in_own_loop: bool) -> Iterator[None]:
@@ -103,11 +108,10 @@ class TowerTrainer(Trainer):
         self._thread = threading.current_thread()
         self._live_weights: dict[torch.device, LiveWeights] = {}
         self._given: list[Any] | None = None  # each tower's datapoint, from a user's own loop
-        self._own_seconds: dict[str, float] = collections.defaultdict(float)
-        self._last_readings: list[dict[str, Any]] | None = None
+        self._last_readings = None
         self._records: list[Record] = []
-        self._hooks_sent: list[TowerHook] = []
-        hooks_at_launch = list(self._hooks)
+        self._hooks_sent: dict[int, TowerHook] = {}
+        hooks_at_launch = self._hooks
         settings = Settings(
             seed, config.precision, config.clip_grad_norm, config.compile, config.gpu_memory_fraction, in_own_loop
         )
@@ -249,13 +253,13 @@ class TowerTrainer(Trainer):
         """Run `hook` on every tower, from the next step on."""
         checks.instance("A hook", hook, TowerHook, "a TowerHook subclass")
         check_hooks(hook)
-        if not any(known is hook for known in self._hooks):
-            self._hooks = [*self._hooks, hook]
+        if not any(known is hook for known in self._hooks.values()):
+            self._hooks = {**self._hooks, next(self._hook_keys): hook}
 
     def remove_hook(self, hook: TowerHook) -> None:
-        if not any(known is hook for known in self._hooks):
+        if not any(known is hook for known in self._hooks.values()):
             raise ValueError(f"This {type(hook).__name__} is not among the hooks. Pass the object that was added.")
-        self._hooks = [known for known in self._hooks if known is not hook]
+        self._hooks = {key: known for key, known in self._hooks.items() if known is not hook}
 
     def _send_hooks(self) -> None:
         hooks = self._hooks
@@ -265,7 +269,7 @@ class TowerTrainer(Trainer):
 
     def get_stats(self) -> dict[str, Any]:
         """Times, traffic, memory and gradient norms since the first step, for the run and for each device."""
-        if "group" not in vars(self) or not (self.devices.live or self._last_readings):
+        if "placement" not in vars(self) or not (self._last_readings or self.devices.live):
             raise RuntimeError("There are no stats: this trainer has not run, or its run failed.")
         return stats.summarise(self._last_readings or self._read_meters(), self.placement, self._own_seconds)
 

@@ -14,7 +14,7 @@ from towerflow.utils.user_globals import WithUserGlobals
 class TurnTakingTrainer(TowerTrainer):
     """Each device has a `Turns` as `group.local["turns"]`. What is saved is keyed by tower, never by device."""
 
-    _has_common_gradient = False
+    _has_common_gradient = _towers_run_in_step = False
 
     def _make_turns(self) -> Callable[[Group], Turns]:
         raise NotImplementedError

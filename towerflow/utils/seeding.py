@@ -44,7 +44,7 @@ def seed_ambient(seed: int) -> None:
 
 def seed_globals(seed: int) -> None:
     seed_ambient(seed)
-    if threading.current_thread() is not _owner:
+    if not owns_globals():
         return
     random.seed(seed)
     # NumPy and torch share an algorithm that reads 32 bits, so each gets its own half.
@@ -61,7 +61,7 @@ def global_states() -> dict[str, Any]:
 
 
 def set_global_states(states: dict[str, Any]) -> None:
-    if threading.current_thread() is not _owner:
+    if not owns_globals():
         return
     random.setstate(states["python"])
     kind, key, *rest = states["numpy"]
@@ -79,12 +79,21 @@ def preserved_globals() -> Iterator[None]:
         set_global_states(states)
 
 
+def owns_globals() -> bool:
+    return threading.current_thread() is _owner
+
+
+def hand_globals_to(thread: threading.Thread) -> threading.Thread:
+    """Make it the one that may reseed. Returns the one that was."""
+    global _owner
+    previous, _owner = _owner, thread
+    return previous
+
+
 @contextlib.contextmanager
 def owning_globals() -> Iterator[None]:
-    """Make this thread the one that may reseed."""
-    global _owner
-    previous, _owner = _owner, threading.current_thread()
+    previous = hand_globals_to(threading.current_thread())
     try:
         yield
     finally:
-        _owner = previous
+        hand_globals_to(previous)
