@@ -1,7 +1,5 @@
 """A model as a function from named arrays to named arrays."""
 
-import itertools
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +9,6 @@ from towerflow.model import ModelDesc
 from towerflow.towers import outputs
 from towerflow.towers.inputs import tensors_on
 from towerflow.towers.replica import autocast
-from towerflow.towers.snapshot import snapshot
 from towerflow.utils import checks
 
 Names = str | Sequence[str]
@@ -61,21 +58,3 @@ class Predictor:
                 ) from error
             raise
         return outputs.fetch(self.output_names, {**inputs, **named})
-
-
-class LiveWeights:
-    """The training thread publishes copies of the model between steps. Other threads see only whole copies."""
-
-    def __init__(self, model: ModelDesc, device: torch.device, training_thread: threading.Thread) -> None:
-        self._model, self._device, self._training_thread = model, device, training_thread
-        self.publish()
-
-    def publish(self) -> None:
-        latest = snapshot(self._model)
-        is_there = all(parameter.device == self._device for parameter in itertools.islice(latest.parameters(), 1))
-        self._latest = latest if is_there else latest.to(self._device)
-
-    def get(self) -> ModelDesc:
-        if threading.current_thread() is self._training_thread:  # a callback may just have changed the model
-            self.publish()
-        return self._latest

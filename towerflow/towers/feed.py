@@ -137,10 +137,14 @@ class Feed:
 
     def has_more_now(self) -> bool:
         """False if the flow reads a queue that does not hold a whole step's worth."""
-        batch = math.prod(stage.batch_size for stage in stages(self.flow) if isinstance(stage, BatchData))
-        wanted = batch * (1 if self.split else self._placement.towers)
-        queues = (stage.queue for stage in stages(self.flow) if isinstance(stage, DataFromQueue))
+        queues, wanted = self._queues
         return all(queue.qsize() >= wanted or getattr(queue, "full", bool)() for queue in queues)
+
+    @functools.cached_property
+    def _queues(self) -> tuple[list[Any], int]:
+        batch = math.prod(stage.batch_size for stage in stages(self.flow) if isinstance(stage, BatchData))
+        queues = [stage.queue for stage in stages(self.flow) if isinstance(stage, DataFromQueue)]
+        return queues, batch * (1 if self.split else self._placement.towers)
 
     @functools.cached_property
     def needs_global_generators(self) -> bool:

@@ -1,6 +1,7 @@
 """Where one device's time goes, and what it sends."""
 
 import collections
+import math
 import time
 from typing import Any
 
@@ -23,6 +24,7 @@ class Meter:
         self._gpu = device if device is not None and device.type == "cuda" else None
         self._phase: str | None = None
         self._since = 0.0
+        self._peak = (-math.inf, 0.0)  # when it was read, and the bytes
         self._marks: collections.deque[tuple[str, Any]] = collections.deque()
         self.seconds = dict.fromkeys(PHASES, 0.0)
         self.bytes_sent = self.samples = 0.0
@@ -62,7 +64,16 @@ class Meter:
             phase, start = self._marks.popleft()
             self.seconds[phase] += start.elapsed_time(self._marks[0][1]) / 1000
 
-    def read(self) -> dict[str, Any]:
+    def _peak_memory(self, recent_will_do: bool) -> float:
+        if not recent_will_do or time.monotonic() - self._peak[0] > 1:
+            self._peak = (
+                time.monotonic(),
+                torch.cuda.max_memory_allocated(self._gpu) if self._gpu else linux.peak_memory(),
+            )
+        return self._peak[1]
+
+    def read(self, in_passing: bool = False) -> dict[str, Any]:
+        """`in_passing`, the memory may be a second old, as finding it takes longer than all the rest."""
         seconds = self.seconds
         if self._gpu and self._phase:
             self._mark(self._phase)
@@ -81,7 +92,7 @@ class Meter:
             "waiting_time_ms": 1000 * seconds["waiting"],
             "callback_time_ms": 1000 * seconds["callbacks"],
             "bytes_sent": round(self.bytes_sent),
-            "memory_usage_mb": (torch.cuda.max_memory_allocated(self._gpu) if self._gpu else linux.peak_memory()) / 1e6,
+            "memory_usage_mb": self._peak_memory(in_passing) / 1e6,
             "gradient_norms_before": before,
             "gradient_norms_after": after,
         }

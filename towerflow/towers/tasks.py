@@ -78,7 +78,7 @@ def compute_in_worker(
     meter.samples += outcome.weight
     meter.count_sent(size_of(list(outcome.buffers[1].values())))
     outcome.gradients = mailboxes.post(rank, outcome.gradients)
-    outcome.reading = meter.read()
+    outcome.reading = meter.read(in_passing=True)
     return outcome
 
 

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import multiprocessing.connection
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
@@ -17,12 +18,10 @@ from towerflow.towers.meter import Meter
 from towerflow.towers.replica import Order
 from towerflow.towers.step import StepResult
 from towerflow.towers.transport import size_of
+from towerflow.train.supply import Supply
 from towerflow.train.tower_trainer import Choice, TowerTrainer
-from towerflow.utils import checks, logger, seeding
-from towerflow.utils.errors import CheckpointError, StopTraining, TowerError
-
-# For each device. A dataflow that needs the global generators can be read only between device 0's towers.
-_FIRST_STOCK, _MOST_STOCK = 4, 64
+from towerflow.utils import checks, logger
+from towerflow.utils.errors import CheckpointError, TowerError
 
 
 @dataclasses.dataclass
@@ -63,13 +62,11 @@ class AsyncMultiGPUTrainer(TowerTrainer):
 
     @contextlib.contextmanager
     def _running(self, *arguments: Any) -> Iterator[None]:
-        self._unlent: collections.deque[Any] = collections.deque()
+        self._supply = Supply(self.feed, len(self.placement.devices))
         self._loans: dict[int, _Loan] = {}  # by device, oldest first
         self._lent = self._version = self._version_everywhere = self._stalest = 0
         self._trained: set[int] = set()
         self._asked: dict[str, None] = {}
-        self._data_end: StopTraining | None = None
-        self._stock = 1  # datapoints to have in hand when device 0 starts a tower
         with super()._running(*arguments), contextlib.ExitStack() as stack:
             count = self.devices.count
             self._turns, self._unsent = [0] * count, [list[Any]() for _ in range(count)]
@@ -79,7 +76,6 @@ class AsyncMultiGPUTrainer(TowerTrainer):
                 stack.callback(self._tower_thread.close)
                 self.devices.cluster.tower_thread = self._tower_thread.thread
                 self.devices.before_run = self._hold
-                self._stock = _FIRST_STOCK * count if self.feed and self.feed.needs_global_generators else 1
                 if type(self).run_step is not TowerTrainer.run_step:
                     logger.info("run_step is overridden, so each call of minimize waits for all its gradients.")
             yield
@@ -87,9 +83,10 @@ class AsyncMultiGPUTrainer(TowerTrainer):
     def _run_towers(self, order: Order) -> list[StepResult]:
         self._asked.update(dict.fromkeys(order.fetches))
         self.group.replica.clear_gradients()
+        supply, read_step = self._supply, functools.partial(self._read_step, order)
         if self._given is not None:
             self._recall()
-            self._unlent.extendleft(reversed(self._read_step(order)))
+            supply.put_first(read_step())
         self._pass_changes_on()
         runs_ahead = type(self).run_step is TowerTrainer.run_step and self._given is None
         most = self.towers * (self.steps_per_epoch - self.progress.steps_done if runs_ahead else 1)
@@ -100,12 +97,13 @@ class AsyncMultiGPUTrainer(TowerTrainer):
                 if len(results) == self.towers:
                     break
             while (idle := self._idle_device()) is not None and (taken := len(results) + len(self._loans)) < most:
-                needed = taken < self.towers
-                self._stock_up(order, min(self._stock if idle == 0 else 1, most - taken), needed)
-                if not self._unlent:
+                supply.fill(read_step, min(supply.stock if idle == 0 else 1, most - taken), taken < self.towers)
+                if not supply.points:
                     break
-                self._lend(idle, order, needed)
-            self._receive(wait=rank is None and self._next_to_apply() is None)
+                self._lend(idle, order, needed=taken < self.towers)
+            if (wait := self._next_to_apply() is None) and len(results) + len(self._loans) < most:
+                supply.fill(read_step, 1, needed=False)  # now, and not while a device waits for it
+            self._receive(wait)
         self.group.replica.seed("update", order.number)
         return results
 
@@ -123,21 +121,6 @@ class AsyncMultiGPUTrainer(TowerTrainer):
                 staleness = (self._version + place - other.version for place, other in enumerate(others, 1))
                 return rank if self.max_staleness is None or max(staleness, default=0) <= self.max_staleness else None
         return None
-
-    def _stock_up(self, order: Order, wanted: int, needed: bool) -> None:
-        """Reading for a later step must neither end this one nor wait for a queue that its callbacks fill."""
-        if self._stock > 1 and not seeding.owns_globals():  # device 0's tower has them
-            self._stock = self._stock if self._unlent else min(2 * self._stock, _MOST_STOCK * self.devices.count)
-            return
-        while len(self._unlent) < wanted and not self._data_end:
-            if (self._unlent or not needed) and not (self.feed and self.feed.has_more_now()):
-                break
-            try:
-                self._unlent += self._read_step(order)
-            except StopTraining as end:
-                self._data_end = end
-        if needed and not self._unlent and self._data_end:
-            raise self._data_end
 
     def _read_step(self, order: Order) -> list[Any]:
         with self.group.meter.during("data"):
@@ -165,7 +148,7 @@ class AsyncMultiGPUTrainer(TowerTrainer):
         task = tasks.Task(
             dataclasses.replace(order, number=self._lent, fetches=list(self._asked), known=known),
             towers[self._turns[rank] % len(towers)],
-            self._unlent.popleft(),
+            self._supply.points.popleft(),
             updater.loss_scale / (self.towers if self.scale_gradient else 1),
             updater.trained_by(optimizer) if len(updater.optimizers) > 1 else None,
         )
@@ -214,7 +197,7 @@ class AsyncMultiGPUTrainer(TowerTrainer):
             return [outcome.result]
         by_name = dict(zip(loan.task.order.fetches, fetched[0][1], strict=True))
         if any(by_name.get(name, ...) is ... for name in order.fetches):
-            self._unlent.appendleft(loan.task.datapoint)
+            self._supply.put_first([loan.task.datapoint])
             return []
         activity = f"applying tower {loan.task.tower}'s gradient at step {order.global_step}"
         with self.devices.cluster.working(), self.group.meter.during("compute"), doing(activity):
@@ -267,7 +250,7 @@ class AsyncMultiGPUTrainer(TowerTrainer):
     def _recall(self) -> None:
         """Drop the work in flight, whose datapoints are then lent again."""
         self._wait_for_all()
-        self._unlent.extendleft(loan.task.datapoint for loan in reversed(self._loans.values()))
+        self._supply.put_first([loan.task.datapoint for loan in self._loans.values()])
         self._loans.clear()
 
     def read_scalars(self) -> None:
@@ -294,7 +277,7 @@ class AsyncMultiGPUTrainer(TowerTrainer):
 
     def _own_state(self) -> dict[str, Any]:
         """The dataflow's position is past the datapoints that have not been applied, so these are saved too."""
-        unapplied = [*(loan.task.datapoint for loan in self._loans.values()), *self._unlent]
+        unapplied = [*(loan.task.datapoint for loan in self._loans.values()), *self._supply.points]
         try:
             storable.encode(unapplied, "A datapoint")
         except CheckpointError as error:
@@ -303,7 +286,8 @@ class AsyncMultiGPUTrainer(TowerTrainer):
         return {"unapplied": unapplied, "lent": self._lent, "turns": self._turns, "stalest": self._stalest}
 
     def _load_own_state(self, state: dict[str, Any]) -> None:
-        self._unlent, self._lent, self._stalest = collections.deque(state["unapplied"]), state["lent"], state["stalest"]
+        self._supply.points = collections.deque(state["unapplied"])
+        self._lent, self._stalest = state["lent"], state["stalest"]
         if len(state["turns"]) == len(self._turns):
             self._turns = state["turns"]
 

@@ -113,7 +113,7 @@ class ParameterAveragingTrainer(TurnTakingTrainer):
         self._follow_callbacks()
         self.devices.run(_average)
         self._common = None
-        self._publish_weights()
+        self._predictors.publish()
         if self.report_score:
             self.read_scalars()
         for name, value in self._round.take().items():

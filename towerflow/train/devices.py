@@ -9,14 +9,12 @@ from towerflow.cluster.local import LocalCluster
 from towerflow.model import ModelDesc
 from towerflow.towers import layout, optimizer_state
 from towerflow.towers.group import Group, apply_changes, connect, process_settings, using_device
-from towerflow.towers.hooks import TowerHook
 from towerflow.towers.link import Link
 from towerflow.towers.mirror import pack_model
 from towerflow.towers.placement import Placement
 from towerflow.towers.replica import Scalars, Settings
 from towerflow.towers.transport import Transport
 from towerflow.utils import checks, logger
-from towerflow.utils.parcel import Parcel
 from towerflow.utils.user_globals import WithUserGlobals
 
 
@@ -92,19 +90,6 @@ class Devices:
     def read_meters(self) -> list[dict[str, Any]]:
         return self._run(_read_meter, [()] * self.count)
 
-    def set_hooks(self, own: dict[int, TowerHook]) -> None:
-        """Workers keep their copies of those whose keys they know, with whatever state these hold."""
-        theirs: dict[int, Any] = dict.fromkeys(own)
-        for key in own.keys() - self.group.replica.hooks.listed.keys() if self.count > 1 else ():
-            try:
-                theirs[key] = Parcel.pack(WithUserGlobals(own[key]))
-            except Exception as error:
-                raise TypeError(
-                    f"{type(own[key]).__name__} cannot be sent to the workers: {error}. Keep the trainer, locks and "
-                    "open files out of a TowerHook; it can report through tower.record(name, value)."
-                ) from error
-        self.run(_set_hooks, each=[own] + [theirs] * (self.count - 1))
-
     def _optimizer_states(self) -> list[dict[str, Any]]:
         export = optimizer_state.export_share
         return optimizer_state.join_shares(self.run(export) if self.live else [export(self.group)])
@@ -157,12 +142,6 @@ def _read_scalars(group: Group) -> list[Scalars]:
 
 def _read_meter(group: Group) -> dict[str, Any]:
     return group.meter.read()
-
-
-def _set_hooks(group: Group, wanted: dict[int, Any]) -> None:
-    hooks = group.replica.hooks
-    opened = {key: hook.open() if isinstance(hook, Parcel) else hook for key, hook in wanted.items()}
-    hooks.listed = {key: hooks.listed[key] if hook is None else hook for key, hook in opened.items()}
 
 
 def _drifted(group: Group) -> list[int]:

@@ -3,17 +3,15 @@
 import collections
 import contextlib
 import itertools
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-
-import torch
 
 from towerflow.callbacks.saver import savers_among
 from towerflow.checkpoint import BackgroundWriter
 from towerflow.config import TrainConfig
 from towerflow.model import ModelDesc
-from towerflow.predict.predictor import LiveWeights, Names, Predictor
+from towerflow.predict.live import LivePredictors
+from towerflow.predict.predictor import Names, Predictor
 from towerflow.towers import layout, outputs
 from towerflow.towers.feed import Feed, Share, install_reader
 from towerflow.towers.group import Group
@@ -25,12 +23,12 @@ from towerflow.towers.step import StepResult
 from towerflow.towers.transport import Transport
 from towerflow.train import own_loop, resume, stats
 from towerflow.train.devices import Devices
+from towerflow.train.hook_list import HookList
 from towerflow.train.hyperparameters import HyperParameters
 from towerflow.train.loop import Trainer
 from towerflow.train.model_extras import ModelExtras
 from towerflow.utils import checks, logger
 from towerflow.utils.errors import Interrupted, StopTraining, TowerError
-from towerflow.utils.hook_names import check_hooks
 from towerflow.utils.means import Means
 
 # A GPU's scalars are read this often, as each reading makes the host wait for it.
@@ -70,8 +68,7 @@ class TowerTrainer(Trainer):
         self._devices = check_devices(devices)
         self.threads = None if threads is None else checks.whole_number("threads", threads)
         self.timeout = None if timeout is None else checks.positive_number("timeout", timeout)
-        self._hooks: dict[int, TowerHook] = {}  # replaced, never changed, so that a change shows
-        self._hook_keys = itertools.count()
+        self._hook_list = HookList()
 
     def _step_on_device(self) -> Callable[[Group, Order, Share], StepResult]:
         """The function that every device runs for one step."""
@@ -105,13 +102,11 @@ class TowerTrainer(Trainer):
         self.writer, self.means, self.minimize_calls = BackgroundWriter(), Means(), 0
         self.scalar_listeners: list[Callable[[list[Scalars]], None]] = [self.means.add]
         self._minimized_in_step = -1
-        self._thread = threading.current_thread()
-        self._live_weights: dict[torch.device, LiveWeights] = {}
+        self._predictors = LivePredictors(self.model, self.placement.devices, config.precision)
         self._given: list[Any] | None = None  # each tower's datapoint, from a user's own loop
         self._last_readings = None
         self._records: list[Record] = []
-        self._hooks_sent: dict[int, TowerHook] = {}
-        hooks_at_launch = self._hooks
+        hooks_at_launch = self._hook_list.hooks
         settings = Settings(
             seed, config.precision, config.clip_grad_norm, config.compile, config.gpu_memory_fraction, in_own_loop
         )
@@ -131,7 +126,7 @@ class TowerTrainer(Trainer):
             try:
                 yield
             finally:  # those that callbacks added, they will add again
-                self._hooks = hooks_at_launch
+                self._hook_list.hooks = hooks_at_launch
 
     def start(self, config: TrainConfig) -> contextlib.AbstractContextManager[own_loop.Run]:
         """Launch for a loop of your own: `with trainer.start(config) as run: run.step(datapoint)`."""
@@ -144,7 +139,7 @@ class TowerTrainer(Trainer):
     def minimize(self, loss: str = "loss", optimizer: str | None = None) -> None:
         """One step on all towers, with new data: the gradient of the output `loss`, applied by `optimizer`."""
         self.group.updater.choose(optimizer)
-        self._send_hooks()
+        self._hook_list.send(self.devices)
         self.group.meter.switch("data")
         known = {"learning_rate": self.hyperparameters.learning_rate} if "learning_rate" in self._fetches else {}
         order = Order(self.minimize_calls, self.global_step, self.epoch_num, loss, optimizer, self._fetches, known)
@@ -152,7 +147,7 @@ class TowerTrainer(Trainer):
         self.group.meter.switch("callbacks")
         if self.group.updater.sees_all_gradients and self.devices.have_owners:
             self.group.mirror.follow_attributes()  # `before_update` ran only here
-        self._publish_weights()
+        self._predictors.publish()
         self.minimize_calls += 1
         self._minimized_in_step = self.global_step
         self._hand_on([scalars for _, scalars, _ in results])
@@ -247,25 +242,14 @@ class TowerTrainer(Trainer):
 
     def broadcast(self) -> None:
         self.group.mirror.stale = True
-        self._publish_weights()
+        self._predictors.publish()
 
     def add_hook(self, hook: TowerHook) -> None:
         """Run `hook` on every tower, from the next step on."""
-        checks.instance("A hook", hook, TowerHook, "a TowerHook subclass")
-        check_hooks(hook)
-        if not any(known is hook for known in self._hooks.values()):
-            self._hooks = {**self._hooks, next(self._hook_keys): hook}
+        self._hook_list.add(hook)
 
     def remove_hook(self, hook: TowerHook) -> None:
-        if not any(known is hook for known in self._hooks.values()):
-            raise ValueError(f"This {type(hook).__name__} is not among the hooks. Pass the object that was added.")
-        self._hooks = {key: known for key, known in self._hooks.items() if known is not hook}
-
-    def _send_hooks(self) -> None:
-        hooks = self._hooks
-        if hooks is not self._hooks_sent and (hooks or self._hooks_sent):
-            self.devices.set_hooks(hooks)
-            self._hooks_sent = hooks
+        self._hook_list.remove(hook)
 
     def get_stats(self) -> dict[str, Any]:
         """Times, traffic, memory and gradient norms since the first step, for the run and for each device."""
@@ -284,17 +268,7 @@ class TowerTrainer(Trainer):
         """The live model in eval mode, for any thread. `device` counts among the trainer's; -1 is the CPU."""
         if "group" not in vars(self):
             raise RuntimeError("The trainer has no model yet. Call get_predictor in a callback's _setup_graph.")
-        devices, index = self.placement.devices, checks.whole_number("device", device, minimum=-1)
-        where = torch.device("cpu") if index == -1 else devices[index % len(devices)]
-        if where not in self._live_weights:
-            if threading.current_thread() is not self._thread:
-                raise RuntimeError("Call get_predictor in a hook such as _setup_graph. Any thread may then use it.")
-            self._live_weights[where] = LiveWeights(self.model, where, self._thread)
-        return Predictor(self._live_weights[where].get, input_names, output_names, where, self.config.precision)
-
-    def _publish_weights(self) -> None:
-        for weights in self._live_weights.values():
-            weights.publish()
+        return self._predictors.make(input_names, output_names, device)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the weights and of the optimizer's whole state, on the CPU."""

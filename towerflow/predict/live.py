@@ -1,0 +1,42 @@
+"""Predictors on a model that is being trained."""
+
+import functools
+import itertools
+import threading
+
+import torch
+
+from towerflow.model import ModelDesc
+from towerflow.predict.predictor import Names, Predictor
+from towerflow.towers.snapshot import snapshot
+from towerflow.utils import checks
+
+
+class LivePredictors:
+    """The training thread publishes copies of the model between steps. Other threads see only whole copies."""
+
+    def __init__(self, model: ModelDesc, devices: tuple[torch.device, ...], precision: str) -> None:
+        self._model, self._devices, self._precision = model, devices, precision
+        self._training_thread = threading.current_thread()
+        self._copies: dict[torch.device, ModelDesc] = {}
+
+    def make(self, input_names: Names, output_names: Names, device: int) -> Predictor:
+        index = checks.whole_number("device", device, minimum=-1)
+        where = torch.device("cpu") if index == -1 else self._devices[index % len(self._devices)]
+        if where not in self._copies and threading.current_thread() is not self._training_thread:
+            raise RuntimeError("Call get_predictor in a hook such as _setup_graph. Any thread may then use it.")
+        return Predictor(functools.partial(self._get, where), input_names, output_names, where, self._precision)
+
+    def publish(self) -> None:
+        for device in self._copies:
+            self._refresh(device)
+
+    def _refresh(self, device: torch.device) -> None:
+        latest = snapshot(self._model)
+        elsewhere = [parameter.device for parameter in itertools.islice(latest.parameters(), 1)] != [device]
+        self._copies[device] = latest.to(device) if elsewhere else latest
+
+    def _get(self, device: torch.device) -> ModelDesc:
+        if threading.current_thread() is self._training_thread:  # a callback may just have changed the model
+            self._refresh(device)
+        return self._copies[device]

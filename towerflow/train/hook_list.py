@@ -1,0 +1,53 @@
+"""The chief's list of tower hooks, which the devices follow."""
+
+import itertools
+from typing import Any
+
+from towerflow.towers.group import Group
+from towerflow.towers.hooks import TowerHook
+from towerflow.train.devices import Devices
+from towerflow.utils import checks
+from towerflow.utils.hook_names import check_hooks
+from towerflow.utils.parcel import Parcel
+from towerflow.utils.user_globals import WithUserGlobals
+
+
+class HookList:
+    def __init__(self) -> None:
+        self.hooks: dict[int, TowerHook] = {}  # each adding has its own key; the dict is replaced, never changed
+        self._keys = itertools.count()
+
+    def add(self, hook: TowerHook) -> None:
+        checks.instance("A hook", hook, TowerHook, "a TowerHook subclass")
+        check_hooks(hook)
+        if not any(known is hook for known in self.hooks.values()):
+            self.hooks = {**self.hooks, next(self._keys): hook}
+
+    def remove(self, hook: TowerHook) -> None:
+        rest = {key: known for key, known in self.hooks.items() if known is not hook}
+        if len(rest) == len(self.hooks):
+            raise ValueError(f"This {type(hook).__name__} is not among the hooks. Pass the object that was added.")
+        self.hooks = rest
+
+    def send(self, devices: Devices) -> None:
+        """Workers keep the copies that they have, with whatever state these hold."""
+        own, sent = self.hooks, devices.group.replica.hooks.listed
+        if own.keys() != sent.keys():
+            theirs = {key: None if key in sent or devices.count == 1 else _pack(hook) for key, hook in own.items()}
+            devices.run(_set_hooks, each=[own] + [theirs] * (devices.count - 1))
+
+
+def _pack(hook: TowerHook) -> Parcel:
+    try:
+        return Parcel.pack(WithUserGlobals(hook))
+    except Exception as error:
+        raise TypeError(
+            f"{type(hook).__name__} cannot be sent to the workers: {error}. Keep the trainer, locks and open files "
+            "out of a TowerHook; it can report through tower.record(name, value)."
+        ) from error
+
+
+def _set_hooks(group: Group, wanted: dict[int, Any]) -> None:
+    hooks = group.replica.hooks
+    opened = {key: hook.open() if isinstance(hook, Parcel) else hook for key, hook in wanted.items()}
+    hooks.listed = {key: hooks.listed[key] if hook is None else hook for key, hook in opened.items()}
