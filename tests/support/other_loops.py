@@ -4,7 +4,6 @@ import copy
 import itertools
 
 import torch
-from torch.nn.utils import parameters_to_vector
 
 from tests.support.plain_loop import seed_tower
 
@@ -29,6 +28,10 @@ def _train(model, optimizer, batch, seed, scale=1, clip=None):
     if clip:
         torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
     optimizer.step()
+
+
+def _flat(model):
+    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
 
 
 def _mean(tensors, weights):
@@ -78,11 +81,11 @@ def sharing_loop(model, data, towers, steps, threshold, adapt=None, clip_residua
     residuals, thresholds = [0] * towers, [threshold] * towers
     for step, batches in zip(range(steps), _batches(data, towers, split), strict=False):
         weights = [_weight(model, batch) for batch in batches]
-        start, total = parameters_to_vector(common.parameters()).detach(), 0
+        start, total = _flat(common), 0
         for tower in (tower for tower in range(towers) if weights[tower]):
             models[tower].load_state_dict(common.state_dict())
             _train(models[tower], optimizers[tower], batches[tower], (7, step, tower))
-            update = parameters_to_vector(models[tower].parameters()).detach() - start
+            update = _flat(models[tower]) - start
             residual = residuals[tower] + update * (weights[tower] * towers / sum(weights) if average else 1)
             sent = residual.sign() * thresholds[tower] * (residual.abs() >= thresholds[tower])
             total, residuals[tower] = total + sent, residual - sent

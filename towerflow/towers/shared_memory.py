@@ -45,7 +45,7 @@ def _add_up(span: Span, known: Callable[[Span], list[Gradient] | None]) -> list[
 
 
 def allocate(link: Link, likes: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Shared tensors, each shaped as one of these and with a storage of its own."""
+    """Shared tensors, each shaped as one of these and with a storage of its own. All have the chief's strides."""
     starts = [0, *itertools.accumulate(linux.aligned(max(like.nbytes, 1)) for like in likes)]
     block: Any = None
     if link.rank == 0:
@@ -53,13 +53,13 @@ def allocate(link: Link, likes: Sequence[torch.Tensor]) -> list[torch.Tensor]:
             block = linux.SharedBlock.allocate(starts[-1])
         except OSError as error:
             block = f"{starts[-1] / 2**20:.0f} MiB of shared memory could not be allocated ({error})"
-    block = link.broadcast(block)
+    block, all_strides = link.broadcast((block, [like.stride() for like in likes]))
     if isinstance(block, str):
         raise NoSharedMemory(block)
     memory = block.map()
     return [
-        _viewed_as(like, torch.frombuffer(memory, dtype=like.dtype, count=max(like.numel(), 1), offset=start))
-        for like, start in zip(likes, starts, strict=False)
+        torch.frombuffer(memory, dtype=like.dtype, count=like.numel() or 1, offset=at).as_strided(like.shape, strides)
+        for like, strides, at in zip(likes, all_strides, starts, strict=False)
     ]
 
 
@@ -134,7 +134,7 @@ class SharedMemory(Transport):
                 shared.copy_(parameter.detach().clone())  # it may be another view of the same memory
             parameter.data = shared
         for (span, number), slot in self._slots.items():
-            self._slots[span, number] = _viewed_as(self.parameters[number], slot)
+            self._slots[span, number] = slot.as_strided(slot.shape, strides[number])
 
     def reclaim_weights(self) -> None:
         for number, shared in enumerate(self._weights):
@@ -157,10 +157,6 @@ class SharedMemory(Transport):
     def drifted(self) -> list[int]:
         own = [n for n, shared in enumerate(self._weights) if not _same_memory(self.parameters[n], shared)]
         return sorted(set(itertools.chain(*self.link.gather(own))))
-
-
-def _viewed_as(like: torch.Tensor, memory: torch.Tensor) -> torch.Tensor:
-    return memory.as_strided(like.shape, like.stride())
 
 
 def _same_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
