@@ -146,8 +146,8 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--towers", type=int, default=2, help="default: 2")
     add_common(parser)
     args = parser.parse_args(argv)
-    for name, bound in {"length": 1, "batch": 0, "lr": 0, "epochs": 0, "towers": 0, "devices": 0}.items():
-        if getattr(args, name) is not None and not bound < getattr(args, name) < math.inf:
+    for name, bound in {"length": 1, "batch": 0, "lr": 0, "epochs": 0, "towers": 0}.items():
+        if not bound < getattr(args, name) < math.inf:
             parser.error(f"--{name} must be above {bound}")
     if not 0 < args.held_out < 1:
         parser.error("--held-out must be between 0 and 1, such as 0.1")

@@ -42,20 +42,13 @@ def get_config(args: argparse.Namespace) -> tf.TrainConfig:
 
 
 def compare(args: argparse.Namespace) -> None:
-    rows: list[list[Any]] = []
+    rows, sent = [], {}
     for name in dict.fromkeys(["replicated", *args.trainers]):
         started, trainer = time.perf_counter(), TRAINERS[name](DEVICES, devices=args.devices)
         tf.launch_train_with_config(get_config(args), trainer)
-        accuracy, sent = 100 - 100 * trainer.monitors.get_latest("val-error-top1"), trainer.get_stats()["bytes_sent"]
-        rows.append(
-            [
-                name,
-                accuracy,
-                sent / 1e6,
-                sent / 1e6 / (rows[0][2] if rows else sent / 1e6),
-                time.perf_counter() - started,
-            ]
-        )
+        accuracy = 100 - 100 * trainer.monitors.get_latest("val-error-top1")
+        sent[name] = trainer.get_stats()["bytes_sent"]
+        rows.append([name, accuracy, sent[name] / 1e6, sent[name] / sent["replicated"], time.perf_counter() - started])
     headers = ["trainer", "accuracy, %", "MB sent", "of replicated's", "seconds"]
     print(tabulate(rows, headers, "github", floatfmt=["", ".2f", ".1f", ".4f", ".0f"]))
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from towerflow import checkpoint, storable
 from towerflow.callbacks.base import Callback, innermost, is_unscheduled
-from towerflow.callbacks.trigger import all_have_had_a_turn
+from towerflow.callbacks.trigger import warn_of_unseen_stat
 from towerflow.utils import checks, files, logger
 from towerflow.utils.errors import CheckpointError
 
@@ -223,8 +223,8 @@ class MinSaver(Saver):
 
     def _trigger(self) -> None:
         self._triggered_at = self.global_step
-        if self._scored is None and all_have_had_a_turn(self.trainer):
-            self.trainer.warn_once(f"{self} has not yet seen the stat {self.monitor_stat!r}. Check its name.")
+        if self._scored is None:
+            warn_of_unseen_stat(self, self.monitor_stat)
         self._judge()
 
     def _judge(self) -> None:

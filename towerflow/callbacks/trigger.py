@@ -107,7 +107,12 @@ class PeriodicCallback(EnableCallbackIf):
         return self._is_due() and super().works_on_trigger()
 
 
-def all_have_had_a_turn(trainer: Any) -> bool:
+def warn_of_unseen_stat(callback: Callback, name: str) -> None:
+    if _all_have_had_a_turn(callback.trainer):
+        callback.trainer.warn_once(f"{callback} has not yet seen the stat {name!r}. Check its name.")
+
+
+def _all_have_had_a_turn(trainer: Any) -> bool:
     """Whether the longest period has passed in an earlier epoch, so that every stat should have been logged."""
     done = trainer.epoch_num - trainer.starting_epoch
     wrappers = [layer for callback in trainer.callbacks for layer in layers(callback)]

@@ -7,7 +7,7 @@ from typing import Any
 
 from towerflow.callbacks.base import Callback, is_unscheduled
 from towerflow.callbacks.param import HyperParam, HyperParamSetter
-from towerflow.callbacks.trigger import all_have_had_a_turn
+from towerflow.callbacks.trigger import warn_of_unseen_stat
 from towerflow.utils import checks, logger
 
 
@@ -41,9 +41,8 @@ class StatWatcher:
 
     def trigger(self) -> None:
         self._take()
-        trainer = self._callback.trainer
-        if self._name not in trainer.monitors and all_have_had_a_turn(trainer):
-            trainer.warn_once(f"{self._callback} has not yet seen the stat {self._name!r}. Check its name.")
+        if self._name not in self._callback.trainer.monitors:
+            warn_of_unseen_stat(self._callback, self._name)
 
 
 class EarlyStopping(Callback):

@@ -45,13 +45,11 @@ def send_quietly(child: process.Child, message: Any) -> None:
 
 
 def pack_flow(flow: Any) -> Parcel:
-    try:
-        return Parcel.pack(WithUserGlobals(flow))
-    except Exception as error:
-        raise TypeError(
-            f"The dataflow cannot be sent to a data process: {error}. Open files and connections in "
-            "reset_state() rather than in __init__, or read it in a thread with QueueInput."
-        ) from error
+    return Parcel.pack_or_explain(
+        WithUserGlobals(flow),
+        "The dataflow cannot be sent to a data process",
+        "Open files and connections in reset_state() rather than in __init__, or read it in a thread with QueueInput.",
+    )
 
 
 def open_flow(parcel: Parcel) -> Any:

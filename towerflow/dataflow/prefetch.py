@@ -11,7 +11,7 @@ from towerflow.dataflow.passes import FixedSizeData
 from towerflow.dataflow.position import can_seek
 from towerflow.dataflow.producers import InlineProducer, ProcessProducer, ThreadProducer, slow_parts
 from towerflow.dataflow.routing import PassThrough
-from towerflow.dataflow.stage import can_rewind, is_addressable, is_builtin, skip_records
+from towerflow.dataflow.stage import can_rewind, is_addressable, skip_records, stage_runs_user_code
 from towerflow.dataflow.threads import map_in_threads
 from towerflow.utils import checks, linux, logger, seeding
 
@@ -202,7 +202,7 @@ def warn_of_abandoning(stage: Any) -> None:
 def _runs_user_code_here(flow: Any) -> bool:
     if isinstance(flow, Prefetch):
         return False
-    return not is_builtin(flow) or flow._runs_user_code or any(map(_runs_user_code_here, inputs_of(flow)))
+    return stage_runs_user_code(flow) or any(map(_runs_user_code_here, inputs_of(flow)))
 
 
 PrefetchData = MultiProcessRunner

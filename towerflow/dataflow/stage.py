@@ -176,8 +176,13 @@ def is_builtin(flow: DataFlow) -> bool:
     return type(flow).__iter__ is Stage.__iter__
 
 
+def stage_runs_user_code(stage: Any) -> bool:
+    """Of this stage alone, whatever its inputs do."""
+    return not is_builtin(stage) or stage._runs_user_code
+
+
 def runs_user_code(flow: DataFlow) -> bool:
-    return any(not is_builtin(stage) or stage._runs_user_code for stage in stages(flow))  # type: ignore[attr-defined]
+    return any(map(stage_runs_user_code, stages(flow)))
 
 
 def is_addressable(flow: Any) -> bool:

@@ -14,19 +14,23 @@ MOST_ENTRIES = 2**31 - 2
 _PLUS, _MINUS = 1, 2
 
 
+def _bitmap_words(length: int) -> int:
+    return -(-length // 16)
+
+
 def words_for(count: int, length: int) -> int:
-    return HEADER_WORDS + min(count, -(-length // 16))
+    return HEADER_WORDS + min(count, _bitmap_words(length))
 
 
 def is_bitmap(count: int, length: int) -> bool:
-    return count > -(-length // 16)
+    return count > _bitmap_words(length)
 
 
 def encode(indices: torch.Tensor, negative: torch.Tensor, length: int, threshold: float) -> torch.Tensor:
     """In whichever format is shorter."""
     dense = is_bitmap(len(indices), length)
     if dense:
-        codes = torch.zeros(-(-length // 16) * 16, dtype=torch.uint8, device=indices.device)
+        codes = torch.zeros(_bitmap_words(length) * 16, dtype=torch.uint8, device=indices.device)
         codes[indices] = torch.where(negative, _MINUS, _PLUS).to(torch.uint8)
         first, second, third, fourth = codes.view(-1, 4).unbind(1)
         body = (first | second << 2 | third << 4 | fourth << 6).view(torch.int32)

@@ -60,3 +60,7 @@ class Buffers:
 
     def unpack(self, packed: Packed) -> None:
         self.assign_flat(packed[0], lambda dtype, size: packed[1][dtype])
+
+
+def packed_size(packed: Packed) -> int:
+    return sum(flat.nbytes for flat in packed[1].values())

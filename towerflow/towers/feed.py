@@ -22,9 +22,9 @@ from towerflow.dataflow.stage import (
     can_rewind,
     extent,
     in_data_processes,
-    is_builtin,
     is_indexed,
     read,
+    stage_runs_user_code,
 )
 from towerflow.dataflow.stream import EMPTY_FLOW, Stream
 from towerflow.dataflow.threads import ReadAhead
@@ -151,9 +151,7 @@ class Feed:
         """Whether users' code in it runs in the chief, and must draw the same numbers when it is replayed."""
         elsewhere = {id(inner) for stage in in_data_processes(self.flow) for inner in stages(stage)}
         here = (stage for stage in stages(self.flow) if id(stage) not in elsewhere)
-        return not self.is_live and any(
-            getattr(stage, "_runs_user_code", False) or not is_builtin(stage) for stage in here
-        )
+        return not self.is_live and any(map(stage_runs_user_code, here))
 
     def deal(self) -> list[Share]:
         if self.parcel:

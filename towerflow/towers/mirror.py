@@ -139,13 +139,13 @@ class Mirror:
 
 
 def pack_model(value: Any, known: Any = ()) -> Parcel:
-    try:
-        return Parcel.pack(value, known)
-    except Exception as error:
-        raise TypeError(
-            f"The model cannot be sent to the workers: {error}. Keep locks, threads, open files and TorchScript "
-            "out of the model and out of the globals that it uses (a callback may hold them), or use devices=1."
-        ) from error
+    return Parcel.pack_or_explain(
+        value,
+        "The model cannot be sent to the workers",
+        "Keep locks, threads, open files and TorchScript out of the model and out of the globals that it uses "
+        "(a callback may hold them), or use devices=1.",
+        known,
+    )
 
 
 def _assign(module: torch.nn.Module, name: str, value: Any, in_place: bool) -> None:

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
+from towerflow.towers.buffers import packed_size
 from towerflow.towers.link import Link
-from towerflow.towers.transport import Gradient, Transport, add, mark, size_of
+from towerflow.towers.transport import Gradient, Transport, add, mark
 from towerflow.utils import linux
 
 Span = tuple[int, int]
@@ -150,7 +151,7 @@ class SharedMemory(Transport):
             sending = self.link.rank == source
             packed = self.link.broadcast(buffers.pack() if sending else None, source)
             if sending:
-                self.link.meter.count_sent(size_of(list(packed[1].values())))
+                self.link.meter.count_sent(packed_size(packed))
             else:
                 buffers.unpack(packed)
 

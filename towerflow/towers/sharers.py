@@ -6,9 +6,7 @@ from typing import Any
 import torch
 
 from towerflow import storable
-from towerflow.sharing import (
-    GradientsAccumulator,
-)
+from towerflow.sharing import GradientsAccumulator
 from towerflow.towers import step
 from towerflow.towers.blame import doing
 from towerflow.towers.feed import Share

@@ -12,12 +12,11 @@ import torch
 
 from towerflow.towers import step
 from towerflow.towers.blame import doing
-from towerflow.towers.buffers import Packed
+from towerflow.towers.buffers import Packed, packed_size
 from towerflow.towers.group import Group
 from towerflow.towers.mailboxes import Mailboxes, Slip, Tensors
 from towerflow.towers.replica import Order, Replica
 from towerflow.towers.snapshot import snapshot
-from towerflow.towers.transport import size_of
 from towerflow.utils import seeding
 from towerflow.utils.errors import TowerError
 from towerflow.utils.joining import join_briefly
@@ -76,7 +75,7 @@ def compute_in_worker(
     outcome = compute(group.replica, task)
     meter.switch("exchange")
     meter.samples += outcome.weight
-    meter.count_sent(size_of(list(outcome.buffers[1].values())))
+    meter.count_sent(packed_size(outcome.buffers))
     outcome.gradients = mailboxes.post(rank, outcome.gradients)
     outcome.reading = meter.read(in_passing=True)
     return outcome

@@ -12,12 +12,12 @@ from towerflow import storable
 from towerflow.dataflow.datapoints import copy_arrays
 from towerflow.towers import tasks
 from towerflow.towers.blame import doing
+from towerflow.towers.buffers import packed_size
 from towerflow.towers.layout import laid_out_as
 from towerflow.towers.mailboxes import Mailboxes
 from towerflow.towers.meter import Meter
 from towerflow.towers.replica import Order
 from towerflow.towers.step import StepResult
-from towerflow.towers.transport import size_of
 from towerflow.train.supply import Supply
 from towerflow.train.tower_trainer import Choice, TowerTrainer
 from towerflow.utils import checks, logger
@@ -130,7 +130,7 @@ class AsyncMultiGPUTrainer(TowerTrainer):
     def _pass_changes_on(self) -> None:
         """Small changes go along with each device's next datapoint. A broadcast needs all devices at once."""
         if self.group.mirror.stale:
-            self.devices.run(_nothing)
+            self.devices.send_changes()
         elif changes := self.group.mirror.changes(for_workers=self.devices.count > 1):
             for unsent in self._unsent[1:]:
                 unsent.append(changes)
@@ -167,7 +167,7 @@ class AsyncMultiGPUTrainer(TowerTrainer):
                 changes, self._unsent[rank] = self._unsent[rank], []
                 slip, buffers = self._mailboxes.post(rank, weights), replica.buffers.pack()
                 self.group.link.channels[rank - 1].send((tasks.compute_in_worker, (changes, slip, buffers, task)))
-                meter.count_sent(size_of(list(buffers[1].values())))
+                meter.count_sent(packed_size(buffers))
 
     @property
     def _mailboxes(self) -> Mailboxes:
@@ -290,10 +290,6 @@ class AsyncMultiGPUTrainer(TowerTrainer):
         self._lent, self._stalest = state["lent"], state["stalest"]
         if len(state["turns"]) == len(self._turns):
             self._turns = state["turns"]
-
-
-def _nothing(group: Any) -> None:
-    pass
 
 
 AsyncMultiGPU = AsyncMultiGPUTrainer

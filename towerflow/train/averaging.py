@@ -7,7 +7,6 @@ from typing import Any
 
 from towerflow.towers.buffers import Values
 from towerflow.towers.copies import Copies, MakeOptimizer, differing
-from towerflow.towers.feed import Share
 from towerflow.towers.group import Group
 from towerflow.towers.replica import Order
 from towerflow.towers.step import StepResult
@@ -50,9 +49,6 @@ class ParameterAveragingTrainer(TurnTakingTrainer):
     def _make_turns(self) -> Callable[[Group], Turns]:
         return functools.partial(Copies, average_state=self.average_updaters, make_outer=self._make_outer)
 
-    def _step_on_device(self) -> Callable[..., StepResult]:
-        return _step
-
     @contextlib.contextmanager
     def _running(self, *arguments: Any) -> Iterator[None]:
         self._losses: set[str] = set()
@@ -80,7 +76,7 @@ class ParameterAveragingTrainer(TurnTakingTrainer):
         """A tensor that a callback has changed in mid-round replaces the towers' own. Validation changes none."""
         if self._common and (self._may_have_changed or self._tensors_set != self.group.mirror.tensors_set):
             if self.group.mirror.stale:
-                self.devices.run(_forget, [], [])  # takes stock of the buffers
+                self.devices.send_changes()  # takes stock of the buffers
             replica, copied = self.group.replica, list(self._copied)
             numbers = differing([parameter.detach() for parameter in replica.parameters], self._common[0])
             buffers = differing(replica.buffers.current(), self._common[1])
@@ -135,10 +131,6 @@ class ParameterAveragingTrainer(TurnTakingTrainer):
         if state["open"]:
             self._note_common()
             self._copy_common([number for tower in state["towers"] for number in tower["weights"]])
-
-
-def _step(group: Group, order: Order, share: Share) -> StepResult:
-    return group.local["turns"].step(order, share)
 
 
 def _average(group: Group) -> None:

@@ -69,6 +69,10 @@ class Devices:
             function, arguments = _after_changes, (changes, function, *arguments)
         return self._run(function, [arguments] * self.count if each is None else [(*arguments, own) for own in each])
 
+    def send_changes(self) -> None:
+        """Apply what callbacks have changed in the chief now, and not with the next call."""
+        self.run(_nothing)
+
     def _run(self, function: Callable[..., Any], arguments: Sequence[Sequence[Any]]) -> list[Any]:
         with self.cluster.working():
             for channel, theirs in zip(self.group.link.channels, arguments[1:], strict=True):
@@ -133,6 +137,10 @@ class Devices:
 def _after_changes(group: Group, changes: dict[str, Any], function: Callable[..., Any], *arguments: Any) -> Any:
     apply_changes(group, changes)
     return function(group, *arguments)
+
+
+def _nothing(group: Group) -> None:
+    pass
 
 
 def _read_scalars(group: Group) -> list[Scalars]:

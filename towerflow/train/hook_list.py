@@ -38,13 +38,11 @@ class HookList:
 
 
 def _pack(hook: TowerHook) -> Parcel:
-    try:
-        return Parcel.pack(WithUserGlobals(hook))
-    except Exception as error:
-        raise TypeError(
-            f"{type(hook).__name__} cannot be sent to the workers: {error}. Keep the trainer, locks and open files "
-            "out of a TowerHook; it can report through tower.record(name, value)."
-        ) from error
+    return Parcel.pack_or_explain(
+        WithUserGlobals(hook),
+        f"{type(hook).__name__} cannot be sent to the workers",
+        "Keep the trainer, locks and open files out of a TowerHook; it can report through tower.record(name, value).",
+    )
 
 
 def _set_hooks(group: Group, wanted: dict[int, Any]) -> None:

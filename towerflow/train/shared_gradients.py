@@ -10,10 +10,7 @@ from towerflow.sharing import (
     ResidualPostProcessor,
     ThresholdAlgorithm,
 )
-from towerflow.towers import step
-from towerflow.towers.feed import Share
 from towerflow.towers.group import Group
-from towerflow.towers.replica import Order
 from towerflow.towers.sharers import Sharers
 from towerflow.towers.turns import Turns
 from towerflow.train.turn_taking import TurnTakingTrainer
@@ -54,10 +51,3 @@ class SharedGradientsTrainer(TurnTakingTrainer):
 
     def _make_turns(self) -> Callable[[Group], Turns]:
         return functools.partial(Sharers, prototype=self.accumulator, average=self.average)
-
-    def _step_on_device(self) -> Callable[..., step.StepResult]:
-        return _step
-
-
-def _step(group: Group, order: Order, share: Share) -> step.StepResult:
-    return group.local["turns"].step(order, share)

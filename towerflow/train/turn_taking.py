@@ -5,7 +5,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from towerflow.towers.distributed import Distributed
+from towerflow.towers.feed import Share
 from towerflow.towers.group import Group
+from towerflow.towers.replica import Order
+from towerflow.towers.step import StepResult
 from towerflow.towers.turns import Turns
 from towerflow.train.tower_trainer import Choice, TowerTrainer
 from towerflow.utils.user_globals import WithUserGlobals
@@ -18,6 +21,9 @@ class TurnTakingTrainer(TowerTrainer):
 
     def _make_turns(self) -> Callable[[Group], Turns]:
         raise NotImplementedError
+
+    def _step_on_device(self) -> Callable[..., StepResult]:
+        return _step
 
     def _choose_transport(self) -> Choice:
         return None, Distributed
@@ -43,6 +49,10 @@ class TurnTakingTrainer(TowerTrainer):
 
 def _install(group: Group, make: Callable[[Group], Turns]) -> None:
     group.local["turns"] = make(group)
+
+
+def _step(group: Group, order: Order, share: Share) -> StepResult:
+    return group.local["turns"].step(order, share)
 
 
 def _copy_first_state(group: Group) -> None:

@@ -49,6 +49,14 @@ class Parcel:
             return cls(*_Pickler.dumps(value, known, None), [])
         return cls(payload, [*blocks, block], spans)
 
+    @classmethod
+    def pack_or_explain(cls, value: Any, problem: str, fix: str, known: Sequence[Any] = ()) -> "Parcel":
+        """For users' objects, which may hold what cannot be pickled."""
+        try:
+            return cls.pack(value, known)
+        except Exception as error:
+            raise TypeError(f"{problem}: {error}. {fix}") from error
+
     def open(self, known: Sequence[Any] = (), share: bool = False) -> Any:
         """With `share`, large arrays stay in the one shared copy until they are written to."""
         buffers: list[Any]
