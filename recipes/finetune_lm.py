@@ -1,5 +1,5 @@
 #!/usr/bin/env python
-"""Fine-tune a Hugging Face causal language model on a text file. Run it again to resume."""
+"""Fine-tune a Hugging Face causal language model on a text file, into model/ under --logdir. Run it again to resume."""
 
 import argparse
 import functools
