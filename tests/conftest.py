@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from tests.support import warm_start
+from tests.support.hosts import is_sealed
 from towerflow import logger
 from towerflow.utils import process
 
@@ -13,6 +14,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if item.get_closest_marker("sealed") and not is_sealed():
+            item.add_marker(pytest.mark.skip(reason="needs a network namespace with no way out; see tools/check.sh"))
 
 
 def _own_children():

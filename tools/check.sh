@@ -10,4 +10,9 @@ venv=${VENV:-.venv-check}
 "$venv/bin/ruff" check .
 "$venv/bin/ruff" format --check .
 "$venv/bin/mypy"
-"$venv/bin/python" -m pytest --numprocesses 2 "$@"
+
+# Ray contacts outside addresses, so the tests get a network with nothing but loopback. Without one, those that
+# start torchrun, Ray or Spark are skipped.
+sealed=(tools/sealed.sh)
+tools/sealed.sh true 2>/dev/null || sealed=(env)
+"${sealed[@]}" "$venv/bin/python" -m pytest --numprocesses 2 --dist loadgroup "$@"

@@ -2,8 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from towerflow import callbacks, dataflow, predict, sesscreate, sharing, train
+from towerflow import callbacks, cluster, dataflow, predict, sesscreate, sharing, train
 from towerflow.callbacks import *
+from towerflow.cluster import *
 from towerflow.dataflow import *
 from towerflow.predict import *
 from towerflow.sesscreate import get_default_sess_config
@@ -17,6 +18,7 @@ from towerflow.utils.gpu import get_num_gpu
 if not TYPE_CHECKING:  # type checkers cannot follow a computed list, and would see none of its names
     __all__ = [
         *callbacks.__all__,
+        *cluster.__all__,
         *dataflow.__all__,
         *predict.__all__,
         *sharing.__all__,

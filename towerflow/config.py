@@ -10,6 +10,7 @@ import torch
 from towerflow.callbacks.base import Callback, innermost
 from towerflow.callbacks.monitors import MonitorBase
 from towerflow.callbacks.param import ObjAttrParam
+from towerflow.dataflow.shards import PerTowerInput
 from towerflow.dataflow.stage import as_dataflow
 from towerflow.model import ModelDesc
 from towerflow.sesscreate import NewSessionCreator, SessionConfig
@@ -43,7 +44,7 @@ class TrainConfig:
     channels_last: bool | None = None
 
     def __post_init__(self) -> None:
-        self._counterparts: dict[int, Any] = {}
+        self._counterparts: list[tuple[Any, Any]] = []
         if self.callbacks is None:
             self.callbacks = []
         self.check()
@@ -61,6 +62,8 @@ class TrainConfig:
             raise ValueError("Give dataflow or data, not both.")
         if self.source is not None:
             as_dataflow(self.source)
+        if isinstance(self.source, PerTowerInput) and self.split_batch:
+            raise ValueError("A PerTowerInput gives each tower its own batches, so leave split_batch out.")
         if self.session_creator is not None and self.session_config is not None:
             raise ValueError("Give session_creator or session_config, not both.")
         self._check_types()
@@ -100,7 +103,7 @@ class TrainConfig:
 
     def counterpart_of(self, obj: Any) -> Any:
         """After `replace`, a setter that was made for part of the old model acts on that part of the new one."""
-        return self._counterparts.get(id(obj), obj)
+        return next((new for old, new in self._counterparts if old is obj), obj)
 
     def replace(self, **changes: Any) -> "TrainConfig":
         """A config with the same seed and its own copy of the model as it now stands."""
@@ -115,7 +118,7 @@ class TrainConfig:
             other.model = copy.deepcopy(self.model, copies)
             params = (getattr(innermost(callback), "param", None) for callback in self.callbacks or ())
             holders = [param.obj for param in params if isinstance(param, ObjAttrParam)]
-            other._counterparts = {id(h): copies.get(id(own := self.counterpart_of(h)), own) for h in holders}
+            other._counterparts = [(h, copies.get(id(own := self.counterpart_of(h)), own)) for h in holders]
         for name in ("callbacks", "extra_callbacks", "monitors"):
             setattr(other, name, copy.copy(getattr(self, name)))
         vars(other).update(changes)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from towerflow import checkpoint
-from towerflow.utils import checks, logger
+from towerflow.utils import checks, launcher, logger
 from towerflow.utils.hook_names import check_hooks
 
 
@@ -73,7 +73,7 @@ class SaverRestore(SessionInit):
     def __init__(
         self, model_path: str | os.PathLike[str], prefix: str | None = None, ignore: Sequence[str] = ()
     ) -> None:
-        self.path = _find(model_path)
+        self.path = Path(model_path) if launcher.is_follower() else _find(model_path)  # only the chief loads it
         self.prefix = f"{prefix.rstrip('./')}." if prefix else ""
         self.ignore = {ignore} if isinstance(ignore, str) else set(ignore)
 

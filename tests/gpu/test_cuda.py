@@ -133,7 +133,7 @@ def test_a_run_moves_between_gpu_and_cpu(first_on_gpu, logdir):
 
 def test_a_killed_gpu_worker_is_named():
     def kill(self):
-        os.kill(self.trainer.devices.cluster.children[0]._process.pid, signal.SIGKILL)
+        os.kill(self.trainer.devices.watch.workers[0]._process.pid, signal.SIGKILL)
 
     with pytest.raises(tf.TowerError, match=r"tower 1.*SIGKILL"):
         train(on(trigger_step=kill), trainer=on_gpus(2, 2))

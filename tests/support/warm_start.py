@@ -70,7 +70,11 @@ class _Forked:
 
 def _popen(command, **keywords):
     start = json.loads(command[-1])
-    return _Forked(start) if start["main"][1] == "serve" else subprocess.Popen(command, **keywords)
+    return (
+        _Forked(start)
+        if start["main"][0] in ("towerflow.towers.group", "towerflow.cluster.rank")
+        else subprocess.Popen(command, **keywords)
+    )
 
 
 stand_in = types.SimpleNamespace(**{**vars(subprocess), "Popen": _popen})

@@ -239,6 +239,11 @@ def end_run_if_it_fails(thread: Any, trainer: Any) -> None:
     thread.run = run  # type: ignore[method-assign]
 
 
+def note_first_names(holder: Any) -> None:
+    """The attributes that it had before any launch. Only those go along to a cluster."""
+    vars(holder).setdefault("_first_names", frozenset(vars(holder)))
+
+
 def has_built_in_triggers(callback: Callback) -> bool:
     hooks = (getattr(type(callback), name) for name in ("_trigger", "_trigger_epoch", "_trigger_step"))
     return all(hook.__module__.startswith("towerflow.") for hook in hooks)

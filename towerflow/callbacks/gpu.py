@@ -31,7 +31,7 @@ class GPUUtilizationTracker(Callback):
 
     def _before_train(self) -> None:
         cards = self._cleanup.enter_context(gpu.nvml_cards())
-        in_use = [device.index for device in self.trainer.placement.devices if device.type == "cuda"]
+        in_use = [device.index for device in self.trainer.placement.devices_here if device.type == "cuda"]
         ids = gpu.visible_cards(cards, in_use) if self._wanted is None else self._wanted
         if cards and (missing := [index for index in ids if index not in cards]):
             raise ValueError(f"There is no GPU {missing[0]} to track. nvidia-smi lists {list(cards)}.")

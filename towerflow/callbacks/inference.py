@@ -13,12 +13,15 @@ from towerflow.dataflow.base import length_of, separate_copy, stages
 from towerflow.dataflow.combine import Interleaved
 from towerflow.dataflow.dataset.classes import check_validation
 from towerflow.dataflow.lifecycle import release
+from towerflow.dataflow.shards import PerTowerInput
 from towerflow.dataflow.stage import as_dataflow, can_rewind, is_builtin
 from towerflow.dataflow.transforms import BatchData
-from towerflow.towers.evaluation import Evaluation
+from towerflow.towers.evaluation import Evaluation, ShardEvaluation
 from towerflow.towers.placement import count_towers
 from towerflow.utils import checks, logger
 from towerflow.utils.hook_names import check_hooks
+
+_ON_ALL_TOWERS = "A PerTowerInput is validated on every tower's own device, so leave {} out."
 
 
 def _count_dropped(stage: Any) -> int:
@@ -64,6 +67,8 @@ class InferenceRunner(Callback):
         self._flow = as_dataflow(input)
         self._tower_name = tower_name
         self._device = checks.whole_number("device", device, minimum=-1)
+        if device and isinstance(input, PerTowerInput):
+            raise ValueError(_ON_ALL_TOWERS.format("device"))
 
     def _ranks(self, devices: int) -> Sequence[int]:
         if self._device == -1 and not self.trainer.placement.on_cpus:
@@ -78,9 +83,13 @@ class InferenceRunner(Callback):
         if self.trainer.feed:
             check_validation(self.trainer.feed.flow, self._flow)
         ranks = self._ranks(len(self.trainer.placement.devices))
-        self._evaluation = Evaluation(self.trainer, self._flow, ranks, self._tower_name)
+        self._evaluation: Any = (
+            ShardEvaluation(self.trainer, self._flow, self._tower_name)
+            if isinstance(self._flow, PerTowerInput)
+            else Evaluation(self.trainer, self._flow, ranks, self._tower_name)
+        )
         self.trainer.hyperparameters.flows.append(self._flow)
-        for stage in stages(self._flow):
+        for stage in (stage for flow in self._evaluation.own_flows for stage in stages(flow)):
             if isinstance(stage, Interleaved):
                 logger.warning("With independent=True, validation may repeat some samples and miss others.")
             if dropped := _count_dropped(stage):
@@ -121,7 +130,8 @@ class InferenceRunner(Callback):
                 self.trainer.monitors.put_scalar(name, value)
 
     def _after_train(self) -> None:
-        release(self._flow)
+        for flow in (self._flow, *self._evaluation.own_flows):
+            release(flow)
 
 
 class DataParallelInferenceRunner(InferenceRunner):
@@ -138,6 +148,8 @@ class DataParallelInferenceRunner(InferenceRunner):
         weights: WeightEMA | None = None,
     ) -> None:
         super().__init__(input, infs, tower_name, tower_func, weights=weights)
+        if gpus is not None and isinstance(input, PerTowerInput):
+            raise ValueError(_ON_ALL_TOWERS.format("gpus"))
         self._most_devices = None if gpus is None else count_towers(gpus)[0]
 
     def _ranks(self, devices: int) -> Sequence[int]:

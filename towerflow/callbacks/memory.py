@@ -20,7 +20,7 @@ class GPUMemoryTracker(Callback):
         self._wanted = [_gpu_id(device) for device in ([devices] if isinstance(devices, (int, str)) else devices)]
 
     def _before_train(self) -> None:
-        in_use = sorted({device.index for device in self.trainer.placement.devices if device.type == "cuda"})
+        in_use = sorted({device.index for device in self.trainer.placement.devices_here if device.type == "cuda"})
         self._ids = [index for index in self._wanted if index in in_use]
         if not in_use:
             logger.warning("GPUMemoryTracker found no GPU in use, so it tracks nothing.")
@@ -31,12 +31,9 @@ class GPUMemoryTracker(Callback):
 
     def _trigger(self) -> None:
         peaks = self.trainer.devices.run(_peak_bytes) if self._ids else []
+        placement = self.trainer.placement
         for index in self._ids:
-            own = (
-                peak
-                for peak, device in zip(peaks, self.trainer.placement.devices, strict=True)
-                if device.index == index
-            )
+            own = (peaks[rank] for rank in placement.ranks_here if placement.devices[rank].index == index)
             self.trainer.monitors.put_scalar(f"PeakMemory(MB)/gpu:{index}", sum(own) / 1e6)
 
 

@@ -17,6 +17,7 @@ from towerflow.dataflow.prefetch import (
     PrefetchDataZMQ,
 )
 from towerflow.dataflow.serialize import LMDBData, LMDBSerializer, NumpySerializer
+from towerflow.dataflow.shards import PerTowerInput
 from towerflow.dataflow.sources import (
     DataFromArrays,
     DataFromDataset,
@@ -55,6 +56,7 @@ __all__ = [
     "MultiThreadPrefetchData",
     "MultiThreadRunner",
     "NumpySerializer",
+    "PerTowerInput",
     "PrefetchData",
     "PrefetchDataZMQ",
     "PrintData",

@@ -60,8 +60,9 @@ class Stream:
         seconds = time.perf_counter() - started
         for key, amount in (("taken", 1), ("taken_in_pass", 1), ("seconds", seconds), ("seconds_in_pass", seconds)):
             state[key] += amount
-        if len(state["row_counts"]) < 3 and (rows := datapoints.count_rows(self._last)) not in state["row_counts"]:
-            state["row_counts"] = [*state["row_counts"], rows]
+        counts = state["row_counts"]
+        if len(counts) < 3 and self._last is not None and (rows := datapoints.count_rows(self._last)) not in counts:
+            state["row_counts"] = [*counts, rows]
         return self._last
 
     def _next(self) -> Any:
@@ -71,10 +72,7 @@ class Stream:
             logger.warning("The input gives one pass, which ended after %d datapoints.", self._state["taken"])
             raise StopTraining("the input has ended")
         for _ in range(MOST_EMPTY_PASSES):
-            self._state.update(pass_start=position_of(self._flow), taken_in_pass=0, seconds_in_pass=0.0)
-            self._state["start"] = self._state["start"] or self._state["pass_start"]
-            self._pass = one_pass(self._flow)
-            for datapoint in self._pass:
+            for datapoint in self._begin_pass():
                 return datapoint
         if self._state["taken"] and not can_rewind(self._flow):
             raise ValueError(
@@ -83,14 +81,22 @@ class Stream:
             )
         raise ValueError(EMPTY_FLOW)
 
+    def _begin_pass(self) -> Iterator[Any]:
+        self._state.update(pass_start=position_of(self._flow), taken_in_pass=0, seconds_in_pass=0.0)
+        self._state["start"] = self._state["start"] or self._state["pass_start"]
+        self._pass = one_pass(self._flow)
+        return self._pass
+
     def close(self) -> None:
         self._pass = self._last = None
 
     def state_dict(self) -> dict[str, Any]:
         if self._saved is not None:
             return self._saved
-        position = position_of(self._flow) if can_seek(self._flow) else None
-        return {**self._state, "position": position, "last": datapoints.fingerprint(self._last)}
+        return {**self._state, "position": self._position(), "last": datapoints.fingerprint(self._last)}
+
+    def _position(self) -> dict[str, Any] | None:
+        return position_of(self._flow) if can_seek(self._flow) else None
 
     def _continue(self, saved: dict[str, Any]) -> None:
         if not saved["taken"]:
@@ -100,8 +106,7 @@ class Stream:
         if not can_rewind(self._flow):
             problem: str | None = "its source cannot be rewound"
         elif self._should_seek(saved):
-            problem = self._seek(saved["position"], mid_pass=True)
-            self._pass = one_pass(self._flow)
+            problem = self._go_to(saved)
         else:
             problem = self._replay(saved)
         if problem is None:
@@ -130,6 +135,11 @@ class Stream:
         self._pass = None
         self._state.update(seed=seed, taken=0, seconds=0.0, start=None)
 
+    def _go_to(self, saved: dict[str, Any]) -> str | None:
+        problem = self._seek(saved["position"], mid_pass=True)
+        self._pass = one_pass(self._flow)
+        return problem
+
     def _seek(self, position: dict[str, Any], mid_pass: bool) -> str | None:
         if not same_stages(position, position_of(self._flow)):
             return "its stages have changed"
@@ -154,7 +164,7 @@ class Stream:
         if datapoints.fingerprint(self._last) == saved["last"]:
             return None
         before, now = saved["row_counts"], self._state["row_counts"]
-        if len(before) < 3 and len(now) < 3 and count > 1 and max(before) != max(now):
+        if len(before) < 3 and len(now) < 3 and count > 1 and before and now and max(before) != max(now):
             raise CheckpointError(
                 f"Cannot resume: the batch size was {max(before)} and is now {max(now)}. Change it back. {START_ANEW}"
             )

@@ -1,11 +1,9 @@
 """The transport on torch.distributed: NCCL between GPUs, gloo between CPUs."""
 
 import contextlib
+import ctypes
 import datetime
 import functools
-import os
-import shutil
-import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -17,6 +15,7 @@ import torch.distributed as dist
 
 from towerflow.towers.blame import doing
 from towerflow.towers.layout import restrided
+from towerflow.towers.meeting import Meeting
 from towerflow.towers.transport import Transport, add, mark
 from towerflow.utils.channel import PeerLost
 
@@ -24,6 +23,7 @@ BUCKET_BYTES = 25 << 20
 _MOST_PLANS = 4  # sets of buckets kept: one for each phase of a step
 # The chief's watchdog, which can name the device at fault, must always come first.
 _NEVER = datetime.timedelta(days=365)
+_WAIT_SLICE = datetime.timedelta(seconds=0.5)
 _SAME_SIZE_INTEGER = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -48,6 +48,13 @@ def _collective() -> Iterator[None]:
             raise PeerLost(f"torch.distributed failed: {error}") from error
 
 
+def _ends_soon(work: Any) -> bool:
+    """gloo would wait for ever on a link that is cut, and hear no signal meanwhile."""
+    with contextlib.suppress(RuntimeError):  # a time-out leaves the work running; an error is raised again later
+        work.wait(_WAIT_SLICE)
+    return work.is_completed()
+
+
 class Distributed(Transport):
     """Bytes are counted as a ring sends them."""
 
@@ -57,14 +64,12 @@ class Distributed(Transport):
         super().__init__(*args)
         if dist.is_initialized():
             raise RuntimeError(
-                "torch.distributed is already initialised in this process. The trainer starts its own workers, "
-                "so run the script with plain python and without init_process_group."
+                "torch.distributed is already initialised in this process. The trainer connects its devices itself, "
+                "under torchrun too, so leave init_process_group out."
             )
-        devices = self.placement.devices
-        # NCCL refuses two ranks on one card.
-        self._nccl = devices[0].type == "cuda" and len(set(devices)) == len(devices)
+        self._nccl = self.placement.has_distinct_gpus  # it refuses two ranks on one card
         self.description = f"torch.distributed ({'NCCL' if self._nccl else 'gloo'})"
-        self._folder = self.link.broadcast(tempfile.mkdtemp(prefix="towerflow-") if self.link.rank == 0 else None)
+        self._meeting = Meeting(self.link, self.placement.address)
         self._plans: dict[tuple[int, ...], list[_Bucket]] = {}
         self._hooks: dict[int, Any] = {}
         self._on_ready: Callable[[int], None] | None = None
@@ -78,14 +83,13 @@ class Distributed(Transport):
             raise
 
     def _join(self) -> None:
-        """Meet through a file and talk over loopback, so that nothing listens on an outside interface."""
         joined: Future[None] = Future()
 
         def join() -> None:
             try:
                 dist.init_process_group(
                     "nccl" if self._nccl else "gloo",
-                    store=dist.FileStore(os.path.join(self._folder, "store"), self.link.size),
+                    store=self._meeting.store(),
                     rank=self.link.rank,
                     world_size=self.link.size,
                     timeout=_NEVER,
@@ -95,17 +99,12 @@ class Distributed(Transport):
             except Exception as error:
                 joined.set_exception(error)
 
-        unset = {"GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"} - os.environ.keys()
-        os.environ.update(dict.fromkeys(unset, "lo"))
-        try:
+        with self._meeting.choosing_interface():
             # In a thread, because no signal ends this wait if a peer dies before it arrives.
             (thread := threading.Thread(target=join, daemon=True)).start()
             with _collective():
                 joined.result()
             thread.join()
-        finally:
-            for name in unset:
-                del os.environ[name]
 
     def _buckets(self, numbers: list[int]) -> list[_Bucket]:
         """In about the order in which backward finishes them: last parameters first."""
@@ -185,13 +184,16 @@ class Distributed(Transport):
             backward(tower)
         self._on_ready = None
         works.extend([self._launch(bucket) for bucket in buckets[len(works) :]])
-        reports = self.link.gather((early, {number: mark(self.parameters[number].grad) for number in numbers}))
+        # Only the exceptions are told, as every device hears from every other.
+        own = ((number, mark(self.parameters[number].grad)) for number in numbers)
+        reports = self.link.gather((early, {number: told for number, told in own if told is not True}))
+        unusual = {number for report in reports for number in report[1]}
         self._wait(works)
         self._wait([self._launch(buckets[index]) for index in sorted(set().union(*(r[0] for r in reports)))])
         sparse = False
         for bucket in buckets:
             for number, view in zip(bucket.numbers, bucket.views, strict=True):
-                marks = [report[1][number] for report in reports]
+                marks = [report[1].get(number, True) for report in reports] if number in unusual else [True]
                 parts = [told.to(view.device) for told in marks if isinstance(told, torch.Tensor)]
                 sparse = sparse or bool(parts)
                 dense = view.to(self.parameters[number].dtype) if any(told is True for told in marks) else None
@@ -201,6 +203,9 @@ class Distributed(Transport):
     def _wait(self, works: list[Any]) -> None:
         with _collective():
             for work in works:
+                while not self._nccl and not _ends_soon(work):
+                    if self._aborting:
+                        raise PeerLost
                 work.wait()
 
     def merge(self, vector: torch.Tensor) -> torch.Tensor:
@@ -280,7 +285,7 @@ class Distributed(Transport):
     def abort(self) -> None:
         self._aborting = True
         self.set_idle(False)
-        if self._nccl and dist.is_initialized():  # gloo notices a lost peer by itself
+        if self._nccl and dist.is_initialized():
             self._world = None
             dist.distributed_c10d._abort_process_group()
 
@@ -288,11 +293,13 @@ class Distributed(Transport):
         for hook in self._hooks.values():
             hook.remove()
         self.set_idle(False)
+        if self._aborting and self._world is not None and self.placement.is_networked:
+            # Freeing a gloo group waits for its work, which never ends if a machine has vanished.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._world))
         self._world = None
         if dist.is_initialized():
             dist.destroy_process_group()
-        if self.link.rank == 0:
-            shutil.rmtree(self._folder, ignore_errors=True)
+        self._meeting.close()
 
 
 class DistributedInBf16(Distributed):

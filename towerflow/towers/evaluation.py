@@ -7,18 +7,20 @@ from typing import Any
 
 import torch
 
-from towerflow.dataflow.base import DataFlow, inputs_of, length_of, restart, separate_copy, set_seed, stages
+from towerflow.dataflow.base import DataFlow, inputs_of, length_of, place_of, restart, separate_copy, set_seed, stages
 from towerflow.dataflow.combine import JoinData
 from towerflow.dataflow.datapoints import copy_arrays
 from towerflow.dataflow.lifecycle import release, rewind
 from towerflow.dataflow.passes import LocallyShuffleData, RepeatedData
-from towerflow.dataflow.stage import DataFromIterable, Stage, can_rewind, is_builtin, is_indexed, one_pass, read
+from towerflow.dataflow.shards import PerTowerInput
+from towerflow.dataflow.stage import DataFromIterable, Stage, can_rewind, extent, is_builtin, is_indexed, one_pass, read
 from towerflow.model import all_modules
 from towerflow.towers import outputs
 from towerflow.towers.blame import doing
 from towerflow.towers.buffers import Buffers
 from towerflow.towers.feed import open_indexed, pack_indexed
 from towerflow.towers.group import Group
+from towerflow.towers.shard_feed import NO_SHARD_HAS_DATA, for_each_device, open_shards
 from towerflow.utils import logger, seeding
 from towerflow.utils.parcel import Parcel
 
@@ -34,6 +36,7 @@ _EMPTY = (
 class Evaluation:
     def __init__(self, trainer: Any, flow: DataFlow, ranks: Sequence[int], name: str) -> None:
         self._trainer, self._flow, self._ranks, self._name = trainer, flow, list(ranks), name
+        self.own_flows = [flow]
         self._seed = seeding.derive(trainer.seed, "validation")
         restart(flow, self._seed)
         self._length = length_of(flow)
@@ -68,7 +71,7 @@ class Evaluation:
             release(twin)
 
     def _deal(self, turns: Iterator[Turn], ranks: Sequence[int]) -> dict[int, Turn]:
-        with self._trainer.devices.cluster.working(), doing(f"reading data for {self._name}"):
+        with self._trainer.devices.watch.working(), doing(f"reading data for {self._name}"):
             return dict(zip(ranks, turns, strict=False))
 
     def _evaluate(self, names: Sequence[str], dealt: dict[int, Turn]) -> list[list[Any]]:
@@ -99,6 +102,27 @@ class Evaluation:
         yield from itertools.islice(batches, None if ends_by_itself else self._length)
         if can_rewind(self._flow) and next(batches, None) is not None:
             self._trainer.warn_once(f"Validation stops after the {self._length} batches of __len__; the flow has more.")
+
+
+class ShardEvaluation:
+    """The same for a PerTowerInput. In each round, every tower that has a batch left runs it, in tower order."""
+
+    def __init__(self, trainer: Any, source: PerTowerInput, name: str) -> None:
+        self._trainer, self._name = trainer, name
+        seed = seeding.derive(trainer.seed, "validation")
+        trainer.devices.run(_install_shards, id(self), seed, each=for_each_device(source, trainer.devices.count))
+        self.own_flows = list(trainer.group.local[id(self)].values())
+
+    def run(self, names: Sequence[str], between_rounds: Callable[[], None]) -> Generator[list[Any], None, None]:
+        with _eval_mode(self._trainer):
+            for number in itertools.count():
+                devices = self._trainer.devices.run(_evaluate_shards, id(self), self._name, names, number)
+                if not any(devices):
+                    if number == 0:
+                        raise ValueError(NO_SHARD_HAS_DATA)
+                    return
+                yield from (result for results in devices for result in results if result is not None)
+                between_rounds()
 
 
 def _unbounded(flow: DataFlow) -> Iterator[DataFlow]:
@@ -147,6 +171,24 @@ def _install(group: Group, key: int, flow: Stage | Parcel) -> None:
 def _start_reading(group: Group, key: int, sharers: int, numbers: Sequence[int]) -> None:
     if numbers:
         group.local[key, "batches"] = read(group.local[key], ((0, number) for number in numbers), sharers)
+
+
+def _install_shards(group: Group, key: int, seed: int, source: PerTowerInput | Parcel) -> None:
+    group.local[key] = open_shards(source, group.towers, group.placement.towers, seed)
+
+
+def _evaluate_shards(group: Group, key: int, name: str, names: Sequence[str], number: int) -> list[Any]:
+    results = []
+    for tower, flow in group.local[key].items():
+        with doing(f"reading data for {name} on tower {tower}"):
+            if number == 0:
+                rewind(flow, place_of(flow).given_seed)
+                indexed = ((0, index) for index in range(extent(flow)))
+                group.local[key, tower] = read(flow, indexed) if is_indexed(flow) else one_pass(flow)
+            batch = next(group.local[key, tower], None)
+        if batch is not None:
+            results.append(_evaluate(group, key, name, names, (number * group.placement.towers + tower, batch)))
+    return results
 
 
 def _evaluate(group: Group, key: int, name: str, names: Sequence[str], turn: Turn | None) -> list[Any] | None:

@@ -81,6 +81,8 @@ class _Reader:
 class Feed:
     """The chief's side: it deals a streamed flow out, and tells devices where to read an indexed one."""
 
+    ends_epochs = False  # whether an epoch lasts until `pass_has_ended`, and not for a fixed number of steps
+
     def __init__(
         self, source: Any, split: bool, placement: Placement, seed: int, chief_reads_all: bool = False
     ) -> None:
@@ -93,7 +95,7 @@ class Feed:
             raise ValueError(EMPTY_FLOW)
         self.indexed = is_indexed(self.flow)
         self.is_live = not can_rewind(self.flow)
-        self.steps = 0
+        self.steps, self._has_told_cost = 0, False
         self.parcel = pack_indexed(self.flow) if len(placement.devices) > 1 and not chief_reads_all else None
         self._stream = None if self.indexed else Stream(self.flow)
         device = placement.devices[0] if len(placement.devices) == 1 else None
@@ -102,6 +104,19 @@ class Feed:
             keep = functools.partial(stage_for, device) if device else datapoints.copy_arrays
             self.flow._staging = keep, 1 if split else placement.towers
         warn_of_shifts(self.flow)
+
+    def install(self, devices: Any) -> None:
+        if self.parcel:
+            devices.run(_install_reader, self.split, each=[self.flow] + [self.parcel] * (devices.count - 1))
+            if self._placement.is_networked:
+                logger.info(
+                    "Each device reads its own share of the data. The dataflow, with any arrays that it holds "
+                    "(%.3g MB), went to each worker once.",
+                    self.parcel.size / 1e6,
+                )
+
+    def pass_has_ended(self) -> bool:
+        raise NotImplementedError
 
     def steps_in_pass(self) -> int:
         if self.length is None:
@@ -159,8 +174,19 @@ class Feed:
         else:
             with doing(f"reading data for {name_towers(range(self._placement.towers))}"):
                 shares = list(self._placement.by_device(self._take()))
+            if self._placement.is_networked and not self._has_told_cost:
+                self._tell_cost(shares)
         self.steps += 1
         return shares
+
+    def _tell_cost(self, shares: list[Share]) -> None:
+        self._has_told_cost, size = True, Parcel.pack(shares[1:]).size
+        logger.warning(
+            "The dataflow is streamed, so the chief reads all of it and sends %.3g MB a step to the workers, which "
+            "takes %.3g ms at 10 Gbit/s. With an indexed one or a PerTowerInput, each machine reads its own share.",
+            size / 1e6,
+            size * 8 / 1e7,
+        )
 
     def _take(self) -> list[Any]:
         towers = self._placement.towers
@@ -213,7 +239,7 @@ def open_indexed(parcel: Parcel) -> Stage:
     return flow
 
 
-def install_reader(group: Group, split: bool, flow: Stage | Parcel) -> None:
+def _install_reader(group: Group, split: bool, flow: Stage | Parcel) -> None:
     own = open_indexed(flow) if isinstance(flow, Parcel) else flow
     device = group.placement.devices[group.link.rank]
     group.local["reader"] = _Reader(own, group.towers, group.placement.towers, split, group.link.size, device)

@@ -123,7 +123,7 @@ def _backend_flag(flag: str) -> tuple[Any, str]:
     return holder, name
 
 
-def _adopt_process_settings(settings: dict[str, Any]) -> None:
+def adopt_process_settings(settings: dict[str, Any]) -> None:
     torch.set_default_dtype(settings["dtype"])
     if settings["deterministic"]:
         torch.use_deterministic_algorithms(True, warn_only=settings["warn_only"])
@@ -142,7 +142,7 @@ def serve(channel: Channel) -> None:
         import torch._dynamo  # noqa: F401  (the first optimizer needs it; the chief is importing it too)
 
     rank, placement, settings, inherited, model = channel.receive()
-    _adopt_process_settings(inherited)
+    adopt_process_settings(inherited)
     link = Link(rank, len(placement.devices), [channel])
     with using_device(placement, rank, settings):
         with doing(f"building the model and its optimizer on device {rank}"):

@@ -36,7 +36,7 @@ class Link:
             return [value]
         if self.size == 2 and self.rank == 0:  # nothing to pass on, so there is no need to wait first
             parcel = Parcel.pack([value, None])
-            if len(parcel.payload) < 32768:  # fits the socket's buffer, so both sides can send at once
+            if parcel.size < 32768:  # fits the socket's buffer, so both sides can send at once
                 self.channels[0].send_parcel(parcel)
                 return [value, *self.receive_all()]
         if self.rank == 0:

@@ -15,6 +15,10 @@ class Placement:
     towers: int
     devices: tuple[torch.device, ...]
     threads: int | None  # for each device; None leaves torch's own choice
+    # Where another program has started the workers: each one's machine and GPU, and how they reach the chief.
+    hosts: tuple[str, ...] = ()
+    cards: tuple[str, ...] = ()
+    address: str | None = None
 
     def towers_of(self, rank: int) -> range:
         return part_range(self.towers, rank, len(self.devices))
@@ -29,16 +33,38 @@ class Placement:
     def on_cpus(self) -> bool:
         return self.devices[0].type == "cpu"
 
+    @property
+    def is_networked(self) -> bool:
+        """Whether the workers are reached over TCP, and so share no memory with the chief."""
+        return self.address is not None
+
+    @property
+    def has_distinct_gpus(self) -> bool:
+        return self.devices[0].type == "cuda" and len(set(self.cards or self.devices)) == len(self.devices)
+
+    @property
+    def ranks_here(self) -> list[int]:
+        """Those on the chief's machine."""
+        return [rank for rank in range(len(self.devices)) if not self.hosts or self.hosts[rank] == self.hosts[0]]
+
+    @property
+    def devices_here(self) -> tuple[torch.device, ...]:
+        return tuple(self.devices[rank] for rank in self.ranks_here)
+
+    def _where(self, rank: int) -> str:
+        return f"{self.devices[rank]} on {self.hosts[rank]}" if self.hosts else str(self.devices[rank])
+
     def name_of(self, rank: int) -> str:
-        return f"Device {rank} ({self.devices[rank]}, {name_towers(self.towers_of(rank))})"
+        return f"Device {rank} ({self._where(rank)}, {name_towers(self.towers_of(rank))})"
 
     def describe(self) -> None:
         if self.on_cpus:
             reason = "The GPUs are not used" if torch.cuda.is_available() else "No GPU was found"
             logger.info("%s, so training runs on the CPU, with %d thread(s) a device.", reason, self.threads)
-        for rank, device in enumerate(self.devices):
-            where = "this process" if rank == 0 else "a worker process"
-            logger.info("Device %d (%s, in %s) runs %s.", rank, device, where, name_towers(self.towers_of(rank)))
+        for rank in range(len(self.devices)):
+            role = "a worker process" if rank else "the chief" if self.hosts else "this process"
+            towers = name_towers(self.towers_of(rank))
+            logger.info("Device %d (%s, in %s) runs %s.", rank, self._where(rank), role, towers)
 
 
 def name_towers(towers: range) -> str:

@@ -57,6 +57,12 @@ class AsyncMultiGPUTrainer(TowerTrainer):
     def _algorithm(self) -> str:
         return "asynchronous" if self.scale_gradient else "asynchronous, with whole gradients"
 
+    def _check_may_spread(self) -> None:
+        raise ValueError(
+            "AsyncMultiGPUTrainer shares memory with workers that it starts itself, so it runs neither on a cluster "
+            "nor under torchrun. Over a slow network, use ParameterAveragingTrainer or SharedGradientsTrainer."
+        )
+
     def _choose_transport(self) -> Choice:
         return [0] * len(self.group.replica.parameters), Mailboxes
 
@@ -71,10 +77,10 @@ class AsyncMultiGPUTrainer(TowerTrainer):
             count = self.devices.count
             self._turns, self._unsent = [0] * count, [list[Any]() for _ in range(count)]
             self._readings = [Meter().read()] * count
-            self._tower_thread = tasks.TowerThread(self.group, self.devices.cluster.fail) if count > 1 else None
+            self._tower_thread = tasks.TowerThread(self.group, self.devices.watch.fail) if count > 1 else None
             if self._tower_thread:
                 stack.callback(self._tower_thread.close)
-                self.devices.cluster.tower_thread = self._tower_thread.thread
+                self.devices.watch.tower_thread = self._tower_thread.thread
                 self.devices.before_run = self._hold
                 if type(self).run_step is not TowerTrainer.run_step:
                     logger.info("run_step is overridden, so each call of minimize waits for all its gradients.")
@@ -155,7 +161,7 @@ class AsyncMultiGPUTrainer(TowerTrainer):
         loan = self._loans[rank] = _Loan(task, self._version, updater.loss_scale, self.group.mirror.tensors_set)
         self._turns[rank] += 1
         self._lent += 1
-        with self.devices.cluster.working(), meter.during("exchange" if self._tower_thread else "compute"):
+        with self.devices.watch.working(), meter.during("exchange" if self._tower_thread else "compute"):
             if self._tower_thread is None:
                 loan.outcome = tasks.compute(replica, task)
                 meter.samples += loan.outcome.weight
@@ -178,7 +184,7 @@ class AsyncMultiGPUTrainer(TowerTrainer):
         busy = {sources[rank]: rank for rank, loan in self._loans.items() if loan.outcome is None}
         if not busy:
             return
-        with self.devices.cluster.working(), self.group.meter.during("waiting"):
+        with self.devices.watch.working(), self.group.meter.during("waiting"):
             ready: list[Any] = multiprocessing.connection.wait(list(busy), None if wait else 0)
             for source in ready:
                 self.group.meter.switch("exchange")
@@ -200,7 +206,7 @@ class AsyncMultiGPUTrainer(TowerTrainer):
             self._supply.put_first([loan.task.datapoint])
             return []
         activity = f"applying tower {loan.task.tower}'s gradient at step {order.global_step}"
-        with self.devices.cluster.working(), self.group.meter.during("compute"), doing(activity):
+        with self.devices.watch.working(), self.group.meter.during("compute"), doing(activity):
             self._take_buffers(loan, outcome)
             self._update(outcome.gradients, loan.loss_scale, order)
         staleness = self._version - loan.version

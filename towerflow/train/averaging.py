@@ -104,7 +104,7 @@ class ParameterAveragingTrainer(TurnTakingTrainer):
             self._finish_work()
 
     def _finish_work(self) -> None:
-        if self._common is None or self.devices.cluster.failure:  # as after a StopTraining in mid-step
+        if self._common is None or self.devices.watch.failure:  # as after a StopTraining in mid-step
             return
         self._follow_callbacks()
         self.devices.run(_average)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from towerflow import storable
-from towerflow.cluster.local import LocalCluster
+from towerflow.cluster.watch import Watch
 from towerflow.model import ModelDesc
 from towerflow.towers import layout, optimizer_state
 from towerflow.towers.group import Group, apply_changes, connect, process_settings, using_device
@@ -21,39 +21,38 @@ from towerflow.utils.user_globals import WithUserGlobals
 class Devices:
     group: Group  # the chief's own
 
-    def __init__(self, placement: Placement, timeout: float | None, on_signal: Callable[[int], None]) -> None:
-        self.placement = placement
+    def __init__(self, placement: Placement, watch: Watch) -> None:
+        self.placement, self.watch = placement, watch
         self.count = len(placement.devices)
-        self.cluster = LocalCluster(placement, timeout, on_signal)
         self.before_run: Callable[[], None] = lambda: None  # for a trainer that keeps the devices busy
         self.live = False
 
     @contextlib.contextmanager
     def running(self, model: ModelDesc, settings: Settings) -> Iterator[None]:
-        with self.cluster.running(), using_device(self.placement, 0, settings), layout.returning(model):
+        with self.watch.running(), using_device(self.placement, 0, settings), layout.returning(model):
             self._hand_out(model, settings)
             try:
                 yield
             finally:
                 self.live = False
-                self.cluster.close()
+                self.watch.close()
                 self.group.disconnect()
 
     def _hand_out(self, model: ModelDesc, settings: Settings) -> None:
-        channels = [child.channel for child in self.cluster.children]
+        channels = [worker.channel for worker in self.watch.workers]
         parcel = pack_model(WithUserGlobals(model)) if channels else None  # as it is before `optimizer()` runs
         self.group = Group(Link(0, self.count, channels), self.placement, model, settings)
-        with self.cluster.working():
+        with self.watch.working():
             for rank, channel in enumerate(channels, 1):
                 channel.send((rank, self.placement, settings, process_settings(), parcel))
 
     def connect(self, owners: list[int] | None, kind: type[Transport]) -> None:
         self._run(connect, [(owners, kind)] * self.count)
-        self.cluster.on_failure = self.group.transport.abort
+        self.watch.on_failure = self.group.transport.abort
         self.live = True
         # The weights move to where they will stay now, before a callback can take views of them.
         self._run(apply_changes, [(self.group.mirror.changes(for_workers=self.count > 1),)] * self.count)
-        self.cluster.started = True
+        self.watch.started = True
         if self.count > 1:
             logger.info("The devices exchange gradients through %s.", self.group.transport.description)
 
@@ -74,7 +73,7 @@ class Devices:
         self.run(_nothing)
 
     def _run(self, function: Callable[..., Any], arguments: Sequence[Sequence[Any]]) -> list[Any]:
-        with self.cluster.working():
+        with self.watch.working():
             for channel, theirs in zip(self.group.link.channels, arguments[1:], strict=True):
                 channel.send((function, theirs))
             self.group.transport.set_idle(False)
@@ -130,8 +129,8 @@ class Devices:
 
     def check_drift(self) -> None:
         if drift := self.describe_drift():
-            self.cluster.fail(drift)
-            self.cluster.check()
+            self.watch.fail(drift)
+            self.watch.check()
 
 
 def _after_changes(group: Group, changes: dict[str, Any], function: Callable[..., Any], *arguments: Any) -> Any:

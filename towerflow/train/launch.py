@@ -1,6 +1,7 @@
 """The entry point."""
 
 from towerflow.config import TrainConfig
+from towerflow.train.remote import launch_on_cluster
 from towerflow.train.set_up import launched
 from towerflow.train.tower_trainer import TowerTrainer
 
@@ -11,6 +12,9 @@ def launch_train_with_config(config: TrainConfig, trainer: TowerTrainer) -> None
         raise TypeError(
             "Call launch_train_with_config(TrainConfig(...), SimpleTrainer()), with instances in this order."
         )
+    if trainer.cluster:
+        launch_on_cluster(config, trainer, trainer.cluster)
+        return
     with launched(config, trainer):
         while trainer.has_work():
             trainer.advance()

@@ -5,7 +5,16 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from towerflow.callbacks.base import Callback, RunContext, RunValues, has_built_in_triggers, innermost, keys_for, layers
+from towerflow.callbacks.base import (
+    Callback,
+    RunContext,
+    RunValues,
+    has_built_in_triggers,
+    innermost,
+    keys_for,
+    layers,
+    note_first_names,
+)
 from towerflow.callbacks.defaults import DEFAULT_CALLBACKS, DEFAULT_MONITORS
 from towerflow.callbacks.monitors import MonitorBase, Monitors
 from towerflow.callbacks.trigger import PeriodicTrigger
@@ -33,11 +42,13 @@ class Trainer:
     _hook_names = ("run_step",)
 
     def _begin(self, callbacks: Listed, extra_callbacks: Listed, monitors: Listed, starting_epoch: int) -> None:
+        note_first_names(self)
         extras = DEFAULT_CALLBACKS() if extra_callbacks is None else extra_callbacks
         self.monitors = Monitors(DEFAULT_MONITORS() if monitors is None else monitors, lambda: self.global_step)
         self.callbacks = [*(callbacks or ()), *extras, *self.monitors.members]
         for holder in (self, *(layer for callback in self.callbacks for layer in layers(callback))):
             check_hooks(holder)
+            note_first_names(holder)
         for misplaced in (callback for callback in callbacks or () if isinstance(callback, MonitorBase)):
             logger.warning("%s gets no stats among the callbacks. List it in monitors.", misplaced)
         self.callback_keys = keys_for(self.callbacks)

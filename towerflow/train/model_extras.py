@@ -22,6 +22,17 @@ def kinds_of(model: torch.nn.Module) -> dict[str, str]:
     return {name: type(module).__name__ for name, module in model.named_modules() if name}
 
 
+def fit_buffers(model: torch.nn.Module, saved: dict[str, Any], keys: list[str]) -> None:
+    """Make room for those that were added or resized in training."""
+    modules = dict(model.named_modules())
+    device = next((parameter.device for parameter in model.parameters()), None)
+    for key in keys:
+        path, _, name = key.rpartition(".")
+        own = getattr(modules.get(path), name, None)
+        if key in saved and path in modules and (own is None or own.shape != saved[key].shape):
+            modules[path].register_buffer(name, saved[key].to(device, copy=True))
+
+
 def was_launched(model: torch.nn.Module) -> bool:
     return model in _at_launch
 
@@ -56,7 +67,7 @@ class ModelExtras:
             ],
         }
 
-    def load_state_dict(self, state: dict[str, Any], device: torch.device) -> None:
+    def load_state_dict(self, state: dict[str, Any], device: torch.device | None) -> None:
         modules = dict(self._model.named_modules())
         self.structure, self.kinds = state["structure"], state["kinds"]
         self._restored = {

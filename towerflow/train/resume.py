@@ -11,7 +11,7 @@ from towerflow.callbacks.base import innermost
 from towerflow.callbacks.monitors import JSONWriter
 from towerflow.towers import optimizer_state
 from towerflow.train.loop import Progress
-from towerflow.train.model_extras import kinds_of, structure_of, was_launched
+from towerflow.train.model_extras import fit_buffers, kinds_of, structure_of, was_launched
 from towerflow.utils import checks, logger, seeding
 from towerflow.utils.errors import START_ANEW, CheckpointError
 from towerflow.utils.nested import is_simple
@@ -27,7 +27,7 @@ def _identity(trainer: Any) -> dict[str, Any]:
     return {
         "tower count": trainer.towers,
         **(trainer.feed.describe() if trainer.feed else {}),
-        "steps_per_epoch": trainer.steps_per_epoch,
+        "steps_per_epoch": trainer.fixed_steps,
     }
 
 
@@ -80,6 +80,7 @@ def capture(trainer: Any) -> dict[str, Any]:
         "channels_last": trainer.channels_last,
         "epoch_num": trainer.epoch_num,
         "local_step": trainer.local_step,
+        "steps_this_epoch": trainer.steps_per_epoch,
         "progress": dataclasses.asdict(trainer.progress),
         "minimize_calls": trainer.minimize_calls,
         "loss_scale": (updater.loss_scale, updater.steps_since_overflow),
@@ -165,13 +166,8 @@ class SavedRun:
 
     def load_weights(self, model: torch.nn.Module, strict: bool = False) -> None:
         """Only after the callbacks have had their say must the model have every saved name."""
-        saved, modules = self._state["model"], dict(model.named_modules())
-        device = next((parameter.device for parameter in model.parameters()), None)
-        for key in self._run["buffer_names"] if strict else (name for name, _ in model.named_buffers()):
-            path, _, name = key.rpartition(".")
-            own = getattr(modules.get(path), name, None)
-            if key in saved and path in modules and (own is None or own.shape != saved[key].shape):
-                modules[path].register_buffer(name, saved[key].to(device, copy=True))  # added or resized in training
+        saved = self._state["model"]
+        fit_buffers(model, saved, self._run["buffer_names"] if strict else list(dict(model.named_buffers())))
         missing, unexpected = model.load_state_dict(saved, strict=False)
         if strict and (missing or unexpected):
             change = f"the model changed during the run ({checks.abridge([*missing, *unexpected])})"
@@ -190,6 +186,7 @@ class SavedRun:
         if trainer.feed:
             trainer.feed.load_state_dict(storable.decode(self._state["data"]))
         trainer.resuming = True
+        trainer.steps_per_epoch = run.get("steps_this_epoch", trainer.steps_per_epoch)
         trainer.global_step, trainer.minimize_calls = self._state["global_step"], run["minimize_calls"]
         trainer.starting_epoch = run["epoch_num"] + (run["progress"]["stage"] not in ("steps", "trigger_step"))
         trainer.epoch_num = trainer.starting_epoch - 1

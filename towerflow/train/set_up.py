@@ -9,10 +9,14 @@ import torch
 from tabulate import tabulate
 
 from towerflow import checkpoint
-from towerflow.callbacks.saver import savers_among
-from towerflow.config import AutoResumeTrainConfig, TrainConfig
+from towerflow.callbacks.saver import ModelSaver, savers_among
+from towerflow.cluster import torchrun
+from towerflow.cluster.team import Team
+from towerflow.config import TrainConfig
+from towerflow.dataflow.shards import PerTowerInput
 from towerflow.towers.feed import Feed
 from towerflow.towers.placement import Placement
+from towerflow.towers.shard_feed import ShardFeed
 from towerflow.train.model_extras import ModelExtras
 from towerflow.train.resume import SavedRun
 from towerflow.utils import files, logger, seeding
@@ -23,12 +27,29 @@ _STEPS_WITHOUT_DATA = 1000  # an epoch of a user's own loop
 @contextlib.contextmanager
 def launched(config: TrainConfig, trainer: Any, own_loop: bool = False) -> Iterator[None]:
     """Inside, the trainer is ready to `advance` for as long as it `has_work`."""
+    begin(config, trainer, own_loop)
+    with torchrun.joined(trainer._devices, trainer.timeout) as team, leading(config, trainer, team, own_loop):
+        yield
+
+
+def begin(config: TrainConfig, trainer: Any, own_loop: bool = False) -> None:
     config.check()
     if config.source is None and config.steps_per_epoch != 0 and not own_loop:
         raise ValueError("The config has no data. Pass dataflow=..., or steps_per_epoch=0 to only validate.")
     trainer._begin(config.callbacks, config.extra_callbacks, config.monitors, config.starting_epoch)
+    trainer._state_from_cluster = None
+
+
+@contextlib.contextmanager
+def leading(
+    config: TrainConfig, trainer: Any, team: Team | None, own_loop: bool = False, restarted: bool = False
+) -> Iterator[None]:
+    """The chief's part. A run that was `restarted` continues from its checkpoint, whatever its config."""
+    trainer._team = team
     with trainer.stop_signals.handling(), seeding.owning_globals(), contextlib.ExitStack() as stack:
-        saved = _open_folders(config, trainer, stack)
+        resumes = restarted or getattr(config, "resumes", False)
+        folders = claim_folders(config, trainer, stack, resumes)
+        saved = _find_saved(folders, savers_among(trainer.callbacks)) if resumes else None
         seed = saved.seed if saved else config.seed
         _plan(config, trainer, seed, saved, stack)
         if saved:
@@ -40,7 +61,8 @@ def launched(config: TrainConfig, trainer: Any, own_loop: bool = False) -> Itera
                 yield
                 return
         trainer.placement.describe()
-        logger.info("Seed %d; %d steps an epoch.\n%s", seed, trainer.steps_per_epoch, _model_table(config.model))
+        steps = f"{trainer.steps_per_epoch} steps an epoch" if trainer.fixed_steps is not None else "one pass an epoch"
+        logger.info("Seed %d; %s.\n%s", seed, steps, _model_table(config.model))
         config.model.train()
         stack.enter_context(trainer._running(saved.channels_last(config) if saved else config.channels_last, own_loop))
         trainer.model_extras = ModelExtras(config.model, resuming=saved is not None)
@@ -56,16 +78,13 @@ def launched(config: TrainConfig, trainer: Any, own_loop: bool = False) -> Itera
         trainer._wind_down()
 
 
-def _open_folders(config: TrainConfig, trainer: Any, stack: contextlib.ExitStack) -> SavedRun | None:
-    """Lock the folders that the run writes to, and read the checkpoint that it continues, if any."""
+def claim_folders(config: TrainConfig, trainer: Any, stack: contextlib.ExitStack, resumes: bool) -> list[Path]:
+    """Lock the folders that the run writes to. Returns those that it could continue from."""
     log_dir = logger.get_logger_dir()
     savers = savers_among(trainer.callbacks)
     folders = [saver.folder().resolve() for saver in savers if not saver.saves_part]
-    resumes = isinstance(config, AutoResumeTrainConfig) and config.resumes
-    if resumes and not folders:
-        if log_dir is None:
-            raise ValueError("AutoResumeTrainConfig needs a folder. Call logger.set_logger_dir(path) first.")
-        logger.warning("There is no ModelSaver among the callbacks, so this run could not be resumed.")
+    if resumes and not folders and log_dir is None:
+        raise ValueError("AutoResumeTrainConfig needs a folder. Call logger.set_logger_dir(path) first.")
     folders = list(dict.fromkeys([*folders, *([Path(log_dir).resolve()] if log_dir else [])]))
     for folder in dict.fromkeys([*folders, *(saver.folder().resolve() for saver in savers)]):
         folder.mkdir(parents=True, exist_ok=True)
@@ -75,8 +94,12 @@ def _open_folders(config: TrainConfig, trainer: Any, stack: contextlib.ExitStack
     if resumes:
         needed += [path for folder in folders for path in checkpoint.numbered_in(folder).values()]
     logger.finish_deleting(needed)
-    if not resumes:
-        return None
+    return folders
+
+
+def _find_saved(folders: list[Path], savers: list[ModelSaver]) -> SavedRun | None:
+    if all(saver.saves_part for saver in savers):
+        logger.warning("There is no ModelSaver among the callbacks, so this run could not be resumed.")
     # With several savers, the one that got furthest. A subclass with its own trigger may have written anything.
     plain = [saver.folder() for saver in savers if not saver.saves_part and saver.has_plain_trigger]
     furthest = max(
@@ -93,6 +116,13 @@ def _plan(config: TrainConfig, trainer: Any, seed: int, saved: SavedRun | None, 
     _check_model(config.model, trainer.placement, trainer._towers_run_in_step)
     trainer.max_epoch, trainer.feed = config.max_epoch, None
     trainer.steps_per_epoch = _STEPS_WITHOUT_DATA if config.steps_per_epoch is None else config.steps_per_epoch
+    trainer.fixed_steps = config.steps_per_epoch
+    if isinstance(config.source, PerTowerInput):
+        reads_all = trainer._chief_reads_all  # such a trainer reads ahead, and must know where the epoch ends
+        ends_epochs = config.steps_per_epoch is None and not reads_all
+        trainer.feed = ShardFeed(config.source, trainer.placement, seed, reads_all, ends_epochs)
+        stack.callback(trainer.feed.close)
+        return
     if config.source is not None:
         trainer.feed = Feed(config.source, config.split_batch, trainer.placement, seed, trainer._chief_reads_all)
         stack.callback(trainer.feed.close)
@@ -100,12 +130,13 @@ def _plan(config: TrainConfig, trainer: Any, seed: int, saved: SavedRun | None, 
             trainer.steps_per_epoch = trainer.feed.steps_in_pass()
         if trainer.feed.is_live and savers_among(trainer.callbacks) and not saved:
             logger.info("The dataflow cannot be rewound, so a resumed run will get other data.")
+    trainer.fixed_steps = trainer.steps_per_epoch
 
 
 def _check_model(model: torch.nn.Module, placement: Placement, in_step: bool) -> None:
     if any(torch.nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
         raise ValueError("The model has lazy parameters. Run it once on a batch before the launch.")
-    own_gpus = placement.devices[0].type == "cuda" and len(set(placement.devices)) == placement.towers
+    own_gpus = placement.has_distinct_gpus and len(placement.devices) == placement.towers
     if not (own_gpus and in_step) and any(isinstance(module, torch.nn.SyncBatchNorm) for module in model.modules()):
         raise ValueError(
             "SyncBatchNorm needs a GPU for each tower and a synchronous trainer, as otherwise towers cannot see "

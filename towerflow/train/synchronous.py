@@ -1,6 +1,7 @@
 """The synchronous step, and the trainers that take it."""
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -68,11 +69,18 @@ def synchronous_step(group: Group, order: Order, share: feed.Share, average: boo
 class SynchronousTrainer(TowerTrainer):
     """Every step is the same as one plain loop over the towers. Subclasses differ only in who updates what."""
 
+    _most_owners = sys.maxsize
+
     def _step_on_device(self) -> Callable[..., StepResult]:
         return synchronous_step
 
+    @property
+    def _can_share_memory(self) -> bool:
+        return self.placement.on_cpus and not self.placement.is_networked
+
     def _with_owners(self, shared: bool) -> Choice:
-        return self.group.updater.assign_owners(len(self.placement.devices)), SharedMemory if shared else Distributed
+        owners = self.group.updater.assign_owners(min(len(self.placement.devices), self._most_owners))
+        return owners, SharedMemory if shared else Distributed
 
 
 class SimpleTrainer(SynchronousTrainer):
@@ -86,10 +94,10 @@ class SimpleTrainer(SynchronousTrainer):
 
 
 class SyncMultiGPUTrainer(SynchronousTrainer):
-    """The fastest way for the hardware: owners in shared memory on CPUs, all-reduce elsewhere."""
+    """The fastest way for the hardware: owners in shared memory on one machine's CPUs, all-reduce elsewhere."""
 
     def _choose_transport(self) -> Choice:
-        return self._with_owners(shared=True) if self.placement.on_cpus else (None, Distributed)
+        return self._with_owners(shared=True) if self._can_share_memory else (None, Distributed)
 
 
 class SyncMultiGPUTrainerReplicated(SynchronousTrainer):
@@ -143,7 +151,7 @@ class SyncMultiGPUTrainerParameterServer(SynchronousTrainer):
         self._may_share_memory = transport is None
 
     def _choose_transport(self) -> Choice:
-        return self._with_owners(shared=self._may_share_memory and self.placement.on_cpus)
+        return self._with_owners(shared=self._may_share_memory and self._can_share_memory)
 
 
 SyncMultiGPU = SyncMultiGPUTrainer

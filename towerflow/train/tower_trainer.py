@@ -2,18 +2,22 @@
 
 import collections
 import contextlib
+import copy
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from towerflow.callbacks.saver import savers_among
 from towerflow.checkpoint import BackgroundWriter
+from towerflow.cluster.base import Cluster
+from towerflow.cluster.team import Team
+from towerflow.cluster.watch import Watch
 from towerflow.config import TrainConfig
 from towerflow.model import ModelDesc
 from towerflow.predict.live import LivePredictors
 from towerflow.predict.predictor import Names, Predictor
 from towerflow.towers import layout, outputs
-from towerflow.towers.feed import Feed, Share, install_reader
+from towerflow.towers.feed import Feed, Share
 from towerflow.towers.group import Group
 from towerflow.towers.hooks import Record, TowerHook
 from towerflow.towers.meter import Meter
@@ -43,6 +47,7 @@ class TowerTrainer(Trainer):
 
     `devices` is a count or a list of torch devices, and `threads` is for each CPU device.
     A step that makes no progress for `timeout` seconds ends the run; None waits for ever.
+    With a `cluster`, the run takes place there.
     """
 
     # The launch sets these.
@@ -51,8 +56,11 @@ class TowerTrainer(Trainer):
     seed: int
     placement: Placement
     feed: Feed | None
+    fixed_steps: int | None  # `steps_per_epoch`, unless the towers' own data decides it
     model_extras: ModelExtras
 
+    _team: Team | None = None
+    _state_from_cluster: dict[str, Any] | None = None
     _chief_reads_all = False
     _has_common_gradient = _towers_run_in_step = True
 
@@ -63,12 +71,20 @@ class TowerTrainer(Trainer):
         devices: Any = None,
         threads: int | None = None,
         timeout: float | None = 1800,
+        cluster: Cluster | None = None,
     ) -> None:
         self.towers, self._gpu_ids = count_towers(gpus)
         self._devices = check_devices(devices)
         self.threads = None if threads is None else checks.whole_number("threads", threads)
         self.timeout = None if timeout is None else checks.positive_number("timeout", timeout)
+        checks.instance("cluster", cluster, Cluster | None, "RayCluster(...) or SparkCluster(...)")
+        self.cluster = cluster
+        if cluster:
+            self._check_may_spread()
         self._hook_list = HookList()
+
+    def _check_may_spread(self) -> None:
+        """Raises if this trainer needs all its devices on one machine."""
 
     def _step_on_device(self) -> Callable[[Group, Order, Share], StepResult]:
         """The function that every device runs for one step."""
@@ -89,7 +105,13 @@ class TowerTrainer(Trainer):
         pass
 
     def _place(self, default_threads: int | None) -> None:
-        self.placement = place(self.towers, self._gpu_ids, self._devices, self.threads or default_threads)
+        threads = self.threads or default_threads
+        if self._team:
+            self.placement = self._team.place(self.towers, self._devices, threads)
+        else:
+            self.placement = place(self.towers, self._gpu_ids, self._devices, threads)
+        if self.placement.is_networked:
+            self._check_may_spread()
         self._own_seconds: dict[str, float] = collections.defaultdict(float)
         # What a run that has nothing left to do reports.
         self._last_readings: list[dict[str, Any]] | None = [Meter().read() for _ in self.placement.devices]
@@ -102,7 +124,7 @@ class TowerTrainer(Trainer):
         self.writer, self.means, self.minimize_calls = BackgroundWriter(), Means(), 0
         self.scalar_listeners: list[Callable[[list[Scalars]], None]] = [self.means.add]
         self._minimized_in_step = -1
-        self._predictors = LivePredictors(self.model, self.placement.devices, config.precision)
+        self._predictors = LivePredictors(self.model, self.placement.devices_here, config.precision)
         self._given: list[Any] | None = None  # each tower's datapoint, from a user's own loop
         self._last_readings = None
         self._records: list[Record] = []
@@ -110,8 +132,8 @@ class TowerTrainer(Trainer):
         settings = Settings(
             seed, config.precision, config.clip_grad_norm, config.compile, config.gpu_memory_fraction, in_own_loop
         )
-        self.devices = Devices(self.placement, self.timeout, self.stop_signals.note)
-        self.devices.cluster.on_nudge = self._leave_wait_if_stopped
+        self.devices = Devices(self.placement, Watch(self.placement, self._team, self.timeout, self.stop_signals.note))
+        self.devices.watch.on_nudge = self._leave_wait_if_stopped
         with self.devices.running(self.model, settings):
             self.group = self.devices.group
             self.optimizer: Any = self.group.updater.built
@@ -120,9 +142,10 @@ class TowerTrainer(Trainer):
             if channels_last is not False:  # until the first step shows otherwise
                 layout.set_channels_last(self.model, True)
             self.devices.connect(*self._choose_transport())
-            if self.feed and self.feed.parcel:
-                flows = [self.feed.flow] + [self.feed.parcel] * (self.devices.count - 1)
-                self.devices.run(install_reader, self.feed.split, each=flows)
+            if self.feed:
+                self.feed.install(self.devices)
+                if config.steps_per_epoch is None:
+                    self.steps_per_epoch = self.feed.steps_in_pass()
             try:
                 yield
             finally:  # those that callbacks added, they will add again
@@ -131,6 +154,8 @@ class TowerTrainer(Trainer):
     def start(self, config: TrainConfig) -> contextlib.AbstractContextManager[own_loop.Run]:
         """Launch for a loop of your own: `with trainer.start(config) as run: run.step(datapoint)`."""
         checks.instance("config", config, TrainConfig, "TrainConfig(...)")
+        if self.cluster:
+            raise ValueError("Your loop runs here, a cluster's chief elsewhere. Use torchrun, or override run_step.")
         return own_loop.start(config, self)
 
     def run_step(self) -> None:
@@ -168,6 +193,9 @@ class TowerTrainer(Trainer):
         records, self._records = self._records, []
         for tower, name, value in sorted(records, key=lambda record: record[0]):
             self.monitors.put_scalar(f"{name}/tower{tower}", value)
+        if self.feed and self.feed.ends_epochs and self._given is None:
+            done = self.progress.steps_done
+            self.steps_per_epoch = done if self.feed.pass_has_ended() else max(self.steps_per_epoch, done + 1)
 
     def _deal(self, loss: str) -> list[Share]:
         shares: list[Share] = self._read() if self._given is None else list(self.placement.by_device(self._given))
@@ -178,7 +206,7 @@ class TowerTrainer(Trainer):
     def _read(self) -> list[Share]:
         assert self.feed is not None
         between_steps = self._minimized_in_step != self.global_step
-        with self.devices.cluster.working():
+        with self.devices.watch.working():
             try:
                 self.stop_signals.interrupt_at_once = self.feed.is_live and between_steps
                 if self.stop_signals.interrupt_at_once:
@@ -189,7 +217,7 @@ class TowerTrainer(Trainer):
                 stop = reason  # raised below, as the devices are still in step
             except TowerError:
                 # A signal to the whole group also ends the processes of a user's own loader.
-                if self.stop_signals.received and between_steps and not self.devices.cluster.failure:
+                if self.stop_signals.received and between_steps and not self.devices.watch.failure:
                     raise Interrupted from None
                 raise
             finally:
@@ -199,7 +227,7 @@ class TowerTrainer(Trainer):
     def _choose_layout(self, share: Share, loss: str) -> None:
         self.channels_last = False
         if layout.has_convolutions(self.model):
-            with self.devices.cluster.working():
+            with self.devices.watch.working():
                 sample = self.feed.sample(share) if self.feed and isinstance(share, int) else share[0]  # type: ignore[index]
                 self.channels_last = layout.takes_channels_last(self.group.replica, sample, loss)
             logger.info("channels_last is %s.", "on" if self.channels_last else "off: the model does not take it")
@@ -227,7 +255,7 @@ class TowerTrainer(Trainer):
     def stop(self, reason: str = "") -> None:
         super().stop(reason)
         if "devices" in vars(self) and self.devices.live:
-            self.devices.cluster.nudge()
+            self.devices.watch.nudge()
 
     def _leave_wait_if_stopped(self) -> None:
         """The thread that stopped the run may be the one that fed it."""
@@ -237,7 +265,7 @@ class TowerTrainer(Trainer):
 
     def fail(self, message: str) -> bool:
         if not self._ended:
-            self.devices.cluster.fail(message)
+            self.devices.watch.fail(message)
         return not self._ended
 
     def broadcast(self) -> None:
@@ -272,6 +300,8 @@ class TowerTrainer(Trainer):
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the weights and of the optimizer's whole state, on the CPU."""
+        if self._state_from_cluster:
+            return copy.deepcopy(self._state_from_cluster)
         if "group" not in vars(self):
             raise RuntimeError("This trainer has trained nothing. A finished run's state is in its checkpoint.")
         self.read_scalars()
@@ -292,7 +322,7 @@ class TowerTrainer(Trainer):
         return resume.capture(self)
 
     def check_in(self) -> None:
-        self.devices.cluster.check()
+        self.devices.watch.check()
         self.writer.check()
         super().check_in()
 
@@ -314,7 +344,7 @@ class TowerTrainer(Trainer):
     def _wind_down(self) -> None:
         """After a run that did not fail: leave the optimizer's whole state in the chief."""
         self.writer.wait()
-        if not self.devices.cluster.abandoned:  # by a StopTraining in mid-step
+        if not self.devices.watch.abandoned:  # by a StopTraining in mid-step
             self.read_scalars()
             self._last_readings = self._read_meters()
             self.devices.bring_optimizer_state_home()

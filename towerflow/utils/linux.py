@@ -7,6 +7,7 @@ import math
 import mmap
 import os
 import signal
+import socket
 import sys
 import weakref
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
 _MFD_CLOEXEC = 1
+_SIOCGIFADDR = 0x8915
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # Keeping larger blocks too fragments the heap, which costs a ResNet-50 step half as much memory again.
 _KEEP_BELOW_BYTES = 16 << 20
@@ -48,6 +50,10 @@ class SharedBlock:
         # Reserving the pages turns a later bus error into an OSError now.
         os.posix_fallocate(block.fd, 0, max(size, 1))
         return block
+
+    @property
+    def size(self) -> int:
+        return os.fstat(self.fd).st_size
 
     def map(self, copy_on_write: bool = False) -> mmap.mmap:
         return mmap.mmap(self.fd, 0, access=mmap.ACCESS_COPY if copy_on_write else mmap.ACCESS_WRITE)
@@ -87,6 +93,21 @@ def available_memory() -> int:
 def peak_memory() -> float:
     """The most resident memory that this process has had; NaN elsewhere than on Linux."""
     return _bytes_in("/proc/self/status", "VmHWM") if is_linux() else math.nan
+
+
+def interface_addresses() -> dict[bytes, str]:
+    """Each network interface's name, by its packed addresses."""
+    import fcntl
+
+    names = {}
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):  # it has no IPv4 address
+                names[fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))[20:24]] = name
+    with contextlib.suppress(OSError):
+        rows = map(str.split, Path("/proc/net/if_inet6").read_text().splitlines())
+        names.update({bytes.fromhex(row[0]): row[-1] for row in rows})
+    return names
 
 
 def _glibc() -> ctypes.CDLL | None:

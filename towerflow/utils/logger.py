@@ -1,13 +1,14 @@
 """The log, on standard output and in `log.log`, and the folder that holds a run's files."""
 
+import contextlib
 import logging
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from towerflow.utils import checks, files
+from towerflow.utils import checks, files, launcher
 
 _WEIGHT_SUFFIXES = {".pt", ".pth", ".npz", ".npy", ".safetensors"}
 
@@ -57,9 +58,26 @@ critical = _logger.critical
 setLevel = _logger.setLevel
 
 
-def redirect(write: Callable[[int, str], None]) -> None:
+@contextlib.contextmanager
+def redirected(write: Callable[[int, str], None]) -> Iterator[None]:
     """Send every line to `write(level, text)` instead. Child processes log through their parent."""
+    own = _logger.handlers
     _logger.handlers = [_Handler(lambda record: write(record.levelno, logging.Formatter().format(record)))]
+    try:
+        yield
+    finally:
+        _logger.handlers = own
+
+
+def settings() -> tuple[Path | None, int]:
+    """For a chief in another process to `adopt`. Its lines come back here, so it does not open `log.log`."""
+    return _folder, _logger.level
+
+
+def adopt(folder: Path | None, level: int) -> None:
+    global _folder
+    _folder = folder
+    _logger.setLevel(level)
 
 
 def get_logger_dir() -> str | None:
@@ -71,9 +89,13 @@ def set_logger_dir(dirname: str | os.PathLike[str] | None, action: str | None = 
 
     If the folder has files, `action` says what to do: "k" keeps them (the default), "d" deletes them,
     "b" moves them to a backup folder, and "n" uses a new folder beside it.
+    Under torchrun, only rank 0 touches it.
     """
     global _file, _folder, _doomed
     checks.one_of("action", action, (None, "k", "d", "b", "n"))
+    if launcher.is_follower():
+        _folder = None if dirname is None else Path(dirname).expanduser().absolute()
+        return
     folder, doomed = (None, []) if dirname is None else _prepare(Path(dirname).expanduser().absolute(), action)
     if _file is not None:
         _logger.removeHandler(_file)

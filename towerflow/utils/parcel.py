@@ -57,6 +57,10 @@ class Parcel:
         except Exception as error:
             raise TypeError(f"{problem}: {error}. {fix}") from error
 
+    @property
+    def size(self) -> int:
+        return len(self.payload) + sum(block.size for block in self.blocks)
+
     def open(self, known: Sequence[Any] = (), share: bool = False) -> Any:
         """With `share`, large arrays stay in the one shared copy until they are written to."""
         buffers: list[Any]

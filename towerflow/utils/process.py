@@ -43,7 +43,7 @@ _awaited: "Child | None" = None
 
 @contextlib.contextmanager
 def listening(listener: Listener) -> Iterator[None]:
-    """Hear ("failed", message), ("signal", number) and ("progress", None) from every process below this one."""
+    """Hear ("failed" or "lost", message), ("signal", number) and ("progress", None) from the processes below."""
     _listeners.append(listener)
     try:
         yield
@@ -54,6 +54,17 @@ def listening(listener: Listener) -> Iterator[None]:
 def report(kind: str, detail: Any) -> None:
     for listener in _listeners[-1:]:
         listener(kind, detail)
+
+
+def tell_parent(kind: str, detail: Any) -> None:
+    """In a child: past whoever else is listening, and in order with its log."""
+    _listeners[0](kind, detail)
+
+
+def describe_failure(name: str, error: BaseException) -> str:
+    if isinstance(error, TowerError):
+        return str(error)
+    return f"{name} failed:\n{''.join(traceback.format_exception(error))}"
 
 
 def set_activity(activity: str) -> None:
@@ -124,7 +135,7 @@ class Child:
                     self._hear(*self._events.receive())
         code = process.wait()
         if not self._stopping and self.failure is None:
-            self._hear("failed", self._describe_death(code))
+            self._hear("lost", self._describe_death(code))
         self.channel.hang_up()
         self._events.close()
 
@@ -132,7 +143,7 @@ class Child:
         if kind == "log":
             logger.log(detail[0], "%s", detail[1])
         elif not self._stopping:
-            if kind == "failed":
+            if kind in ("failed", "lost"):
                 self.failure = detail
                 self.channel.hang_up()
             report(kind, detail)
@@ -165,6 +176,9 @@ class Child:
             time.sleep(1)
         return self._read_notes(start)
 
+    def whereabouts(self) -> tuple[str, str]:
+        return self.activity, self.stack(follow=True)
+
     def receive(self) -> Any:
         """The next message, or an error that says why none will come."""
         global _awaited
@@ -180,7 +194,7 @@ class Child:
         finally:
             _awaited = None
 
-    def kill(self) -> None:
+    def kill(self, cause: str | None = None) -> None:
         """Safe from any thread."""
         self._stopping = True
         self._process.kill()
@@ -220,11 +234,6 @@ def _run_child(argv: list[str], name: str, main: list[str], parent: int, fds: li
     assert NUDGE_SIGNAL is not None
     faulthandler.enable(_own_notes)
     faulthandler.register(NUDGE_SIGNAL, _own_notes)
-    sending = threading.Lock()
-
-    def tell_parent(kind: str, detail: Any) -> None:
-        with sending, contextlib.suppress(PeerLost):
-            events.send((kind, detail))
 
     def pass_signals_on() -> None:
         while True:
@@ -232,23 +241,22 @@ def _run_child(argv: list[str], name: str, main: list[str], parent: int, fds: li
             if number == signal.SIGRTMIN:
                 os.write(fds[2], describe_awaited().encode())
             else:
-                tell_parent("signal", int(number))
+                events.post("signal", int(number))
 
     def unblock_signals() -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
-    _listeners.append(tell_parent)
-    logger.redirect(lambda level, text: tell_parent("log", (level, text)))
+    _listeners.append(events.post)
     os.register_at_fork(after_in_child=unblock_signals)
     threading.Thread(target=pass_signals_on, daemon=True).start()
     try:
-        with importing_quickly():
-            function = getattr(importlib.import_module(main[0]), main[1])
-        function(channel)
+        with logger.redirected(lambda *line: events.post("log", line)):
+            with importing_quickly():
+                function = getattr(importlib.import_module(main[0]), main[1])
+            function(channel)
     except BaseException as error:
         if isinstance(error, PeerLost):
             time.sleep(3)  # let the watcher of the lost process give the cause first
-        explained = isinstance(error, TowerError)
-        tell_parent("failed", str(error) if explained else f"{name} failed:\n{traceback.format_exc()}")
+        events.post("failed", describe_failure(name, error))
         time.sleep(10)  # leaving now would make peers report lost connections instead
     os._exit(0)

@@ -1,4 +1,4 @@
-"""Workers on this machine. A failure anywhere stops them all, and reaches the chief as one TowerError."""
+"""Watching the workers. A failure anywhere stops them all, and reaches the chief as one TowerError."""
 
 import contextlib
 import signal
@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from towerflow.cluster.team import Member, Team
 from towerflow.towers.group import serve
 from towerflow.towers.placement import Placement
 from towerflow.utils import logger, process
@@ -17,9 +18,14 @@ from towerflow.utils.errors import Interrupted, TowerError
 from towerflow.utils.joining import join_briefly
 
 
-class LocalCluster:
-    def __init__(self, placement: Placement, timeout: float | None, on_signal: Callable[[int], None]) -> None:
-        self.children: list[process.Child] = []
+class Watch:
+    """It starts them as child processes, unless a `team` has them already."""
+
+    def __init__(
+        self, placement: Placement, team: Team | None, timeout: float | None, on_signal: Callable[[int], None]
+    ) -> None:
+        self.workers: list[process.Child | Member] = []
+        self._team = team
         self.failure: str | None = None
         self.started = self.abandoned = False
         self.on_failure: Callable[[], None] = lambda: None
@@ -44,8 +50,10 @@ class LocalCluster:
                 previous = signal.signal(process.NUDGE_SIGNAL, self._on_nudge)
                 stack.callback(signal.signal, process.NUDGE_SIGNAL, previous or signal.SIG_DFL)
             stack.callback(self.close)
-            for rank in range(1, len(self._placement.devices)):
-                self.children.append(process.Child(self._placement.name_of(rank), serve))
+            if self._team:
+                self.workers += self._team.enlist(self._placement)
+            for rank in range(len(self.workers) + 1, len(self._placement.devices)):
+                self.workers.append(process.Child(self._placement.name_of(rank), serve))
             if self._timeout is not None:
                 watchdog = threading.Thread(target=self._watch_the_clock, name="towerflow-watchdog", daemon=True)
                 watchdog.start()
@@ -54,10 +62,10 @@ class LocalCluster:
 
     def close(self) -> None:
         self._over.set()
-        for child in self.children:
-            child.kill()
-        for child in self.children:
-            child.stop()
+        for worker in self.workers:
+            worker.kill()
+        for worker in self.workers:
+            worker.stop()
         join_briefly(self._threads)
 
     def check(self) -> None:
@@ -98,8 +106,8 @@ class LocalCluster:
             self.failure = message
             if log:
                 logger.error("%s", message)
-            for child in self.children:
-                child.kill()
+            for worker in self.workers:
+                worker.kill(message if log else None)
             self._over.set()
         self.on_failure()
         self.nudge()
@@ -136,7 +144,7 @@ class LocalCluster:
     def _describe_stall(self) -> str:
         frame = sys._current_frames().get(((process.own_activity() and self.tower_thread) or self._chief).ident or 0)
         devices = [(process.own_activity(), "".join(traceback.format_stack(frame)) + process.describe_awaited())]
-        devices += [(child.activity, child.stack(follow=True)) for child in self.children]
+        devices += [worker.whereabouts() for worker in self.workers]
         # A device that waits for the others has no activity.
         stuck = [rank for rank, (activity, stack) in enumerate(devices) if activity or not stack]
         lines = [

@@ -1,0 +1,97 @@
+"""Predictions in the input's order and form. An engine's data is mapped where it is."""
+
+import copy
+import functools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from towerflow.cluster.ray import in_order
+from towerflow.dataflow import datapoints
+from towerflow.dataflow.sources import DataFromDataset
+from towerflow.dataflow.transforms import BatchData
+from towerflow.estimator import rows
+from towerflow.estimator.data import KV, Columns, engine_of, is_dataset, is_shard_list, is_table
+from towerflow.estimator.learner import call
+from towerflow.towers import outputs
+from towerflow.towers.inputs import tensors_on
+from towerflow.utils.nested import map_leaves
+
+KEY = "prediction"
+
+
+class _Predictor:
+    def __init__(self, net: torch.nn.Module, batch_size: int, may_use_gpu: bool) -> None:
+        self._net, self._batch_size = copy.deepcopy(net).eval(), batch_size
+        self._device = torch.device("cuda" if may_use_gpu and torch.cuda.is_available() else "cpu")
+        self._net.to(self._device)
+
+    @torch.no_grad()
+    def on_batches(self, inputs: Iterable[Any]) -> Any:
+        made = [outputs.fetch([KEY], {KEY: call(self._net, tensors_on(self._device, x))})[0] for x in inputs]
+        if not made:
+            return np.empty(0, np.float32)
+        columns: list[list[Any]] = [[] for _ in made]
+        for result, leaves in zip(made, columns, strict=True):
+            map_leaves(leaves.append, result)
+        joined = (np.concatenate(parts) for parts in zip(*columns, strict=True))
+        return map_leaves(lambda _: next(joined), made[0])
+
+    def on_shard(self, data: Any) -> Any:
+        shard = rows.as_shard({"x": data["x"]} if isinstance(data, Mapping) and "x" in data else data)
+        starts = range(0, rows.count_rows(shard), self._batch_size)
+        return self.on_batches(rows.take_rows(shard, slice(at, at + self._batch_size))["x"] for at in starts)
+
+    def add_to_shard(self, shard: Any) -> dict[str, Any]:
+        return {**shard, KEY: self.on_shard(shard)}
+
+    def as_column(self, shard: rows.Shard) -> np.ndarray:
+        if not isinstance(column := self.on_shard(shard), np.ndarray):
+            raise TypeError(f"A table's {KEY!r} column holds one tensor, but the model gave a {type(column).__name__}.")
+        return column
+
+    def add_to_block(self, columns: Columns, block: dict[str, Any]) -> dict[str, Any]:
+        return {**block, KEY: self.as_column(columns.shard(block))}
+
+    def add_to_records(self, columns: Columns, records: Iterator[Any]) -> Iterator[tuple[Any, ...]]:
+        for piece, shard in columns.shards(records):
+            made = self.as_column(shard).astype(float).tolist()
+            yield from ((*record, value) for record, value in zip(piece, made, strict=True))
+
+
+def predict(net: torch.nn.Module, data: Any, columns: Columns, config: dict[str, Any]) -> Any:
+    engine, batch_size = engine_of(data), config["batch_size"]
+    predictor = _Predictor(net, batch_size, may_use_gpu=engine is None)
+    if engine == "ray":
+        return in_order(data).map_batches(lambda block: predictor.add_to_block(columns, block), batch_size=None)
+    if engine == "spark":
+        return _add_column(predictor, data, columns) if is_table(data) else data.map(predictor.add_to_shard)
+    if is_dataset(data):
+        items = data if isinstance(data, torch.utils.data.IterableDataset) else DataFromDataset(data, shuffle=False)
+        return predictor.on_batches(map(_input_of, BatchData(items, batch_size, remainder=True)))
+    if callable(data):
+        return predictor.on_batches(map(_input_of, data(config, KV(0, 1))))
+    if is_shard_list(data):
+        return [predictor.add_to_shard(shard) for shard in data]
+    is_labelled = isinstance(data, Mapping) or (isinstance(data, tuple) and len(data) == 2)
+    return predictor.on_shard(data if is_labelled else {"x": data})
+
+
+def _input_of(batch: Any) -> Any:
+    return datapoints.component(batch, "x") if isinstance(batch, Mapping) else datapoints.as_components(batch)[0]
+
+
+def _add_column(predictor: _Predictor, frame: Any, columns: Columns) -> Any:
+    from pyspark.sql import types
+
+    frame = frame.drop(KEY)
+    predicted = frame.rdd.mapPartitions(functools.partial(predictor.add_to_records, columns))
+    kind: Any = types.DoubleType()
+    for dimensions in predicted.map(lambda record: np.ndim(record[-1])).take(1):
+        for _ in range(dimensions):
+            kind = types.ArrayType(kind)
+    return frame.sparkSession.createDataFrame(
+        predicted, types.StructType([*frame.schema, types.StructField(KEY, kind)])
+    )

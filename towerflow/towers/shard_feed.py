@@ -1,0 +1,171 @@
+"""Feeding each tower from its own share of a PerTowerInput."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from towerflow.dataflow.base import DataFlow, length_of, place_of
+from towerflow.dataflow.lifecycle import release
+from towerflow.dataflow.shards import PerTowerInput, Shard
+from towerflow.towers.blame import doing
+from towerflow.towers.feed import Feed, Share
+from towerflow.towers.group import Group
+from towerflow.towers.placement import Placement
+from towerflow.utils import seeding
+from towerflow.utils.parcel import Parcel
+from towerflow.utils.user_globals import WithUserGlobals
+
+NO_SHARD_HAS_DATA = (
+    "No tower of the PerTowerInput has a datapoint. Check its function, and return something that can be "
+    "iterated again in each epoch. BatchData drops a batch that is not full, unless remainder=True."
+)
+
+
+def open_shards(source: PerTowerInput | Parcel, own: range, towers: int, seed: int) -> dict[int, DataFlow]:
+    flows = {}
+    with doing("unpacking the PerTowerInput"):
+        opened = source.open(share=True) if isinstance(source, Parcel) else source
+    for tower in own:
+        with doing(f"opening the data of tower {tower}"):
+            flows[tower] = opened.open(tower, towers, seed)
+    return flows
+
+
+def for_each_device(source: PerTowerInput, devices: int) -> list[PerTowerInput | Parcel]:
+    if devices == 1:
+        return [source]
+    parcel = place_of(source).cache["parcel"] = Parcel.pack_or_explain(
+        WithUserGlobals(source),
+        "The PerTowerInput cannot be sent to the workers",
+        "Open files and connections inside its function, not before.",
+    )
+    return [source, *[parcel] * (devices - 1)]
+
+
+class _Shards:
+    """One device's side."""
+
+    def __init__(self, flows: dict[int, DataFlow], seed: int) -> None:
+        self.flows, self._seed = flows, seed
+        self.load([None] * len(flows))
+
+    def load(self, states: list[Any]) -> None:
+        pairs = zip(self.flows.items(), states, strict=True)
+        self.streams = {tower: Shard(flow, state) for (tower, flow), state in pairs}
+        self.ahead: list[Any] = []
+
+    def look_ahead(self, new_pass: bool, step: int) -> bool:
+        self.ahead = []
+        for tower, stream in self.streams.items():
+            with doing(f"reading data for tower {tower}"):
+                self.ahead.append(stream.look_ahead(new_pass))
+        seeding.seed_globals(seeding.derive(self._seed, "ahead", step))  # whichever towers the chief has
+        return any(datapoint is not None for datapoint in self.ahead)
+
+    def take(self, step: int) -> list[Any]:
+        return self.ahead
+
+
+class ShardFeed(Feed):
+    """The chief's side. With `ends_epochs`, each pass is an epoch; otherwise one pass follows another."""
+
+    def __init__(
+        self, source: PerTowerInput, placement: Placement, seed: int, chief_reads_all: bool, ends_epochs: bool
+    ) -> None:
+        self.flow, self._placement, self._seed = source, placement, seed
+        self._chief_reads_all, self.ends_epochs = chief_reads_all, ends_epochs
+        self.split = self.indexed = self.is_live = False
+        self.length, self.steps = None, 0
+        self._own: _Shards | None = None
+        self._has_more: list[bool] | None = None  # for each reader; None until they have looked
+        self._may_begin = True
+
+    def install(self, devices: Any) -> None:
+        self._devices, towers = devices, self._placement.towers
+        if self._chief_reads_all:
+            self._own = _Shards(open_shards(self.flow, range(towers), towers, self._seed), self._seed)
+        else:
+            devices.run(_install, self._seed, each=for_each_device(self.flow, devices.count))
+            self._own = devices.group.local["reader"]
+        lengths = [length for theirs in self._ask(_lengths) for length in theirs]
+        self.length = None if None in lengths else max(lengths)
+        if self.length == 0:
+            raise ValueError(NO_SHARD_HAS_DATA)
+
+    def _ask(self, function: Callable[..., Any], *arguments: Any, each: Sequence[Any] | None = None) -> list[Any]:
+        if self._chief_reads_all:
+            return [function(self._own, *arguments, *(each or ()))]
+        return self._devices.run(_on_shards, function, *arguments, each=each)
+
+    def steps_in_pass(self) -> int:
+        """With `ends_epochs` it is only a guess, as a loader may misjudge its length or have none."""
+        return (self.length or 1) if self.ends_epochs else super().steps_in_pass()
+
+    def describe(self) -> dict[str, Any]:
+        return {"kind of data": "PerTowerInput"}
+
+    def close(self) -> None:
+        for flow in self._own.flows.values() if self._own else ():
+            release(flow)
+        place_of(self.flow).cache.clear()
+        self._own = None
+
+    def _look_ahead(self) -> list[bool]:
+        if self._has_more is None:
+            self._has_more = self._ask(_Shards.look_ahead, False, self.steps)
+        return self._has_more
+
+    def pass_has_ended(self) -> bool:
+        """Only after it has said so does a new pass begin, so that no step has data of two epochs."""
+        self._may_begin = not any(self._look_ahead())
+        return self._may_begin
+
+    def deal(self) -> list[Share]:
+        if not any(self._look_ahead()) and (self._may_begin or not self.ends_epochs):
+            self._has_more, self._may_begin = self._ask(_Shards.look_ahead, True, self.steps), False
+            if not any(self._has_more):
+                raise ValueError(NO_SHARD_HAS_DATA)
+        self._dealt_to, self._has_more = self._look_ahead(), None
+        self.steps += 1
+        if self._chief_reads_all and self._own:
+            return list(self._placement.by_device(self._own.ahead))
+        return [self.steps for _ in self._placement.devices]
+
+    def sample(self, share: int) -> Any:
+        first = self._dealt_to.index(True)
+        return self._ask(_first_datapoint, each=[rank == first for rank in range(len(self._dealt_to))])[first]
+
+    @property
+    def needs_global_generators(self) -> bool:
+        return True
+
+    def state_dict(self) -> dict[str, Any]:
+        with seeding.preserved_globals():  # or saving would change what callbacks draw
+            self._look_ahead()
+        shards = [state for theirs in self._ask(_states) for state in theirs]
+        return {"steps": self.steps, "may_begin": self._may_begin, "shards": shards}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps, self._may_begin, self._has_more = state["steps"], state["may_begin"], None
+        shards = state["shards"]
+        self._ask(_Shards.load, each=[shards] if self._chief_reads_all else self._placement.by_device(shards))
+
+
+def _install(group: Group, seed: int, source: PerTowerInput | Parcel) -> None:
+    group.local["reader"] = _Shards(open_shards(source, group.towers, group.placement.towers, seed), seed)
+
+
+def _on_shards(group: Group, function: Callable[..., Any], *arguments: Any) -> Any:
+    with group.meter.during("data" if function is _Shards.look_ahead else "callbacks"):
+        return function(group.local["reader"], *arguments)
+
+
+def _lengths(shards: _Shards) -> list[int | None]:
+    return [length_of(flow) for flow in shards.flows.values()]
+
+
+def _states(shards: _Shards) -> list[dict[str, Any]]:
+    return [stream.state_dict() for stream in shards.streams.values()]
+
+
+def _first_datapoint(shards: _Shards, wanted: bool) -> Any:
+    return next(datapoint for datapoint in shards.ahead if datapoint is not None) if wanted else None
