@@ -89,7 +89,7 @@ def test_helpers_that_look_like_hooks_are_left_alone(capsys):
     assert mine.calls == 2 and "no hook" not in capsys.readouterr().out
 
 
-def test_slow_callbacks_are_named_and_quick_ones_are_not(capsys, monkeypatch):
+def test_slow_callbacks_are_named_once_and_quick_ones_are_not(capsys, monkeypatch):
     now = [0.0]
     monkeypatch.setattr(tf.train.clock, "time", type("Clock", (), {"perf_counter": lambda: now[0]}))
 
@@ -98,9 +98,11 @@ def test_slow_callbacks_are_named_and_quick_ones_are_not(capsys, monkeypatch):
 
     plotter = tf.PeriodicTrigger(taking("Plotter", "_trigger", 8), every_k_epochs=2)
     train(plotter, taking("Dripper", "_after_run", 0.4), taking("Quick", "_trigger", 0.1), max_epoch=2)
+    train(taking("Validator", "_trigger", 8), steps_per_epoch=0)
+    fix = "PeriodicTrigger or PeriodicCallback runs a callback less often."
     assert [line.split("] ")[1] for line in capsys.readouterr().out.splitlines() if "Slow" in line] == [
-        "Slow callbacks, in an epoch of 2.1 s: Dripper took 2.0 s.",
-        "Slow callbacks, in an epoch of 10.1 s: PeriodicTrigger(Plotter) took 8.0 s; Dripper took 2.0 s.",
+        f"Slow callbacks, in an epoch of 2.1 s: Dripper took 2.0 s. {fix}",
+        f"Slow callbacks, in an epoch of 10.1 s: PeriodicTrigger(Plotter) took 8.0 s. {fix}",
     ]
 
 

@@ -6,11 +6,12 @@ from towerflow.callbacks.base import Callback
 from towerflow.callbacks.events import TFEventWriter
 from towerflow.callbacks.monitors import JSONWriter, MonitorBase, ScalarPrinter
 from towerflow.callbacks.progress import ProgressBar
+from towerflow.callbacks.recorder import RunRecorder
 from towerflow.utils import logger
 
 
 def DEFAULT_CALLBACKS() -> list[Callback]:
-    return [ProgressBar()]
+    return [ProgressBar(), RunRecorder()]
 
 
 def DEFAULT_MONITORS() -> list[MonitorBase]:

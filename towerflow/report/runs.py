@@ -1,0 +1,101 @@
+"""Reading log folders, whose runs may still be writing to them."""
+
+import collections
+import dataclasses
+import json
+import math
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from towerflow import launches
+from towerflow.utils import checks
+
+
+class Curve(NamedTuple):
+    steps: list[int]
+    values: list[float]  # NaN for whatever was not finite
+
+
+class Checkpoint(NamedTuple):
+    file: str
+    kept_for: str
+    step: int | None
+
+
+@dataclasses.dataclass
+class Run:
+    name: str
+    folder: Path
+    curves: dict[str, Curve]
+    launches: list[launches.Launch]
+    epoch: int
+    step: int
+    # A new run can continue an earlier one's stats.json, and counts from 0 again. Curves count on.
+    earlier_steps: int
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """The best ones and the newest."""
+        best = {file: event for launch in self.launches for file, event in launch.best.items()}
+        found = [Checkpoint(file, f"{e['stat']} = {float(e['value']):.5g}", e["saved_at"]) for file, e in best.items()]
+        for prefix, extreme in (("min-", "lowest"), ("max-", "highest")):
+            unrecorded = (path for path in sorted(self.folder.glob(f"{prefix}*.pt")) if path.name not in best)
+            found += [Checkpoint(p.name, f"the {extreme} {p.stem.removeprefix(prefix)}", None) for p in unrecorded]
+        pointer = self.folder / "checkpoint"
+        if pointer.is_file() and (newest := re.search(r"model-(\d+)\.pt", pointer.read_text("utf-8", "replace"))):
+            found.append(Checkpoint(newest[0], "resuming", int(newest[1])))
+        return found
+
+
+def read_runs(folders: Sequence[str | os.PathLike[str]]) -> list[Run]:
+    if isinstance(folders, (str, os.PathLike)):
+        raise TypeError(f"folders must be a list, such as [{os.fspath(folders)!r}].")
+    paths = [Path(os.path.abspath(Path(folder).expanduser())) for folder in folders]
+    if not paths:
+        raise ValueError("Give at least one log folder.")
+    for twice in checks.repeated(paths):
+        raise ValueError(f"{twice} is listed twice. Give each log folder once.")
+    return [_read(path, _short_name(path, paths)) for path in paths]
+
+
+def _short_name(path: Path, paths: list[Path]) -> str:
+    """As few of its last parts as tell it from the others."""
+    count = 1
+    while sum(other.parts[-count:] == path.parts[-count:] for other in paths) > 1:
+        count += 1
+    return str(Path(*path.parts[-count:]))
+
+
+def _read(folder: Path, name: str) -> Run:
+    _check_is_log_folder(folder)
+    path = folder / "stats.json"
+    curves: dict[str, Curve] = collections.defaultdict(lambda: Curve([], []))
+    epoch = step = earlier_steps = 0
+    try:
+        for record in json.loads(path.read_text("utf-8-sig")) if path.exists() else ():
+            before, step, epoch = step, int(record.pop("global_step")), int(record.pop("epoch_num"))
+            earlier_steps += before if step < before else 0
+            for stat, value in record.items():
+                curves[stat].steps.append(earlier_steps + step)
+                curves[stat].values.append(value if value is not None and math.isfinite(value) else math.nan)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise ValueError(
+            f"{path} is not a list of stats, each with its epoch_num and global_step ({error!r:.80}). "
+            "Repair it, or move it away."
+        ) from None
+    return Run(name, folder, dict(curves), launches.read(folder), epoch, step, earlier_steps)
+
+
+def _check_is_log_folder(folder: Path) -> None:
+    def has_run(candidate: Path) -> bool:
+        return any(os.path.exists(candidate / name) for name in ("stats.json", launches.FILENAME))
+
+    fix = "Give the folder that the run passed to logger.set_logger_dir"
+    if not folder.is_dir():
+        raise FileNotFoundError(f"There is no folder {folder}. {fix}.")
+    if not has_run(folder):
+        inside = [entry.name for entry in sorted(folder.iterdir()) if has_run(entry)]
+        hint = f", such as one of those inside it: {checks.abridge(inside)}" if inside else ", once training has begun"
+        raise ValueError(f"{folder} has neither stats.json nor {launches.FILENAME}. {fix}{hint}.")
