@@ -1,0 +1,126 @@
+"""Describing a checkpoint or a file of weights, and exporting its weights."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tabulate import tabulate
+
+from towerflow import checkpoint, sessinit, storable
+from towerflow.utils import checks, files, logger
+from towerflow.utils.errors import CheckpointError
+
+_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
+
+
+@dataclass
+class WeightFile:
+    path: Path
+    content: Mapping[str, Any]
+    is_sealed: bool = True
+    skipped_newer: bool = False  # in a log folder, because it was damaged
+
+    @classmethod
+    def read(cls, name: str | os.PathLike[str]) -> "WeightFile":
+        """Takes the paths that SmartInit takes. Raises unless the file is whole, as far as can be known."""
+        path = sessinit._find(name)
+        if path.is_dir() or path.name == checkpoint.POINTER:
+            return cls._read_newest(path if path.is_dir() else path.parent)
+        try:
+            return cls(path, checkpoint.read(path))
+        except checkpoint.DamagedCheckpoint:
+            content = sessinit._read_file(path)
+            if not isinstance(content, Mapping):
+                raise ValueError(f"{path} holds a {type(content).__name__}, not weights by name.") from None
+            if "format_version" in content:  # towerflow wrote it, and so had sealed it
+                raise
+            return cls(path, content, is_sealed=False)
+
+    @classmethod
+    def _read_newest(cls, folder: Path) -> "WeightFile":
+        problems: list[str] = []
+        with logger.redirected(lambda level, text: problems.append(text)):
+            newest = checkpoint.read_newest(folder)
+        if newest is None:
+            raise FileNotFoundError(f"{folder} holds no checkpoint. Name a run's log folder, or the file itself.")
+        for problem in problems:
+            logger.warning("%s", problem)
+        return cls(*newest, skipped_newer=bool(problems))
+
+    def weights(self) -> Mapping[str, Any]:
+        weights = sessinit._unwrap(self.content)
+        if any(isinstance(value, np.ndarray) for value in weights.values()):
+            weights = storable.plain(weights, str(self.path))
+        if not any(isinstance(value, torch.Tensor) for value in weights.values()):
+            raise ValueError(f"{self.path} holds no weights by name, only {checks.abridge(map(str, weights))}.")
+        return weights
+
+    def describe(self) -> str:
+        tensors = {name: value for name, value in self.weights().items() if isinstance(value, torch.Tensor)}
+        facts = {
+            "file": f"{self.path} ({self.path.stat().st_size:,} bytes)",
+            "whole": "yes, its checksum matches" if self.is_sealed else "it loads, but has no checksum to tell by",
+            **(self._run_facts() if self.is_sealed else {}),
+            "model": f"{len(tensors):,} tensors with {sum(t.numel() for t in tensors.values()):,} values",
+        }
+        rows = [(name, str(list(t.shape)), str(t.dtype).removeprefix("torch.")) for name, t in tensors.items()]
+        table = tabulate(rows, ("tensor", "shape", "type"), disable_numparse=True)
+        return f"{tabulate(facts.items(), tablefmt='plain', disable_numparse=True)}\n\n{table}"
+
+    def _run_facts(self) -> dict[str, Any]:
+        facts = {"format": self.content["format_version"], "step": self.content["global_step"]}
+        if "run" not in self.content:
+            return facts | {"resumable": "no; start a new run from it with SmartInit"}
+        run = storable.decode(self.content["run"])
+        return facts | {
+            "resumable": "yes",
+            "epoch": run["epoch_num"],
+            "towers": run["identity"]["tower count"],
+            "seed": run["seed"],
+            "precision": run["arithmetic"]["precision"],
+            "optimizer": ", ".join(run["optimizer_kinds"]),
+            "callbacks": ", ".join(self.content["callbacks"]),
+            **{f"last {name}": f"{values[-1]:.5g} at step {at[-1]}" for name, (at, values) in run["history"].items()},
+        }
+
+    def export(self, name: str | os.PathLike[str]) -> Path:
+        """Write the plain `state_dict`, whole or not at all, in the format that the suffix names."""
+        target, weights = Path(name).expanduser().absolute(), self.weights()
+        if target.suffix.lower() not in _SUFFIXES or target.is_dir():
+            raise ValueError(f"Cannot export to {target}. Name a file that ends in one of {', '.join(_SUFFIXES)}.")
+        if target.exists() and (target.samefile(self.path) or _is_checkpoint(target)):
+            raise ValueError(f"{target} is the input or a checkpoint, and is not overwritten. Choose another name.")
+        as_safetensors = _safetensors_bytes(weights) if target.suffix.lower() == ".safetensors" else None
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with files.replacing(target, contended=True) as file:
+                file.write(as_safetensors) if as_safetensors else torch.save(weights, file)
+        except (OSError, RuntimeError) as error:  # torch reports a failed write as the latter
+            raise OSError(f"Could not write {target}: {error}. Free some space, or choose another folder.") from error
+        return target
+
+
+def _is_checkpoint(path: Path) -> bool:
+    try:
+        checkpoint.read(path)
+    except CheckpointError as error:
+        is_damaged = isinstance(error, checkpoint.DamagedCheckpoint)
+        return not is_damaged or path in checkpoint.numbered_in(path.parent).values()
+    return True
+
+
+def _safetensors_bytes(weights: Mapping[str, Any]) -> bytes:
+    save = checks.import_extra("safetensors.torch", "safetensors").save
+    fix = "Export to a .pt file instead."
+    if others := [n for n, value in weights.items() if getattr(value, "layout", None) != torch.strided]:
+        raise ValueError(f"safetensors holds only dense tensors, and so not {checks.abridge(others)}. {fix}")
+    # It refuses shared memory and channels_last. Tied weights keep all their names, so that a strict load works.
+    apart = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in weights.items()}
+    try:
+        return save(apart, metadata={"format": "pt"})
+    except Exception as error:
+        raise ValueError(f"safetensors cannot hold these weights ({error!r}). {fix}") from error
