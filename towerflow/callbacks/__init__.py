@@ -16,6 +16,7 @@ from towerflow.callbacks.inferencers import (
     TorchMetric,
 )
 from towerflow.callbacks.memory import GPUMemoryTracker, HostMemoryTracker, PeakMemoryTracker
+from towerflow.callbacks.mlflow_monitor import MLflowMonitor
 from towerflow.callbacks.monitors import JSONWriter, MonitorBase, Monitors, ScalarPrinter
 from towerflow.callbacks.param import (
     HyperParam,
@@ -31,6 +32,7 @@ from towerflow.callbacks.scheduler import LRSchedulerCallback
 from towerflow.callbacks.summary import MergeAllSummaries, MovingAverageSummary
 from towerflow.callbacks.tensors import DumpTensors, TensorPrinter
 from towerflow.callbacks.trigger import EnableCallbackIf, PeriodicCallback, PeriodicTrigger
+from towerflow.callbacks.wandb_monitor import WandbMonitor
 from towerflow.callbacks.watching import EarlyStopping, StatMonitorParamSetter
 
 __all__ = [
@@ -56,6 +58,7 @@ __all__ = [
     "Inferencer",
     "JSONWriter",
     "LRSchedulerCallback",
+    "MLflowMonitor",
     "MaxSaver",
     "MergeAllSummaries",
     "MinSaver",
@@ -82,5 +85,6 @@ __all__ = [
     "TensorPrinter",
     "ThroughputTracker",
     "TorchMetric",
+    "WandbMonitor",
     "WeightEMA",
 ]

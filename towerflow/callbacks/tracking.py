@@ -1,0 +1,181 @@
+"""What the monitors for MLflow and W&B share: one tracked run across resumes, and a thread that does the waiting."""
+
+import collections
+import functools
+import secrets
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Protocol
+
+from towerflow.callbacks.events import _as_images
+from towerflow.callbacks.monitors import MonitorBase
+from towerflow.utils import checks, logger
+from towerflow.utils.errors import Interrupted, StopTraining
+
+Outcome = Literal["finished", "failed", "killed"]
+
+
+class Stat(NamedTuple):
+    name: str
+    value: Any  # a number, or a Pillow image
+    step: int
+    time: float
+
+
+class TrackedRun(Protocol):
+    """A run at a tracker. Each method may block or raise."""
+
+    def add_scalars(self, stats: list[Stat]) -> None: ...
+
+    def add_image(self, stat: Stat) -> None: ...
+
+    def end(self, outcome: Outcome) -> None: ...
+
+
+class _Courier:
+    """Delivers one launch's stats from a thread, and keeps them while the tracker is away."""
+
+    PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 5, 300
+    BATCH = 1000  # the most that MLflow takes at once
+    MOST_IMAGES = 256
+
+    def __init__(self, owner: str) -> None:
+        self.scalars: list[Stat] = []  # other threads only append
+        self.images: collections.deque[Stat] = collections.deque()
+        self.thread: threading.Thread | None = None
+        self._owner = owner
+        self._wake = threading.Event()
+        self._outcome: Outcome | None = None
+        self._is_over = False
+        self._warnings: set[str] = set()
+
+    def start(self, open_run: Callable[[], TrackedRun]) -> None:
+        # A daemon, as it may be stuck on a server when the program ends.
+        self.thread = threading.Thread(target=self._work, args=(open_run,), name="towerflow-tracking", daemon=True)
+        self.thread.start()
+
+    def warn_once(self, kind: str, details: str) -> None:
+        if kind not in self._warnings:
+            self._warnings.add(kind)
+            logger.warning("%s %s: %s", self._owner, kind, details)
+
+    def _work(self, open_run: Callable[[], TrackedRun]) -> None:
+        run, pause = None, self.PAUSE_SECONDS
+        while not self._is_over:
+            outcome = self._outcome  # read first, so that the last round has every stat
+            try:
+                run = run or open_run()
+                self._deliver(run)
+                if outcome and not self._is_over:  # or a later launch may have reopened the run
+                    run.end(outcome)
+                    self._is_over = True
+                pause = self.PAUSE_SECONDS
+            except Exception as error:
+                pause = min(2 * pause, self.LONGEST_PAUSE_SECONDS)
+                self.warn_once("cannot deliver", f"{error}\nTraining goes on, and the stats wait for another try.")
+            if outcome:
+                return
+            self._wake.wait(pause)
+            self._wake.clear()
+
+    def _deliver(self, run: TrackedRun) -> None:
+        while batch := self.scalars[: self.BATCH]:
+            run.add_scalars(batch)
+            del self.scalars[: len(batch)]
+        while self.images:
+            try:
+                run.add_image(self.images.popleft())
+            except Exception as error:  # images have a store of their own, whose fault must not hold up the rest
+                self.warn_once("lost an image", str(error))
+
+    def close(self, outcome: Outcome, seconds: float) -> None:
+        assert self.thread is not None
+        self._outcome = outcome
+        self._wake.set()
+        self.thread.join(seconds)
+        if not self._is_over:
+            self._is_over = True
+            self.warn_once("could not end its tracked run", "some stats may be missing there. stats.json has them.")
+
+
+class TrackingMonitor(MonitorBase):
+    """Subclasses hold only their arguments until the launch, so that they can be pickled."""
+
+    _courier: _Courier | None = None
+    _running = False
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = checks.positive_number("timeout", timeout)
+
+    def _import_client(self) -> Any:
+        raise NotImplementedError
+
+    def _open(self, key: str, name: str) -> TrackedRun:
+        """The run that `key` stands for, which is created if need be. `name` is for one that the user did not name."""
+        raise NotImplementedError
+
+    def _outbox(self) -> _Courier:
+        self._courier = self._courier or _Courier(str(self))  # stats may be put before this monitor is set up
+        return self._courier
+
+    def _stat(self, name: str, value: Any) -> Stat:
+        return Stat(name, value, self.global_step if self._running else 0, time.time())
+
+    def _is_repeat(self) -> bool:
+        return self._running and self.trainer.resuming
+
+    def process_scalar(self, name: str, val: float) -> None:
+        if not self._is_repeat():
+            self._outbox().scalars.append(self._stat(name, val))
+
+    def process_image(self, name: str, val: Any) -> None:
+        courier, images = self._outbox(), [] if self._is_repeat() else _as_images(name, val)
+        for index, pixels in enumerate(images):
+            if len(courier.images) >= courier.MOST_IMAGES:
+                courier.warn_once("drops images", f"{courier.MOST_IMAGES} are waiting already.")
+                return
+            image = checks.import_extra("PIL.Image", "pillow").fromarray(pixels)
+            courier.images.append(self._stat(name if len(images) == 1 else f"{name}/{index}", image))
+
+    def _setup_graph(self) -> None:
+        self._import_client()  # a cluster's chief may lack it
+        self._key = secrets.token_hex(8)
+
+    def _before_train(self) -> None:
+        self._running = True
+        self._error_outside = sys.exc_info()[1]  # the launch may itself stand in an `except` block
+        if self.trainer.resuming:
+            self._courier = None  # the stats of the set-up were sent the first time round
+
+    def _before_epoch(self) -> None:
+        """Only by now has a resumed run loaded its key."""
+        if (courier := self._outbox()).thread is None:
+            name = Path(logger.get_logger_dir() or self._key).name
+            courier.start(functools.partial(self._open, self._key, name))
+
+    def _outcome(self) -> Outcome:
+        error = sys.exc_info()[1]  # `_after_train` runs in a `finally`
+        if error is self._error_outside or isinstance(error, (StopTraining, Interrupted)):
+            error = None
+        if self.trainer.stop_signals.received or isinstance(error, KeyboardInterrupt):
+            return "killed"
+        return "finished" if error is None else "failed"
+
+    def _after_train(self) -> None:
+        try:
+            if self._running and not self.trainer.resuming:  # or the launch failed before the key was known
+                self._before_epoch()
+            if self._courier and self._courier.thread:
+                self._courier.close(self._outcome(), 0 if self.trainer.stop_signals.urgent else self._timeout)
+        finally:
+            self._courier, self._running, self._error_outside = None, False, None
+
+    def state_dict(self) -> Any:
+        return {"key": self._key, "unsent": list(self._outbox().scalars)}
+
+    def load_state_dict(self, state: Any) -> None:
+        if (courier := self._outbox()).thread is None:  # the state may be loaded twice
+            self._key, courier.scalars = state["key"], [Stat(*stat) for stat in state["unsent"]]
