@@ -103,8 +103,7 @@ def _axes(x_label: str, width: float, height: float) -> Iterator[Any]:
     from matplotlib import figure, style, ticker
 
     with style.context(["default", _STYLE]):  # whatever the user's matplotlibrc says
-        left, bottom = 0.56 / width, 0.42 / height
-        axes = figure.Figure((width, height)).add_axes((left, bottom, 0.95 - left, 0.96 - bottom))
+        axes = figure.Figure((width, height)).add_subplot()
         axes.set_xlabel(x_label)
         axes.xaxis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
         axes.yaxis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 2.5, 5, 10], min_n_ticks=3))
@@ -115,12 +114,16 @@ def _axes(x_label: str, width: float, height: float) -> Iterator[Any]:
 
 def _short(value: float) -> str:
     for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
-        if 10 * size <= abs(value) < 1e12:
+        if max(size, 10_000) <= abs(value) < 1e12:
             return f"{value / size:g}{suffix}"
     return f"{value:g}"
 
 
 def _svg(axes: Any) -> str:
+    width, height = axes.figure.get_size_inches() * 72
+    # From the labels' lengths, as the browser chooses the font.
+    left = 8 + 6.2 * max(4, *(len(_short(tick)) for tick in axes.get_yticks()))
+    axes.figure.subplots_adjust(left / width, 30 / height, 1 - 14 / width, 1 - 7 / height)
     file = io.StringIO()
     axes.figure.savefig(file, format="svg", transparent=True)
     drawing = file.getvalue().partition("</metadata>")[2]
@@ -128,5 +131,4 @@ def _svg(axes: Any) -> str:
     drawing = re.sub(r"(\.\d\d)\d+(?![^<]*</text>)", r"\1", drawing)  # coordinates, and not the ticks' labels
     for name, stand_in in _STAND_IN.items():
         drawing = drawing.replace(f": {stand_in}", f": var(--{name})")
-    width, height = axes.figure.get_size_inches() * 72
     return f'<svg viewBox="0 0 {width:g} {height:g}">{" ".join(drawing.split())}'

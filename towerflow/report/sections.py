@@ -97,9 +97,8 @@ def _time_card(number: int, run: Run) -> Markup:
                 for phase, seconds in zip(PHASES, row, strict=True):
                     devices[name][phase] += seconds
     chart = Markup(charts.epoch_times(epochs, [phase for phase in PHASES if phase != "waiting"]))
-    caption = tag("small", "Seconds an epoch, in which waiting counts as what was waited for")
     bars = (_device_bar(name, seconds) for name, seconds in devices.items())
-    return tag("div", tag("h3", _label(number, run)), *bars, caption, chart, kind="card")
+    return tag("div", tag("h3", _label(number, run)), *bars, tag("small", "Seconds an epoch"), chart, kind="card")
 
 
 def _device_bar(name: str, seconds: dict[str, float]) -> Markup:
