@@ -19,6 +19,7 @@ def test_the_readmes_example_learns():
     assert stats_in("train_log/demo")[-1]["val-error"] < 0.1
 
 
+@pytest.mark.fresh_workers
 @pytest.mark.parametrize(
     "example",
     [pytest.param(text, id=f"{page.name}-{n}") for page in PAGES[1:] for n, text in enumerate(examples(page))],
@@ -32,5 +33,6 @@ def test_examples_hold(example):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
-        headings = re.findall(r"^#+ (.*)", (page.parent / (file or page.name)).read_text(), re.MULTILINE)
+        target = (page.parent / (file or page.name)).read_text(errors="replace")
+        headings = re.findall(r"^#+ (.*)", target, re.MULTILINE)
         assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]

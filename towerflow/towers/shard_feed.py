@@ -98,7 +98,7 @@ class ShardFeed(Feed):
 
     def steps_in_pass(self) -> int:
         """With `ends_epochs` it is only a guess, as a loader may misjudge its length or have none."""
-        return (self.length or 1) if self.ends_epochs else super().steps_in_pass()
+        return self.length or (1 if self.ends_epochs else super().steps_in_pass())
 
     def describe(self) -> dict[str, Any]:
         return {"kind of data": "PerTowerInput"}

@@ -1,0 +1,105 @@
+#!/usr/bin/env python
+"""Estimate how each trainer scales, from the bytes and the compute of a step on two CPU devices of this machine."""
+
+import argparse
+import functools
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+from tabulate import tabulate
+
+import towerflow as tf
+from peers.work import NETS, OPTIMIZERS, loss_of
+from towerflow.towers import link
+
+TRAINERS: dict[str, Callable[..., Any]] = {
+    "replicated": tf.SyncMultiGPUTrainerReplicated,
+    "replicated, bf16": functools.partial(tf.SyncMultiGPUTrainerReplicated, compression="bf16"),
+    "parameter server": functools.partial(tf.SyncMultiGPUTrainerParameterServer, transport="distributed"),
+    "averaging every 5 steps": tf.ParameterAveragingTrainer,
+    "averaging every 20, weights only": functools.partial(
+        tf.ParameterAveragingTrainer, averaging_frequency=20, average_updaters=False
+    ),
+    "shared gradients": tf.SharedGradientsTrainer,
+}
+CLUSTERS = [(devices, gigabits) for devices in (64, 1024) for gigabits in (10, 100)]
+BATCH, MANY = 32, 6
+
+
+@dataclass
+class Step:
+    bytes_sent: float  # by each device
+    compute_seconds: float
+    chief_seconds: float  # of processor time in the chief's main thread
+
+
+def measure(kind: Callable[..., Any], net: str, devices: int, steps: int) -> Step:
+    """The second of two epochs, by which time thresholds have adapted."""
+    readings = []
+
+    class Reading(tf.Callback):
+        def _after_epoch(self) -> None:
+            stats = self.trainer.get_stats()
+            readings.append([stats["bytes_sent"] / devices, stats["computation_time_ms"] / 1000, time.thread_time()])
+
+    torch.manual_seed(0)
+    build, shape = NETS[net]
+    x = torch.randn(32 * BATCH, *shape)
+    flow = tf.BatchData(tf.DataFromArrays(x, x.flatten(1)[:, :10].argmax(1)), BATCH)
+    model = tf.ModelDesc.wrap(build(), loss_of, OPTIMIZERS["sgd"])
+    config = tf.TrainConfig(flow, model=model, callbacks=[Reading()], steps_per_epoch=steps, max_epoch=2)
+    tf.launch_train_with_config(config, kind(devices, devices=["cpu"] * devices, threads=1))
+    return Step(*((after - before) / steps for before, after in zip(*readings, strict=True)))
+
+
+def seconds_for_each_worker(kind: Callable[..., Any]) -> float:
+    """Orders and results pass through the chief, one worker after another."""
+    with mock.patch.object(link, "SPIN_SECONDS", 0):  # or waiting would count as work
+        few, many = (measure(kind, "tiny", devices, 200).chief_seconds for devices in (2, MANY))
+    return max(many - few, 0) / (MANY - 2)
+
+
+def traffic(bytes_on_two: float, devices: int, to_everyone: bool) -> float:
+    """Through each device's link. A ring carries at most twice what it does for two devices."""
+    return bytes_on_two * (devices - 1) * (1 if to_everyone else 2 / devices)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--net", choices=NETS, default="resnet18")
+    parser.add_argument("--steps", type=int, default=40, help="in each of two epochs; a multiple of 20")
+    parser.add_argument("--speed-ups", type=float, nargs="+", default=[1, 10], help="of a device over one core here")
+    args = parser.parse_args()
+    if args.steps < 20 or args.steps % 20:
+        parser.error("--steps must be a multiple of 20, so that every epoch holds whole rounds of averaging")
+    logging.getLogger("towerflow").setLevel(logging.ERROR)
+    measured = {
+        name: (measure(kind, args.net, 2, args.steps), seconds_for_each_worker(kind)) for name, kind in TRAINERS.items()
+    }
+    rows: list[list[str]] = [
+        [name, f"{step.bytes_sent / 1e6:.2f}", f"{step.compute_seconds * 1e3:.0f}", f"{each * 1e3:.2f}"]
+        for name, (step, each) in measured.items()
+    ]
+    show(rows, ["Measured", "MB a step and device", "Compute, ms", "The chief's ms for each worker"])
+    alone, rows = measured["replicated"][0].compute_seconds, []
+    for name, (step, each) in measured.items():
+        rows.append([name])
+        for devices, gigabits in CLUSTERS:
+            sent = traffic(step.bytes_sent, devices, to_everyone=TRAINERS[name] is tf.SharedGradientsTrainer)
+            overhead = 8 * sent / (gigabits * 1e9) + each * (devices - 1)
+            shares = (alone / (step.compute_seconds + factor * overhead) for factor in args.speed_ups)
+            rows[-1].append(", ".join(f"{share:.0%}" for share in shares))
+    show(rows, ["Estimated", *(f"{devices:,} devices, {gigabits} Gbit/s" for devices, gigabits in CLUSTERS)])
+
+
+def show(rows: list[list[str]], headers: list[str]) -> None:
+    print(tabulate(rows, headers, tablefmt="github", disable_numparse=True), end="\n\n")
+
+
+if __name__ == "__main__":
+    main()
