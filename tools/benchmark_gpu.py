@@ -122,6 +122,7 @@ def choose_engines(args: argparse.Namespace) -> dict[str, Callable[..., None]]:
     if args.compile:
         engines["hand-tuned, bf16, compiled"] = functools.partial(by_hand, compile=True)
         engines["towerflow, bf16, compiled"] = functools.partial(bf16, compile=True)
+        engines["towerflow, bf16, CUDA graphs"] = functools.partial(bf16, compile="reduce-overhead")
     engines["towerflow, defaults"] = under_towerflow
     if importlib.util.find_spec("lightning"):
         engines["Lightning, bf16"] = functools.partial(under_lightning, precision="bf16-mixed")

@@ -15,7 +15,7 @@ from towerflow.dataflow.stage import as_dataflow
 from towerflow.model import ModelDesc
 from towerflow.sesscreate import NewSessionCreator, SessionConfig
 from towerflow.sessinit import SessionInit
-from towerflow.towers.replica import PRECISIONS
+from towerflow.towers.replica import COMPILE_MODES, PRECISIONS
 from towerflow.utils import checks
 
 
@@ -40,7 +40,7 @@ class TrainConfig:
     seed: int = None  # type: ignore[assignment]
     precision: str = "fp32"
     clip_grad_norm: float | None = None
-    compile: bool = False
+    compile: bool | str = False
     channels_last: bool | None = None
 
     def __post_init__(self) -> None:
@@ -75,7 +75,7 @@ class TrainConfig:
             self.clip_grad_norm = checks.positive_number("clip_grad_norm", self.clip_grad_norm)
         checks.one_of("precision", self.precision, PRECISIONS)
         checks.one_of("split_batch", self.split_batch, (False, True))
-        checks.one_of("compile", self.compile, (False, True))
+        checks.one_of("compile", self.compile, (False, True, *COMPILE_MODES))
         checks.one_of("channels_last", self.channels_last, (None, False, True))
 
     def _check_types(self) -> None:

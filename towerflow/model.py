@@ -71,7 +71,7 @@ class _Wrapped(ModelDesc):
         self._modules["module"] = module
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._functions["loss"](self.module, *args, **kwargs)
+        return self._functions["loss"](self._modules["module"], *args, **kwargs)
 
     def optimizer(self) -> Optimizers:
         return self._functions["optimizer"](self.module.parameters())

@@ -26,9 +26,11 @@ from tests.support.kit import (
 )
 from towerflow import logger
 from towerflow.callbacks.saver import Saver
+from towerflow.callbacks.tracking import TrackingMonitor
 
 TIMINGS = ("Throughput", "HostFreeMemory", "GPUUtil", "PeakMemory")
 ABSTRACT = {tf.HyperParamSetter, Saver}
+NEED_A_CLIENT = {TrackingMonitor, tf.MLflowMonitor, tf.WandbMonitor}  # test_tracking.py resumes these
 
 
 def shrink(trainer):
@@ -95,7 +97,8 @@ def subclasses(base):
     return {kind for kind in found if kind.__module__.startswith("towerflow.")}
 
 
-CALLBACKS = sorted((k for k in subclasses(tf.Callback) - ABSTRACT if k.__name__[0] != "_"), key=lambda k: k.__name__)
+PUBLIC = {kind for kind in subclasses(tf.Callback) - ABSTRACT if kind.__name__[0] != "_"}
+CALLBACKS = sorted(PUBLIC - NEED_A_CLIENT, key=lambda kind: kind.__name__)
 TRAINERS = sorted((k for k in subclasses(tf.TowerTrainer) - {tf.TowerTrainer} if hasattr(tf, k.__name__)), key=str)
 
 

@@ -150,11 +150,15 @@ def test_the_real_card_reports_its_utilisation():
     assert 30 < monitors.get_latest(name) <= 100
 
 
-def test_a_compiled_model_equals_the_plain_loop():
+@pytest.mark.parametrize(("towers", "mode"), [(2, True), (1, "reduce-overhead"), (2, "reduce-overhead")])
+def test_a_compiled_model_equals_the_plain_loop(towers, mode):
     model, data = seeded(Line), list(line_flow(shuffle=False))
-    expected = plain_loop(model, data, 2, 5, 7)[0]
-    train(model=model, dataflow=data, trainer=on_gpus(2, 1), compile=True)
+    fields = {"dataflow": data, "steps_per_epoch": 5}
+    expected = plain_loop(model, data, towers, 5, 7)[0]
+    loss = train(model=seeded(Line), trainer=on_gpus(towers, 1), **fields).monitors.get_latest("loss")
+    trainer = train(model=model, trainer=on_gpus(towers, 1), compile=mode, **fields)
     assert_close(model, expected, 1e-4)
+    assert trainer.monitors.get_latest("loss") == pytest.approx(loss, rel=1e-3)
 
 
 @pytest.mark.parametrize("devices", [1, 2])

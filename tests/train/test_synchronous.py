@@ -387,11 +387,12 @@ class Compiled(Line):
 
 
 @slow
-def test_compile(monkeypatch):
+def test_compile(monkeypatch, capsys):
     monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
     model, data = seeded(Compiled), list(line_flow(shuffle=False))
     expected = plain_loop(model, data, 2, 10, 7)[0]
-    trainer = train(model=model, dataflow=data, trainer=sync(2, 2), compile=True, max_epoch=2)
+    trainer = train(model=model, dataflow=data, trainer=sync(2, 2), compile="reduce-overhead", max_epoch=2)
+    assert "compile='reduce-overhead' runs as 'default'" in capsys.readouterr().out
     assert trainer.monitors.get_latest("compiled") == 1
     assert_close(model, expected)
 

@@ -60,4 +60,4 @@ def test_deleting_the_checkpoint_that_is_about_to_be_loaded_is_refused(used, loa
     assert checkpoints_in(used) == [5, 10] and (used / "notes.txt").exists()
     train(tf.ModelSaver())
     names = [name.partition(".out.")[0] for name in sorted(os.listdir(used))]
-    assert names == [".lock", "checkpoint", "events", "log.log", "model-5.pt", "stats.json"]
+    assert names == [".lock", "checkpoint", "events", "launches.jsonl", "log.log", "model-5.pt", "stats.json"]

@@ -27,6 +27,7 @@ from towerflow.callbacks.param import (
 )
 from towerflow.callbacks.profiler import ProfilerWindow
 from towerflow.callbacks.progress import EstimatedTimeLeft, ProgressBar, ThroughputTracker
+from towerflow.callbacks.recorder import RunRecorder
 from towerflow.callbacks.saver import MaxSaver, MinSaver, ModelSaver
 from towerflow.callbacks.scheduler import LRSchedulerCallback
 from towerflow.callbacks.summary import MergeAllSummaries, MovingAverageSummary
@@ -74,6 +75,7 @@ __all__ = [
     "ProgressBar",
     "ProxyCallback",
     "RunOp",
+    "RunRecorder",
     "RunUpdateOps",
     "ScalarPrinter",
     "ScalarStats",

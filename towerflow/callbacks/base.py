@@ -273,5 +273,15 @@ def keys_for(callbacks: Sequence[Callback]) -> list[str]:
     return keys
 
 
+def step_hooks(keys: Sequence[str], callbacks: Sequence[Callback]) -> dict[str, list[tuple[str, Any]]]:
+    """For each hook around a step, the keys and methods of the callbacks that define it."""
+    hooks: dict[str, list[tuple[str, Any]]] = {"before_run": [], "after_run": [], "trigger_step": []}
+    for name, defined in hooks.items():
+        for key, callback in zip(keys, callbacks, strict=True):
+            if own := next((each for each in (name, f"_{name}") if _overrides(callback, each)), None):
+                defined.append((key, getattr(callback, own)))
+    return hooks
+
+
 def _overrides(callback: Callback, name: str) -> bool:
     return getattr(getattr(callback, name), "__func__", None) is not getattr(Callback, name)

@@ -72,31 +72,27 @@ class Watch:
         if self.failure is not None:
             raise TowerError(self.failure)
 
-    @contextlib.contextmanager
-    def working(self) -> Iterator[None]:
+    def __enter__(self) -> None:
         """Around the chief's part of any work that the devices share. If it raises, they are out of step."""
-        self.check()
-        try:
-            try:
-                self._working_since = time.monotonic()
-                yield
-            finally:
-                self._working_since = None
-        except Interrupted:
-            raise
-        except PeerLost as error:
+        if self.failure is not None:
+            raise TowerError(self.failure)
+        self._working_since = time.monotonic()
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._working_since = None
+        if error is None or isinstance(error, Interrupted):
+            return
+        if isinstance(error, PeerLost):
             self._over.wait(5)  # for the lost process's watcher to give the cause
             self.fail(f"The link between the devices failed: {error}")
             raise TowerError(self.failure) from None
-        except TowerError as error:
+        if isinstance(error, TowerError):
             self.fail(str(error))
-            if self.failure == str(error):
-                raise
-            raise TowerError(self.failure) from None
-        except BaseException as error:
+            if self.failure != str(error):
+                raise TowerError(self.failure) from None
+        else:
             self.abandoned = self.failure is None
             self.fail(f"The devices were stopped by {error!r}.", log=False)
-            raise
 
     def fail(self, message: str, log: bool = True) -> None:
         """Only the first cause counts; what follows is its effect."""

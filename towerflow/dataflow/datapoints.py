@@ -12,7 +12,7 @@ from towerflow.utils.nested import map_leaves, map_values, same_sequence
 
 def is_array(value: Any) -> bool:
     torch = sys.modules.get("torch")
-    return isinstance(value, np.ndarray) or (torch is not None and isinstance(value, torch.Tensor))
+    return (torch is not None and isinstance(value, torch.Tensor)) or isinstance(value, np.ndarray)
 
 
 def as_components(datapoint: Any) -> Any:
@@ -27,20 +27,35 @@ def as_components(datapoint: Any) -> Any:
     )
 
 
+def rows_in(component: Any) -> int | None:
+    """Its length or, for a mapping, that of its first value that has one."""
+    if is_array(component):
+        shape = component.shape
+        return shape[0] if shape else None
+    if isinstance(component, (list, tuple)):
+        return len(component)
+    if isinstance(component, Mapping):
+        return next((rows for rows in map(rows_in, component.values()) if rows is not None), None)
+    return None
+
+
 def _row_counts(components: Any, prefix: str = "") -> dict[str, int | None]:
     counts: dict[str, int | None] = {}
     for key, value in components.items() if isinstance(components, Mapping) else enumerate(components):
         if isinstance(value, Mapping):
             counts.update(_row_counts(value, f"{prefix}{key}."))
         elif value is not None:
-            has_rows = isinstance(value, (list, tuple)) or (is_array(value) and value.ndim > 0)
-            counts[f"{prefix}{key}"] = len(value) if has_rows else None
+            counts[f"{prefix}{key}"] = rows_in(value)
     return counts
 
 
 def count_rows(datapoint: Any) -> int:
     """The length of the first component that has one, or else 1."""
-    return next((rows for rows in _row_counts(as_components(datapoint)).values() if rows is not None), 1)
+    for component in datapoint if isinstance(datapoint, (list, tuple)) else [datapoint]:
+        if (rows := rows_in(component)) is not None:
+            return rows
+    as_components(datapoint)
+    return 1
 
 
 def part_range(total: int, part: int, parts: int) -> range:

@@ -72,10 +72,16 @@ class DataFromArrays(Shuffled):
         return datapoints.copy_arrays([array[number] for array in self.arrays])
 
     def _read_batch(self, lap: int, rows: range) -> Any:
-        if any(array.dtype.kind not in "biufc" for array in self.arrays):
-            return super()._read_batch(lap, rows)
         numbers = self._order(lap)[rows.start : rows.stop] if self.shuffle else np.arange(rows.start, rows.stop)
-        return [array[numbers] for array in self.arrays]
+        batch = []
+        for array in self.arrays:
+            if array.dtype.kind not in "biufc":
+                return super()._read_batch(lap, rows)
+            # `take` is faster, but would first copy an array that is laid out in any other way.
+            batch.append(
+                array.take(numbers, axis=0) if array.flags.c_contiguous and array.flags.aligned else array[numbers]
+            )
+        return batch
 
 
 class DataFromDataset(Shuffled):

@@ -25,13 +25,16 @@ class BatchData(Wrapper):
         return full + bool(rest and self.remainder)
 
     def _read(self, lap: int, index: int) -> Any:
-        return self._read_parts(lap, index, range(1), 1)[0]
+        return self._stack(lap, self._rows(index))
 
     def _read_parts(self, lap: int, index: int, wanted: range, parts: int) -> list[Any]:
-        start = index * self.batch_size
-        size = min(self.batch_size, extent(self.ds) - start)
-        spans = (datapoints.part_range(size, part, parts) for part in wanted)
-        return [self._stack(lap, range(start + s.start, start + s.stop)) if s else None for s in spans]
+        rows = self._rows(index)
+        spans = (datapoints.part_range(len(rows), part, parts) for part in wanted)
+        return [self._stack(lap, rows[span.start : span.stop]) if span else None for span in spans]
+
+    def _rows(self, index: int) -> range:
+        start, stop = index * self.batch_size, (index + 1) * self.batch_size
+        return range(start, min(stop, extent(self.ds)) if self.remainder else stop)
 
     def _stack(self, lap: int, rows: range) -> Any:
         if self.use_list:

@@ -19,8 +19,7 @@ class doing:
         self._activity = activity
 
     def __enter__(self) -> None:
-        self._outer = process.own_activity()
-        process.set_activity(self._activity)
+        self._outer = process.set_activity(self._activity)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         process.set_activity(self._outer)

@@ -8,12 +8,10 @@ from typing import Any
 import torch
 
 from towerflow import storable
-from towerflow.towers import step
 from towerflow.towers.buffers import Values
-from towerflow.towers.feed import Share
-from towerflow.towers.group import Group
+from towerflow.towers.group import Group, Share
 from towerflow.towers.layout import laid_out_as
-from towerflow.towers.replica import Order
+from towerflow.towers.replica import Order, StepResult
 from towerflow.towers.turns import Turns
 
 MakeOptimizer = Callable[[list[torch.nn.Parameter]], torch.optim.Optimizer]
@@ -54,8 +52,8 @@ class Copies(Turns):
             self._buffers[tower] = dict(enumerate(buffers.copy()))
             buffers.assign(common_buffers)
 
-    def step(self, order: Order, share: Share) -> step.StepResult:
-        inputs, weights = step.prepare(self.group, order, share)
+    def step(self, order: Order, share: Share) -> StepResult:
+        inputs, weights = self.group.prepare(order, share)
         changing = self.group.updater.changed_by(self.group.updater.choose(order.optimizer))
         fetched, self.alike = [], False
         for tower, weight in zip(self.group.towers, weights, strict=True):
@@ -64,7 +62,7 @@ class Copies(Turns):
                     fetched.append((weight, self.train(order, tower, inputs.pop(tower), weight)))
                 self._samples[tower] += weight
         self.group.replica.seed("update", order.number)  # for the callbacks, whichever tower ran last here
-        return step.result(self.group.replica, fetched)
+        return self.group.replica.result(fetched)
 
     def forget(self, numbers: list[int], buffers: list[int]) -> None:
         """The towers take these parameters and buffers from the model again."""

@@ -71,7 +71,7 @@ class Evaluation:
             release(twin)
 
     def _deal(self, turns: Iterator[Turn], ranks: Sequence[int]) -> dict[int, Turn]:
-        with self._trainer.devices.watch.working(), doing(f"reading data for {self._name}"):
+        with self._trainer.devices.watch, doing(f"reading data for {self._name}"):
             return dict(zip(ranks, turns, strict=False))
 
     def _evaluate(self, names: Sequence[str], dealt: dict[int, Turn]) -> list[list[Any]]:

@@ -30,15 +30,12 @@ from towerflow.dataflow.stream import EMPTY_FLOW, Stream
 from towerflow.dataflow.threads import ReadAhead
 from towerflow.dataflow.transforms import BatchData
 from towerflow.towers.blame import doing
-from towerflow.towers.group import Group
+from towerflow.towers.group import Group, Share
 from towerflow.towers.inputs import stage_for
 from towerflow.towers.placement import Placement, name_towers
 from towerflow.utils import linux, logger, seeding
 from towerflow.utils.parcel import Parcel
 from towerflow.utils.user_globals import WithUserGlobals
-
-# A device's share of a step: its towers' datapoints or, if it reads them itself, the step's number.
-Share = list[Any] | int
 
 
 class _Reader:
@@ -57,7 +54,8 @@ class _Reader:
             if self._split:
                 yield *divmod(number, length), self._towers, self._all_towers
             else:
-                yield from (divmod(number * self._all_towers + tower, length) for tower in self._towers)
+                for tower in self._towers:
+                    yield divmod(number * self._all_towers + tower, length)
 
     def _start(self, step: int) -> Iterator[Any]:
         cache = place_of(self._flow).cache
@@ -95,7 +93,8 @@ class Feed:
             raise ValueError(EMPTY_FLOW)
         self.indexed = is_indexed(self.flow)
         self.is_live = not can_rewind(self.flow)
-        self.steps, self._has_told_cost = 0, False
+        self.steps, self._must_tell_cost = 0, placement.is_networked
+        self._reading = f"reading data for {name_towers(range(placement.towers))}"
         self.parcel = pack_indexed(self.flow) if len(placement.devices) > 1 and not chief_reads_all else None
         self._stream = None if self.indexed else Stream(self.flow)
         device = placement.devices[0] if len(placement.devices) == 1 else None
@@ -172,15 +171,15 @@ class Feed:
         if self.parcel:
             shares: list[Share] = [self.steps for _ in self._placement.devices]
         else:
-            with doing(f"reading data for {name_towers(range(self._placement.towers))}"):
+            with doing(self._reading):
                 shares = list(self._placement.by_device(self._take()))
-            if self._placement.is_networked and not self._has_told_cost:
+            if self._must_tell_cost:
                 self._tell_cost(shares)
         self.steps += 1
         return shares
 
     def _tell_cost(self, shares: list[Share]) -> None:
-        self._has_told_cost, size = True, Parcel.pack(shares[1:]).size
+        self._must_tell_cost, size = False, Parcel.pack(shares[1:]).size
         logger.warning(
             "The dataflow is streamed, so the chief reads all of it and sends %.3g MB a step to the workers, which "
             "takes %.3g ms at 10 Gbit/s. With an indexed one or a PerTowerInput, each machine reads its own share.",
@@ -243,11 +242,3 @@ def _install_reader(group: Group, split: bool, flow: Stage | Parcel) -> None:
     own = open_indexed(flow) if isinstance(flow, Parcel) else flow
     device = group.placement.devices[group.link.rank]
     group.local["reader"] = _Reader(own, group.towers, group.placement.towers, split, group.link.size, device)
-
-
-def take(group: Group, share: Share) -> list[Any]:
-    """This device's datapoints, one for each of its towers; None for a part with no rows."""
-    if not isinstance(share, int):
-        return share
-    with doing(f"reading data for {name_towers(group.towers)}"):
-        return group.local["reader"].take(share)

@@ -14,13 +14,16 @@ from towerflow.towers.distributed import Distributed
 from towerflow.towers.link import Link
 from towerflow.towers.meter import Meter
 from towerflow.towers.mirror import Mirror
-from towerflow.towers.placement import Placement
-from towerflow.towers.replica import Replica, Settings
+from towerflow.towers.placement import Placement, name_towers
+from towerflow.towers.replica import Order, Prepared, Replica, Settings
 from towerflow.towers.shared_memory import NoSharedMemory, SharedMemory
 from towerflow.towers.transport import Transport
 from towerflow.towers.update import Updater
 from towerflow.utils import linux, logger, process
 from towerflow.utils.channel import Channel
+
+# A device's share of a step: its towers' datapoints or, if it reads them itself, the step's number.
+Share = list[Any] | int
 
 
 class Group:
@@ -35,6 +38,22 @@ class Group:
         self.mirror = Mirror(self.updater)
         self.transport = Transport(link, placement, self.replica, None)
         self.local: dict[Any, Any] = {}  # what those functions keep on this device between calls
+
+    def prepare(self, order: Order, share: Share) -> Prepared:
+        """How every step begins: this device's towers get their inputs, and are weighed."""
+        self.meter.switch("data")
+        if isinstance(share, int):
+            with doing(f"reading data for {name_towers(self.towers)}"):
+                datapoints = self.local["reader"].take(share)
+        else:
+            datapoints = share
+        inputs, weights = self.replica.prepare(order, self.towers, datapoints)
+        self.meter.samples += sum(weights)
+        self.meter.switch("compute")
+        return inputs, weights
+
+    def all_weights(self, own: list[float]) -> list[float]:
+        return own if self.link.size == 1 else [weight for theirs in self.link.gather(own) for weight in theirs]
 
     def disconnect(self) -> None:
         """Let go of the shared memory and the process group, though the user still holds the trainer."""

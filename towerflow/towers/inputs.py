@@ -1,14 +1,13 @@
 """From a datapoint to the arguments of `forward` on a device."""
 
 import contextlib
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from towerflow.dataflow.datapoints import as_components, copy_arrays, count_rows
+from towerflow.dataflow.datapoints import as_components, copy_arrays, rows_in
 from towerflow.model import ModelDesc
 from towerflow.utils.nested import map_leaves
 
@@ -28,22 +27,27 @@ class Inputs:
 
     def is_empty(self) -> bool:
         """Whether no component has a row. An empty one among others, such as no boxes, is still data."""
-        return all(count_rows([value]) == 0 for value in (*self.args, *self.kwargs.values()))
+        for value in (*self.args, *self.kwargs.values()):  # noqa: SIM110  (faster than a generator)
+            if rows_in(value) != 0:
+                return False
+        return True
 
 
 def _fresh_tensor(leaf: Any, pinned: bool) -> Any:
     """Always a copy: alignment and strides change bits, and `forward` may write to its inputs."""
     if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
-        if (
-            not (leaf.flags.writeable and leaf.flags.c_contiguous and leaf.dtype.isnative)
-            or min(leaf.strides, default=0) < 0
-        ):
-            leaf = np.array(leaf, leaf.dtype.newbyteorder("="), order="C")
-        leaf = torch.from_numpy(leaf)
-    elif not isinstance(leaf, torch.Tensor) or leaf.layout != torch.strided or leaf.is_nested or not leaf.is_cpu:
+        try:
+            leaf = torch.from_numpy(leaf if leaf.flags.writeable else leaf.copy())
+        except ValueError:  # torch takes neither negative strides nor another byte order
+            leaf = torch.from_numpy(np.array(leaf, leaf.dtype.newbyteorder("="), order="C"))
+    elif isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_nested and leaf.is_cpu:
+        leaf = leaf.detach()
+    else:
         return leaf
-    dtype = _ARRIVES_AS.get(leaf.dtype, leaf.dtype)
-    return torch.empty(leaf.shape, dtype=dtype, device="cpu", pin_memory=pinned).copy_(leaf.detach())
+    if pinned or leaf.dtype in _ARRIVES_AS or type(leaf) is not torch.Tensor:
+        dtype = _ARRIVES_AS.get(leaf.dtype, leaf.dtype)
+        return torch.empty(leaf.shape, dtype=dtype, device="cpu", pin_memory=pinned).copy_(leaf)
+    return leaf.clone(memory_format=torch.contiguous_format)
 
 
 def tensors_on(device: torch.device, datapoint: Any) -> Any:
@@ -79,13 +83,18 @@ class Stager:
 
     def to_host(self, datapoint: Any) -> Inputs:
         components = as_components(datapoint)
-        named = isinstance(components, Mapping)
+        named = not isinstance(components, (list, tuple))
         layout = tuple(components) if named else len(components)
         if layout not in self._names:
             self._names[layout] = self._bind(layout)
         if named:
-            return Inputs([], map_leaves(self._own_tensor, dict(components)), [])
-        return Inputs(map_leaves(self._own_tensor, list(components)), {}, self._names[layout])
+            return Inputs([], {name: self._own(value) for name, value in components.items()}, [])
+        return Inputs(list(map(self._own, components)), {}, self._names[layout])
+
+    def _own(self, component: Any) -> Any:
+        if type(component) is np.ndarray:  # the common case, which needs no walking
+            return _fresh_tensor(component, self._copy_stream is not None)
+        return map_leaves(self._own_tensor, component)
 
     def _bind(self, layout: Any) -> list[str]:
         try:
@@ -113,8 +122,6 @@ class Stager:
         return _fresh_tensor(leaf, pinned)
 
     def to_device(self, inputs: Inputs) -> tuple[list[Any], dict[str, Any]]:
-        if self._device.type == "cpu":
-            return inputs.args, inputs.kwargs
         if self._copy_stream is None:
             return map_leaves(self._upload, (inputs.args, inputs.kwargs))
         # The host runs ahead of the GPU, so on a stream of its own this copy overlaps the step before.

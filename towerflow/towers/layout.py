@@ -33,10 +33,7 @@ def takes_channels_last(replica: Replica, datapoint: Any, loss: str) -> bool:
     """Try a tower on a copy of the model. A fault of another kind will show in the real step."""
     try:
         with seeding.preserved_globals():
-            model = copy.deepcopy(replica.model)
-            args, kwargs = replica.stager.to_device(replica.stager.to_host(datapoint))
-            with replica.autocast():
-                named = outputs.by_name(model(*args, **kwargs))
+            named = replica.forward(replica.stager.to_host(datapoint), copy.deepcopy(replica.model))
             outputs.find_loss(named, loss).backward()
     except Exception:
         return False

@@ -12,10 +12,10 @@ from towerflow.utils.nested import map_leaves
 
 
 def by_name(result: Any) -> Mapping[str, Any]:
-    if isinstance(result, Mapping):
-        return result
     if isinstance(result, torch.Tensor):
         return {"loss": result}
+    if isinstance(result, (dict, Mapping)):
+        return result
     if result is None:
         return {}
     raise TypeError(f"forward returned a {type(result).__name__}. Return the loss, or a dict with 'loss' in it.")
@@ -39,13 +39,16 @@ def find_loss(outputs: Mapping[str, Any], name: str) -> torch.Tensor:
     return loss
 
 
-def scalars_of(outputs: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: value.detach() if isinstance(value, torch.Tensor) else value
-        for name, value in outputs.items()
-        if isinstance(value, numbers.Real)
-        or (isinstance(value, torch.Tensor) and value.ndim == 0 and not value.is_complex())
-    }
+def scalars_of(outputs: Mapping[str, Any], loss: str, read: bool) -> dict[str, Any]:
+    """Unless they are `read`, tensors stay tensors."""
+    scalars: dict[str, Any] = {}
+    for name, value in outputs.items():
+        if not isinstance(value, torch.Tensor):
+            if isinstance(value, numbers.Real):
+                scalars[name] = float(value)
+        elif name == loss or (value.ndim == 0 and not value.is_complex()):
+            scalars[name] = float(value.item()) if read else value.detach()
+    return scalars
 
 
 def fetch(names: Sequence[str], available: Mapping[str, Any]) -> list[Any]:

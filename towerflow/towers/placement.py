@@ -1,5 +1,6 @@
 """Which towers run on which devices."""
 
+import functools
 import numbers
 from dataclasses import dataclass
 from typing import Any
@@ -21,13 +22,17 @@ class Placement:
     address: str | None = None
 
     def towers_of(self, rank: int) -> range:
-        return part_range(self.towers, rank, len(self.devices))
+        return self._spans[rank]
+
+    @functools.cached_property
+    def _spans(self) -> list[range]:
+        return [part_range(self.towers, rank, len(self.devices)) for rank in range(len(self.devices))]
 
     def by_device(self, each_towers: list[Any]) -> list[list[Any]]:
-        return [each_towers[span.start : span.stop] for span in map(self.towers_of, range(len(self.devices)))]
+        return [each_towers[span.start : span.stop] for span in self._spans]
 
     def rank_of(self, tower: int) -> int:
-        return next(rank for rank in range(len(self.devices)) if tower in self.towers_of(rank))
+        return next(rank for rank, span in enumerate(self._spans) if tower in span)
 
     @property
     def on_cpus(self) -> bool:

@@ -8,17 +8,25 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.autograd.graph import _engine_run_backward
 
 from towerflow.model import ModelDesc
 from towerflow.towers import outputs
 from towerflow.towers.blame import doing
 from towerflow.towers.buffers import Buffers
-from towerflow.towers.hooks import Hooks
+from towerflow.towers.hooks import Hooks, Record
 from towerflow.towers.inputs import Inputs, Stager
 from towerflow.utils import linux, seeding
 from towerflow.utils.errors import TowerError
 
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+# torch.compile's modes, each with its equivalent that records no CUDA graphs.
+COMPILE_MODES = {
+    "default": "default",
+    "reduce-overhead": "default",
+    "max-autotune": "max-autotune-no-cudagraphs",
+    "max-autotune-no-cudagraphs": "max-autotune-no-cudagraphs",
+}
 # Such a tower leaves large holes in the heap, and beside its arithmetic, faulting pages in again costs little.
 _LARGE_TOWER_SECONDS = 2
 
@@ -28,6 +36,15 @@ def autocast(device: torch.device, precision: str) -> Any:
     return contextlib.nullcontext() if dtype is None else torch.autocast(device.type, dtype)
 
 
+def _backward(loss: torch.Tensor, scale: float, only: list[Any] | None) -> None:
+    """`(loss * scale).backward(inputs=only)`, without argument checks that take a tenth of a small model's step."""
+    if torch.overrides.has_torch_function_unary(loss) or loss.is_complex():
+        (loss * scale).backward(inputs=only)
+    else:
+        start, inputs = (torch.full_like(loss, scale),), tuple(only or ())
+        _engine_run_backward((loss,), start, False, False, inputs, allow_unreachable=True, accumulate_grad=True)
+
+
 @dataclass(frozen=True)
 class Settings:
     """The part of a config that every device needs."""
@@ -35,7 +52,7 @@ class Settings:
     seed: int
     precision: str
     clip_grad_norm: float | None
-    compile: bool
+    compile: bool | str
     gpu_memory_fraction: float | None
     own_loop: bool
 
@@ -55,40 +72,53 @@ class Order:
 
 # The order's number, the tower, its weight, and its scalar outputs.
 Scalars = tuple[int, int, float, dict[str, float]]
+Prepared = tuple[dict[int, Inputs], list[float]]  # the inputs of the towers that will run, and the weights of all
+Fetched = list[tuple[float, list[Any]]]  # the weight and the fetches of each tower that ran
+StepResult = tuple[Fetched, list[Scalars], list[Record]]
 
 
 class Replica:
     def __init__(self, model: ModelDesc, device: torch.device, settings: Settings) -> None:
         self.model = model.to(device)
-        self.device = device
+        self.device, self.device_type = device, device.type  # torch makes a new string for every `.type`
         self.settings = settings
         self.parameters = list(model.parameters())
         self.buffers = Buffers(model)
         self.stager = Stager(model, device)
         self.hooks = Hooks()
-        self._call: Any = torch.compile(model) if settings.compile else model
+        mode = settings.compile if isinstance(settings.compile, str) else "default"
+        self._call: Any = torch.compile(model, mode=mode) if settings.compile else model
+        self._replays_graphs = COMPILE_MODES[mode] != mode
         self._unread: list[tuple[Order, int, float, dict[str, Any]]] = []
         self._read: list[Scalars] = []
 
     def seed(self, *parts: int | str) -> None:
         seed = seeding.derive(self.settings.seed, *parts)
         seeding.seed_globals(seed)
-        if not seeding.owns_globals():
-            return
-        if self.device.type == "cuda":
+        if self.device_type == "cuda" and seeding.owns_globals():
             torch.cuda.default_generators[self.device.index].manual_seed(seed)
-        elif self.device.type == "mps":
+        elif self.device_type == "mps" and seeding.owns_globals():
             torch.mps.manual_seed(seed)
-
-    def autocast(self) -> Any:
-        return autocast(self.device, self.settings.precision)
 
     def clear_gradients(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None
 
     def has_sparse_gradients(self) -> bool:
-        return any(p.grad is not None and p.grad.is_sparse for p in self.parameters)
+        for parameter in self.parameters:  # noqa: SIM110  (a generator would take three times as long)
+            if (gradient := parameter.grad) is not None and gradient.is_sparse:
+                return True
+        return False
+
+    def prepare(self, order: Order, towers: Sequence[int], datapoints: list[Any]) -> Prepared:
+        inputs, weights = {}, []
+        for tower, datapoint in zip(towers, datapoints, strict=True):
+            with doing(f"preparing tower {tower} at step {order.global_step}"):
+                own = None if datapoint is None else self.stager.to_host(datapoint)
+                weights.append(0.0 if own is None else self.weigh(own))
+            if own is not None and weights[-1]:
+                inputs[tower] = own
+        return inputs, weights
 
     def weigh(self, inputs: Inputs) -> float:
         if inputs.is_empty():
@@ -98,16 +128,22 @@ class Replica:
             raise ValueError(f"batch_weight returned {weight}. Return a count, or 0 to sit the step out.")
         return weight
 
-    def forward(self, inputs: Inputs) -> Mapping[str, Any]:
-        args, kwargs = self.stager.to_device(inputs)
-        with self.autocast():
-            return outputs.by_name(self._call(*args, **kwargs))
+    def forward(self, inputs: Inputs, model: Any = None) -> Mapping[str, Any]:
+        """With `model`, that takes the place of the replica's own."""
+        call = self._call if model is None else model
+        if self._replays_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+        args, kwargs = (inputs.args, inputs.kwargs) if self.device_type == "cpu" else self.stager.to_device(inputs)
+        if self.settings.precision == "fp32":
+            return outputs.by_name(call(*args, **kwargs))
+        with autocast(self.device, self.settings.precision):
+            return outputs.by_name(call(*args, **kwargs))
 
     def run_tower(
         self, order: Order, tower: int, inputs: Inputs, weight: float, scale: float, only: list[Any] | None
     ) -> list[Any]:
         """Add `scale` times the loss's gradient to `.grad` (of `only`, if given); return the fetches."""
-        started = time.monotonic()
+        started, on_cpu = time.monotonic(), self.device_type == "cpu"
         with doing(f"running tower {tower} at step {order.global_step}"):
             if self.hooks.listed:
                 self.seed("pre_update", order.number, tower)
@@ -117,16 +153,20 @@ class Replica:
             if self.hooks.listed:
                 self.hooks.keep(hooked, named)
             loss = outputs.find_loss(named, order.loss)
-            self._unread.append((order, tower, weight, {**outputs.scalars_of(named), order.loss: loss.detach()}))
-            if self.device.type == "cpu":  # elsewhere reading would stall the device, so it waits for the log
-                self.read_scalars()
+            scalars = outputs.scalars_of(named, order.loss, read=on_cpu)
+            if on_cpu:
+                self._keep_scalars(order, tower, weight, scalars)
+            else:  # reading would stall the device, so it waits for the log
+                if self._replays_graphs:  # the next replay overwrites them
+                    scalars = {k: v.clone() if isinstance(v, torch.Tensor) else v for k, v in scalars.items()}
+                self._unread.append((order, tower, weight, scalars))
             fetched = (
                 outputs.fetch(order.fetches, {**order.known, **inputs.by_name(), **named}) if order.fetches else []
             )
             del named  # whatever backward does not need can be freed
             if only is None or only:
-                (loss if scale == 1 else loss * scale).backward(inputs=only)
-        if self.device.type == "cpu" and time.monotonic() - started > _LARGE_TOWER_SECONDS:
+                _backward(loss, scale, only)
+        if on_cpu and time.monotonic() - started > _LARGE_TOWER_SECONDS:
             linux.return_freed_memory()
         return fetched
 
@@ -141,15 +181,20 @@ class Replica:
     def read_scalars(self) -> None:
         unread, self._unread = self._unread, []
         for order, tower, weight, scalars in unread:
-            values = {name: float(value) for name, value in scalars.items()}
-            if not math.isfinite(values[order.loss]):
-                raise TowerError(
-                    f"The loss is not finite: {order.loss!r} is {values[order.loss]} in tower {tower} at step "
-                    f"{order.global_step}. No checkpoint was replaced. Check that step's data, lower the "
-                    "learning rate, or set clip_grad_norm."
-                )
-            self._read.append((order.number, tower, weight, values))
+            self._keep_scalars(order, tower, weight, {name: float(value) for name, value in scalars.items()})
+
+    def _keep_scalars(self, order: Order, tower: int, weight: float, values: dict[str, float]) -> None:
+        if not math.isfinite(values[order.loss]):
+            raise TowerError(
+                f"The loss is not finite: {order.loss!r} is {values[order.loss]} in tower {tower} at step "
+                f"{order.global_step}. No checkpoint was replaced. Check that step's data, lower the "
+                "learning rate, or set clip_grad_norm."
+            )
+        self._read.append((order.number, tower, weight, values))
 
     def take_scalars(self) -> list[Scalars]:
         read, self._read = self._read, []
         return read
+
+    def result(self, fetched: Fetched) -> StepResult:
+        return fetched, self.take_scalars(), self.hooks.take_records()

@@ -7,8 +7,8 @@ from towerflow.dataflow.base import DataFlow, length_of, place_of
 from towerflow.dataflow.lifecycle import release
 from towerflow.dataflow.shards import PerTowerInput, Shard
 from towerflow.towers.blame import doing
-from towerflow.towers.feed import Feed, Share
-from towerflow.towers.group import Group
+from towerflow.towers.feed import Feed
+from towerflow.towers.group import Group, Share
 from towerflow.towers.placement import Placement
 from towerflow.utils import seeding
 from towerflow.utils.parcel import Parcel

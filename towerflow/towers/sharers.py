@@ -7,11 +7,9 @@ import torch
 
 from towerflow import storable
 from towerflow.sharing import GradientsAccumulator
-from towerflow.towers import step
 from towerflow.towers.blame import doing
-from towerflow.towers.feed import Share
-from towerflow.towers.group import Group
-from towerflow.towers.replica import Order
+from towerflow.towers.group import Group, Share
+from towerflow.towers.replica import Order, StepResult
 from towerflow.towers.turns import Turns
 from towerflow.utils import checks, logger
 from towerflow.utils.nested import map_leaves
@@ -40,10 +38,10 @@ class Sharers(Turns):
             self._accumulators[name] = {tower: copy.deepcopy(self._prototype) for tower in self.group.towers}
         return self._accumulators[name]
 
-    def step(self, order: Order, share: Share) -> step.StepResult:
+    def step(self, order: Order, share: Share) -> StepResult:
         group, replica = self.group, self.group.replica
-        inputs, own_weights = step.prepare(group, order, share)
-        weights = step.all_weights(group, own_weights)
+        inputs, own_weights = group.prepare(order, share)
+        weights = group.all_weights(own_weights)
         numbers = group.updater.changed_by(group.updater.choose(order.optimizer))
         accumulators = self._accumulators_for(order.optimizer, numbers)
         parameters = [replica.parameters[number] for number in numbers]
@@ -68,7 +66,7 @@ class Sharers(Turns):
                 first = next(tower for tower, weight in enumerate(weights) if weight)
                 group.transport.share_buffers(group.placement.rank_of(first))
         replica.seed("update", order.number)  # for the callbacks, whichever tower ran last here
-        return step.result(replica, fetched)
+        return replica.result(fetched)
 
     def _encode(
         self, accumulator: GradientsAccumulator, update: torch.Tensor, order: Order, tower: int, weight: float

@@ -10,12 +10,11 @@ from typing import Any, cast
 
 import torch
 
-from towerflow.towers import step
 from towerflow.towers.blame import doing
 from towerflow.towers.buffers import Packed, packed_size
 from towerflow.towers.group import Group
 from towerflow.towers.mailboxes import Mailboxes, Slip, Tensors
-from towerflow.towers.replica import Order, Replica
+from towerflow.towers.replica import Order, Replica, StepResult
 from towerflow.towers.snapshot import snapshot
 from towerflow.utils import seeding
 from towerflow.utils.errors import TowerError
@@ -36,12 +35,12 @@ class Outcome:
     weight: float
     gradients: dict[int, Any]  # by parameter number; from a worker, a slip
     buffers: Packed
-    result: step.StepResult
+    result: StepResult
     reading: dict[str, Any] | None = None  # of a worker's meter
 
 
 def compute(replica: Replica, task: Task) -> Outcome:
-    inputs, (weight,) = step.weigh(replica, task.order, [task.tower], [task.datapoint])
+    inputs, (weight,) = replica.prepare(task.order, [task.tower], [task.datapoint])
     fetched = []
     replica.clear_gradients()
     if weight:
@@ -53,7 +52,7 @@ def compute(replica: Replica, task: Task) -> Outcome:
         replica.read_scalars()
     gradients = {number: p.grad for number, p in enumerate(replica.parameters) if p.grad is not None}
     replica.clear_gradients()
-    return Outcome(weight, gradients, replica.buffers.pack(), step.result(replica, fetched))
+    return Outcome(weight, gradients, replica.buffers.pack(), replica.result(fetched))
 
 
 def _take_weights(replica: Replica, weights: Tensors) -> None:

@@ -1,14 +1,13 @@
 """From combined gradients to new weights: unscale, clip, and step the optimizer on what this device owns."""
 
-import contextlib
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import optim
 
 from towerflow.model import overrides_before_update
+from towerflow.towers import fused
 from towerflow.towers.layout import laid_out_as
 from towerflow.towers.replica import Replica
 from towerflow.towers.transport import Transport
@@ -22,7 +21,6 @@ _PER_TENSOR = {
         *("ASGD", "Adafactor", "Muon", "SparseAdam"),
     )
 }
-_FUSABLE = (optim.SGD, optim.Adam, optim.AdamW)
 _FIRST_LOSS_SCALE = 2.0**16
 _LOSS_SCALE_GROWS_AFTER = 2000
 _NORM_EVERY = 50  # updates, where only the stats want it, as it takes a pass over the gradients
@@ -139,8 +137,7 @@ class Updater:
                 n: p.grad.clone() for n, p in enumerate(self.replica.parameters) if p.grad is not None
             }
         if transport.is_owner:
-            with contextlib.nullcontext() if sparse else self._fused(optimizer):
-                optimizer.step()
+            optimizer.step() if sparse else fused.step(optimizer, self.replica.device_type)
             if self.sees_all_gradients or type(optimizer) not in _PER_TENSOR:
                 transport.reclaim_weights()
 
@@ -174,41 +171,14 @@ class Updater:
         each = torch.stack([zero if p.grad is None else next(norms).float() for p in parameters])
         return torch.linalg.vector_norm(transport.merge(each))
 
-    def _fusable_groups(self, optimizer: optim.Optimizer) -> list[dict[str, Any]]:
-        if type(optimizer) not in _FUSABLE or self.replica.device.type not in ("cpu", "cuda"):
-            return []
-        return [
-            group
-            for group in optimizer.param_groups
-            if group["fused"] is None
-            and group["foreach"] is None
-            and not (group["differentiable"] or group.get("dampening") or group.get("capturable"))
-            and all(parameter.dtype in (torch.float32, torch.float64) for parameter in group["params"])
-        ]
-
-    @contextlib.contextmanager
-    def _fused(self, optimizer: optim.Optimizer) -> Iterator[None]:
-        """Only for the step, so that the user's groups, and checkpoints, stay as they were written."""
-        groups = self._fusable_groups(optimizer)
-        for group in groups:
-            group["fused"] = True
-            if group.get("momentum"):  # fused SGD cannot start one parameter's momentum later than another's
-                for parameter in group["params"]:
-                    if parameter.grad is not None and optimizer.state[parameter].get("momentum_buffer") is None:
-                        optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-        try:
-            yield
-        finally:
-            for group in groups:
-                group["fused"] = None
-
     def conform_state(self) -> None:
         """Fused kernels walk raw memory, so state must be laid out as its parameter is, and on its device."""
         for optimizer in self.optimizers.values():
-            fused = {id(p) for group in self._fusable_groups(optimizer) for p in group["params"]}
+            groups = fused.fusable_groups(optimizer, self.replica.device_type)
+            fusable = {id(p) for group in groups for p in group["params"]}
             for parameter, state in optimizer.state.items():
                 for key, value in state.items() if isinstance(parameter, torch.Tensor) else ():
-                    if key == "step" and id(parameter) in fused:
+                    if key == "step" and id(parameter) in fusable:
                         state[key] = torch.as_tensor(value).to(parameter.device, torch.float32)
                     elif key != "step" and isinstance(value, torch.Tensor) and value.shape == parameter.shape:
                         state[key] = laid_out_as(parameter, value)

@@ -16,8 +16,7 @@ from towerflow.towers.buffers import packed_size
 from towerflow.towers.layout import laid_out_as
 from towerflow.towers.mailboxes import Mailboxes
 from towerflow.towers.meter import Meter
-from towerflow.towers.replica import Order
-from towerflow.towers.step import StepResult
+from towerflow.towers.replica import Order, StepResult
 from towerflow.train.supply import Supply
 from towerflow.train.tower_trainer import Choice, TowerTrainer
 from towerflow.utils import checks, logger
@@ -161,7 +160,7 @@ class AsyncMultiGPUTrainer(TowerTrainer):
         loan = self._loans[rank] = _Loan(task, self._version, updater.loss_scale, self.group.mirror.tensors_set)
         self._turns[rank] += 1
         self._lent += 1
-        with self.devices.watch.working(), meter.during("exchange" if self._tower_thread else "compute"):
+        with self.devices.watch, meter.during("exchange" if self._tower_thread else "compute"):
             if self._tower_thread is None:
                 loan.outcome = tasks.compute(replica, task)
                 meter.samples += loan.outcome.weight
@@ -184,7 +183,7 @@ class AsyncMultiGPUTrainer(TowerTrainer):
         busy = {sources[rank]: rank for rank, loan in self._loans.items() if loan.outcome is None}
         if not busy:
             return
-        with self.devices.watch.working(), self.group.meter.during("waiting"):
+        with self.devices.watch, self.group.meter.during("waiting"):
             ready: list[Any] = multiprocessing.connection.wait(list(busy), None if wait else 0)
             for source in ready:
                 self.group.meter.switch("exchange")
@@ -206,7 +205,7 @@ class AsyncMultiGPUTrainer(TowerTrainer):
             self._supply.put_first([loan.task.datapoint])
             return []
         activity = f"applying tower {loan.task.tower}'s gradient at step {order.global_step}"
-        with self.devices.watch.working(), self.group.meter.during("compute"), doing(activity):
+        with self.devices.watch, self.group.meter.during("compute"), doing(activity):
             self._take_buffers(loan, outcome)
             self._update(outcome.gradients, loan.loss_scale, order)
         staleness = self._version - loan.version

@@ -8,8 +8,7 @@ from typing import Any
 from towerflow.towers.buffers import Values
 from towerflow.towers.copies import Copies, MakeOptimizer, differing
 from towerflow.towers.group import Group
-from towerflow.towers.replica import Order
-from towerflow.towers.step import StepResult
+from towerflow.towers.replica import Order, StepResult
 from towerflow.towers.turns import Turns
 from towerflow.train.turn_taking import TurnTakingTrainer
 from towerflow.utils import checks

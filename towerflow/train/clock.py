@@ -1,7 +1,7 @@
 """Naming the callbacks that take much of an epoch."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from towerflow.callbacks.base import Callback
@@ -13,11 +13,11 @@ _FIX = "PeriodicTrigger or PeriodicCallback runs a callback less often."
 
 
 class CallbackClock:
-    def __init__(self, callbacks: Sequence[Callback]) -> None:
-        self._callbacks = {id(callback): callback for callback in callbacks}
+    def __init__(self, callbacks: dict[str, Callback]) -> None:
+        self._callbacks = callbacks
         self._seconds = dict.fromkeys(self._callbacks, 0.0)
         self._reported_seconds = 0.0
-        self._named: set[int] = set()
+        self._named: set[str] = set()
         self.restart()
 
     @property
@@ -26,14 +26,12 @@ class CallbackClock:
         return self._reported_seconds + sum(self._seconds.values())
 
     def restart(self) -> None:
-        self._since, self._has_stepped = time.perf_counter(), False
+        self._since, self.has_stepped = time.perf_counter(), False
 
-    def call(self, callback: Callback, hook: Callable[..., Any], *arguments: Any) -> Any:
+    def call(self, key: str, hook: Callable[..., Any], *arguments: Any) -> Any:
         started = time.perf_counter()
         result = hook(*arguments)
-        self._seconds[id(callback)] += time.perf_counter() - started
-        if arguments:  # which only a step's hooks take
-            self._has_stepped = True
+        self._seconds[key] += time.perf_counter() - started
         return result
 
     def report(self) -> None:
@@ -42,7 +40,7 @@ class CallbackClock:
         limit = min(max(_LEAST_SECONDS, _LEAST_SHARE * elapsed), _ALWAYS_SLOW_SECONDS)
         ranked = sorted(self._seconds.items(), key=lambda item: -item[1])
         slow = {key: seconds for key, seconds in ranked if seconds >= limit and key not in self._named}
-        if slow and self._has_stepped:
+        if slow and self.has_stepped:
             self._named.update(slow)
             listed = "; ".join(f"{self._callbacks[key]} took {seconds:.1f} s" for key, seconds in slow.items())
             logger.info("Slow callbacks, in an epoch of %.1f s: %s. %s", elapsed, listed, _FIX)

@@ -42,7 +42,7 @@ class Devices:
         channels = [worker.channel for worker in self.watch.workers]
         parcel = pack_model(WithUserGlobals(model)) if channels else None  # as it is before `optimizer()` runs
         self.group = Group(Link(0, self.count, channels), self.placement, model, settings)
-        with self.watch.working():
+        with self.watch:
             for rank, channel in enumerate(channels, 1):
                 channel.send((rank, self.placement, settings, process_settings(), parcel))
 
@@ -73,7 +73,9 @@ class Devices:
         self.run(_nothing)
 
     def _run(self, function: Callable[..., Any], arguments: Sequence[Sequence[Any]]) -> list[Any]:
-        with self.watch.working():
+        with self.watch:
+            if self.count == 1:
+                return [function(self.group, *arguments[0])]
             for channel, theirs in zip(self.group.link.channels, arguments[1:], strict=True):
                 channel.send((function, theirs))
             self.group.transport.set_idle(False)

@@ -14,6 +14,7 @@ from towerflow.callbacks.base import (
     keys_for,
     layers,
     note_first_names,
+    step_hooks,
 )
 from towerflow.callbacks.defaults import DEFAULT_CALLBACKS, DEFAULT_MONITORS
 from towerflow.callbacks.monitors import MonitorBase, Monitors
@@ -63,7 +64,8 @@ class Trainer:
         self._fetched: dict[str, Any] = {}
         self._put_off: list[Callable[[], None]] | None = None
         self._stop_reason: str | None = None
-        self._clock = CallbackClock(self.callbacks)
+        self._clock = CallbackClock(dict(zip(self.callback_keys, self.callbacks, strict=True)))
+        self._context = RunContext(self)
 
     def run_step(self) -> None:
         raise NotImplementedError
@@ -128,17 +130,19 @@ class Trainer:
     def _step(self) -> None:
         self.local_step = self.progress.steps_done
         self._put_off = []
-        context, timed = RunContext(self), self._clock.call
-        requests = [timed(callback, callback.before_run, context) for callback in self.callbacks]
-        self._fetches = [name for names in requests if names for name in ([names] if isinstance(names, str) else names)]
-        self._fetched = {}
+        self._fetches, self._fetched, requests = [], {}, {}
+        for key, hook in self._hooks["before_run"]:
+            if (names := self._clock.call(key, hook, self._context)) is not None:
+                requests[key] = names
+                self._fetches += [names] if isinstance(names, str) else names
         self.run_step()
+        self._clock.has_stepped = True
         self.global_step += 1
         self.progress.steps_done += 1
         self.progress.stage = "trigger_step"
         self._after_step()
-        for callback, names in zip(self.callbacks, requests, strict=True):
-            timed(callback, callback.after_run, context, RunValues.of(names, self._fetched))
+        for key, hook in self._hooks["after_run"]:
+            self._clock.call(key, hook, self._context, RunValues.of(requests.get(key), self._fetched))
         self._catch_up()
 
     def _trigger(self, hook: str, then: str) -> None:
@@ -146,7 +150,7 @@ class Trainer:
         progress = self.progress
         if progress.stage != hook:
             return
-        for key, callback in zip(self.callback_keys, self.callbacks, strict=True):
+        for key, method in self._hooks[hook] if hook == "trigger_step" else self._on_all(hook):
             if key in progress.called:
                 continue
             if hook != "trigger_step":
@@ -154,18 +158,24 @@ class Trainer:
                 self.broadcast()
             progress.called.append(key)
             try:
-                self._clock.call(callback, getattr(callback, hook))
+                self._clock.call(key, method)
             except Interrupted:
                 progress.called.pop()
                 raise
         progress.stage, progress.called = then, []
 
+    def _on_all(self, hook: str) -> list[tuple[str, Callable[[], None]]]:
+        return [
+            (key, getattr(callback, hook)) for key, callback in zip(self.callback_keys, self.callbacks, strict=True)
+        ]
+
     def _call_all(self, hook: str) -> None:
         self._put_off = []
-        for callback in self.callbacks:
+        for key, method in self._on_all(hook):
             self.broadcast()
-            self._clock.call(callback, getattr(callback, hook))
+            self._clock.call(key, method)
         self.broadcast()
+        self._hooks = step_hooks(self.callback_keys, self.callbacks)
         if self.resuming:  # their saves were made the first time round
             self._put_off = None
         self._catch_up()

@@ -15,7 +15,6 @@ from towerflow.cluster.team import Team
 from towerflow.config import TrainConfig
 from towerflow.dataflow.shards import PerTowerInput
 from towerflow.towers.feed import Feed
-from towerflow.towers.placement import Placement
 from towerflow.towers.shard_feed import ShardFeed
 from towerflow.train.model_extras import ModelExtras
 from towerflow.train.resume import SavedRun
@@ -113,7 +112,7 @@ def _find_saved(folders: list[Path], savers: list[ModelSaver]) -> SavedRun | Non
 def _plan(config: TrainConfig, trainer: Any, seed: int, saved: SavedRun | None, stack: contextlib.ExitStack) -> None:
     trainer.config, trainer.model, trainer.seed = config, config.model, seed
     trainer._place(saved.threads if saved else None)
-    _check_model(config.model, trainer.placement, trainer._towers_run_in_step)
+    _check_model(config.model, trainer._towers_run_together)
     trainer.max_epoch, trainer.feed = config.max_epoch, None
     trainer.steps_per_epoch = _STEPS_WITHOUT_DATA if config.steps_per_epoch is None else config.steps_per_epoch
     trainer.fixed_steps = config.steps_per_epoch
@@ -133,11 +132,10 @@ def _plan(config: TrainConfig, trainer: Any, seed: int, saved: SavedRun | None, 
     trainer.fixed_steps = trainer.steps_per_epoch
 
 
-def _check_model(model: torch.nn.Module, placement: Placement, in_step: bool) -> None:
+def _check_model(model: torch.nn.Module, towers_run_together: bool) -> None:
     if any(torch.nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
         raise ValueError("The model has lazy parameters. Run it once on a batch before the launch.")
-    own_gpus = placement.has_distinct_gpus and len(placement.devices) == placement.towers
-    if not (own_gpus and in_step) and any(isinstance(module, torch.nn.SyncBatchNorm) for module in model.modules()):
+    if not towers_run_together and any(isinstance(module, torch.nn.SyncBatchNorm) for module in model.modules()):
         raise ValueError(
             "SyncBatchNorm needs a GPU for each tower and a synchronous trainer, as otherwise towers cannot see "
             "each other. Use BatchNorm or GroupNorm."

@@ -5,29 +5,26 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from towerflow.towers import feed, step
 from towerflow.towers.blame import doing
 from towerflow.towers.distributed import Distributed, DistributedInBf16
-from towerflow.towers.group import Group
-from towerflow.towers.replica import Order
+from towerflow.towers.group import Group, Share
+from towerflow.towers.replica import Order, StepResult
 from towerflow.towers.shared_memory import SharedMemory
-from towerflow.towers.step import StepResult
 from towerflow.train.tower_trainer import Choice, TowerTrainer
 from towerflow.utils import checks, logger
 
 
-def synchronous_step(group: Group, order: Order, share: feed.Share, average: bool = True) -> StepResult:
+def synchronous_step(group: Group, order: Order, share: Share, average: bool = True) -> StepResult:
     """Runs on every device: the weighted mean of all towers' gradients, then one update."""
-    replica, updater, transport = group.replica, group.updater, group.transport
-    inputs, own_weights = step.prepare(group, order, share)
-    weights = step.all_weights(group, own_weights)
-    running = [tower for tower, weight in enumerate(weights) if weight]
-    own = [tower for tower in running if tower in group.towers]
+    replica, updater, transport, meter = group.replica, group.updater, group.transport, group.meter
+    inputs, own_weights = group.prepare(order, share)
+    weights, own, has_peers = group.all_weights(own_weights), list(inputs), group.link.size > 1
+    if not any(weights):
+        replica.seed("update", order.number)
+        return replica.result([])
     optimizer = updater.choose(order.optimizer)
-    numbers = updater.trained_by(optimizer)
-    only = updater.only(optimizer)
-    meter, exchange = group.meter, "exchange" if group.link.size > 1 else "compute"
-    scale = updater.loss_scale * (1 if average else len(weights)) / (sum(weights) or 1)
+    numbers, only = updater.trained_by(optimizer), updater.only(optimizer)
+    scale = updater.loss_scale * (1 if average else len(weights)) / sum(weights)
     starting_buffers = replica.buffers.copy() if len(own) > 1 else []
     kept_buffers, fetched = [], []
 
@@ -37,33 +34,35 @@ def synchronous_step(group: Group, order: Order, share: feed.Share, average: boo
             replica.buffers.assign(starting_buffers)
         weight = weights[tower]
         fetched.append((weight, replica.run_tower(order, tower, inputs.pop(tower), weight, weight * scale, only)))
-        if tower == running[0] and len(own) > 1:
+        if starting_buffers and tower == own[0] and not any(weights[:tower]):
             kept_buffers.extend(replica.buffers.copy())
-        meter.switch(exchange)
+        if has_peers:
+            meter.switch("exchange")
 
-    if running:
-        with doing(f"updating the weights at step {order.global_step}"):
-            replica.clear_gradients()
-            sparse = transport.sum_gradients(numbers, own, backward)
+    with doing(f"updating the weights at step {order.global_step}"):
+        replica.clear_gradients()
+        sparse = transport.sum_gradients(numbers, own, backward)
+        if len(weights) > 1:
             if kept_buffers:
                 replica.buffers.assign(kept_buffers)
-            transport.share_buffers(group.placement.rank_of(running[0]))
+            first = next(tower for tower, weight in enumerate(weights) if weight)
+            transport.share_buffers(group.placement.rank_of(first))
             replica.seed("update", order.number)  # and the callbacks, whichever tower ran last here
             meter.switch("compute")
-            updater.update(optimizer, transport, sparse)
-            meter.switch(exchange)
+        updater.update(optimizer, transport, sparse)
+        if has_peers:
+            meter.switch("exchange")
             if updater.sees_all_gradients and transport.owners:  # `before_update` ran only in the chief
                 numbers = list(range(len(replica.parameters)))
                 transport.share_buffers(0)
             transport.share_updates(numbers)
-            if replica.hooks.listed:
-                group.link.gather(None)  # other owners may still be writing the weights
-                meter.switch("compute")
-                replica.finish_hooks(order, own)
-            replica.clear_gradients()
-    if not running or replica.hooks.listed:
-        replica.seed("update", order.number)
-    return step.result(replica, fetched)
+        if replica.hooks.listed:
+            group.link.gather(None)  # other owners may still be writing the weights
+            meter.switch("compute")
+            replica.finish_hooks(order, own)
+            replica.seed("update", order.number)
+        replica.clear_gradients()
+    return replica.result(fetched)
 
 
 class SynchronousTrainer(TowerTrainer):

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import copy
-import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,13 +17,12 @@ from towerflow.model import ModelDesc
 from towerflow.predict.live import LivePredictors
 from towerflow.predict.predictor import Names, Predictor
 from towerflow.towers import layout, outputs
-from towerflow.towers.feed import Feed, Share
-from towerflow.towers.group import Group
+from towerflow.towers.feed import Feed
+from towerflow.towers.group import Group, Share
 from towerflow.towers.hooks import Record, TowerHook
 from towerflow.towers.meter import Meter
 from towerflow.towers.placement import Placement, check_devices, count_towers, place
-from towerflow.towers.replica import Order, Scalars, Settings
-from towerflow.towers.step import StepResult
+from towerflow.towers.replica import COMPILE_MODES, Order, Scalars, Settings, StepResult
 from towerflow.towers.transport import Transport
 from towerflow.train import own_loop, resume, stats
 from towerflow.train.devices import Devices
@@ -37,6 +36,7 @@ from towerflow.utils.means import Means
 
 # A GPU's scalars are read this often, as each reading makes the host wait for it.
 READ_SCALARS_EVERY = 100
+_STEP_AND_TOWER = operator.itemgetter(0, 1)
 
 # Each parameter's owner, or None if every device updates its own copy; and the transport.
 Choice = tuple[list[int] | None, type[Transport]]
@@ -104,6 +104,12 @@ class TowerTrainer(Trainer):
     def _load_own_state(self, state: dict[str, Any]) -> None:
         pass
 
+    @property
+    def _towers_run_together(self) -> bool:
+        """Whether each has a GPU of its own, and all run at the same time."""
+        placement = self.placement
+        return self._towers_run_in_step and placement.has_distinct_gpus and len(placement.devices) == self.towers
+
     def _place(self, default_threads: int | None) -> None:
         threads = self.threads or default_threads
         if self._team:
@@ -130,7 +136,7 @@ class TowerTrainer(Trainer):
         self._records: list[Record] = []
         hooks_at_launch = self._hook_list.hooks
         settings = Settings(
-            seed, config.precision, config.clip_grad_norm, config.compile, config.gpu_memory_fraction, in_own_loop
+            seed, config.precision, config.clip_grad_norm, self._compile_mode(), config.gpu_memory_fraction, in_own_loop
         )
         self.devices = Devices(self.placement, Watch(self.placement, self._team, self.timeout, self.stop_signals.note))
         self.devices.watch.on_nudge = self._leave_wait_if_stopped
@@ -150,6 +156,18 @@ class TowerTrainer(Trainer):
                 yield
             finally:  # those that callbacks added, they will add again
                 self._hook_list.hooks = hooks_at_launch
+
+    def _compile_mode(self) -> bool | str:
+        """A CUDA graph's replay overwrites the gradients of the last, so no other tower's may still be needed."""
+        mode = self.config.compile
+        if not isinstance(mode, str) or COMPILE_MODES[mode] == mode or self._towers_run_together:
+            return mode
+        logger.info(
+            "CUDA graphs need a GPU for each tower and a synchronous trainer, so compile=%r runs as %r.",
+            mode,
+            COMPILE_MODES[mode],
+        )
+        return COMPILE_MODES[mode]
 
     def start(self, config: TrainConfig) -> contextlib.AbstractContextManager[own_loop.Run]:
         """Launch for a loop of your own: `with trainer.start(config) as run: run.step(datapoint)`."""
@@ -175,8 +193,11 @@ class TowerTrainer(Trainer):
         self._predictors.publish()
         self.minimize_calls += 1
         self._minimized_in_step = self.global_step
-        self._hand_on([scalars for _, scalars, _ in results])
-        self._records += [record for _, _, records in results for record in records]
+        rows: list[Scalars] = []
+        for _, scalars, records in results:
+            rows += scalars
+            self._records += records
+        self._hand_on(rows)
         if self._fetches:
             ran = [tower for towers, _, _ in results for tower in towers]
             for index, name in enumerate(self._fetches):
@@ -190,9 +211,10 @@ class TowerTrainer(Trainer):
         return self.devices.run(self._step_on_device(), order, each=shares)
 
     def _after_step(self) -> None:
-        records, self._records = self._records, []
-        for tower, name, value in sorted(records, key=lambda record: record[0]):
-            self.monitors.put_scalar(f"{name}/tower{tower}", value)
+        if self._records:
+            records, self._records = self._records, []
+            for tower, name, value in sorted(records, key=operator.itemgetter(0)):
+                self.monitors.put_scalar(f"{name}/tower{tower}", value)
         if self.feed and self.feed.ends_epochs and self._given is None:
             done = self.progress.steps_done
             self.steps_per_epoch = done if self.feed.pass_has_ended() else max(self.steps_per_epoch, done + 1)
@@ -206,7 +228,7 @@ class TowerTrainer(Trainer):
     def _read(self) -> list[Share]:
         assert self.feed is not None
         between_steps = self._minimized_in_step != self.global_step
-        with self.devices.watch.working():
+        with self.devices.watch:
             try:
                 self.stop_signals.interrupt_at_once = self.feed.is_live and between_steps
                 if self.stop_signals.interrupt_at_once:
@@ -227,7 +249,7 @@ class TowerTrainer(Trainer):
     def _choose_layout(self, share: Share, loss: str) -> None:
         self.channels_last = False
         if layout.has_convolutions(self.model):
-            with self.devices.watch.working():
+            with self.devices.watch:
                 sample = self.feed.sample(share) if self.feed and isinstance(share, int) else share[0]  # type: ignore[index]
                 self.channels_last = layout.takes_channels_last(self.group.replica, sample, loss)
             logger.info("channels_last is %s.", "on" if self.channels_last else "off: the model does not take it")
@@ -237,11 +259,11 @@ class TowerTrainer(Trainer):
 
     def read_scalars(self) -> None:
         """Bring `means` up to date."""
-        self._hand_on(self.devices.unread_scalars())
+        self._hand_on([row for rows in self.devices.unread_scalars() for row in rows])
 
-    def _hand_on(self, devices: list[list[Scalars]]) -> None:
-        # In the order of steps and towers, so that the bits do not depend on the devices.
-        if rows := sorted(itertools.chain(*devices), key=lambda row: row[:2]):
+    def _hand_on(self, rows: list[Scalars]) -> None:
+        if rows:
+            rows.sort(key=_STEP_AND_TOWER)  # so that the bits do not depend on the devices
             for listener in self.scalar_listeners:
                 listener(rows)
 

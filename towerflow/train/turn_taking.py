@@ -5,10 +5,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from towerflow.towers.distributed import Distributed
-from towerflow.towers.feed import Share
-from towerflow.towers.group import Group
-from towerflow.towers.replica import Order
-from towerflow.towers.step import StepResult
+from towerflow.towers.group import Group, Share
+from towerflow.towers.replica import Order, StepResult
 from towerflow.towers.turns import Turns
 from towerflow.train.tower_trainer import Choice, TowerTrainer
 from towerflow.utils.user_globals import WithUserGlobals

@@ -67,12 +67,13 @@ def describe_failure(name: str, error: BaseException) -> str:
     return f"{name} failed:\n{''.join(traceback.format_exception(error))}"
 
 
-def set_activity(activity: str) -> None:
-    """Say what this process is doing, for the message if it dies or hangs. Empty means waiting."""
+def set_activity(activity: str) -> str:
+    """Say what this process is doing, for the message if it dies or hangs. Empty means waiting. Returns the last."""
     global _own_activity
-    _own_activity = activity
+    previous, _own_activity = _own_activity, activity
     if _own_notes is not None:
         os.pwrite(_own_notes, activity.encode()[:_ACTIVITY_BYTES].ljust(_ACTIVITY_BYTES), 0)
+    return previous
 
 
 def own_activity() -> str:
