@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import statistics
 from collections.abc import Callable, Sequence
 
 from peers import report
@@ -12,8 +13,13 @@ from peers.rounds import Results, interleave, median
 from peers.rows.comparison import Comparison
 
 FACTOR = 10
-# For each axis: the field of Size, and what the middle run adds to the smallest.
-AXES = {"towers": ("towers", 40), "tensors": ("tensors", 100), "steps": ("epochs", 10), "data": ("rows", 64_000)}
+# For each axis: the smallest run, the field that grows, and its value in the middle run.
+AXES = {
+    "towers": (Size(epochs=3), "towers", 40),
+    "tensors": (Size(epochs=3), "tensors", 100),
+    "steps": (Size(), "epochs", 10),
+    "data": (Size(), "rows", 64_000),
+}
 # For each cost: its title, its format, and the least increase that can be told from noise.
 COSTS: dict[str, tuple[str, Callable[[float], str], float]] = {
     "set_up": ("the chief's processor time to the first step", report.duration, 0.1),
@@ -22,15 +28,19 @@ COSTS: dict[str, tuple[str, Callable[[float], str], float]] = {
 }
 
 
-def increases(results: Results, key: str, noise: float) -> list[float]:
-    """The largest run's increase over the smallest, in units of the middle run's. The fixed cost drops out."""
-    rounds = ([reading[key] for reading in readings] for readings in zip(*results.values(), strict=True))
-    return [(large - small) / max(middle - small, noise) for small, middle, large in rounds]
+def growth(results: Results, key: str, noise: float, amounts: list[int]) -> list[str]:
+    """The largest run's cost over the middle run's; and the same for the cost of a unit, less the smallest run's."""
+    rounds = [[reading[key] for reading in readings] for readings in zip(*results.values(), strict=True)]
+    small, middle, large = (statistics.median(costs) for costs in zip(*rounds, strict=True))
+    more_work = (amounts[2] - amounts[0]) / (amounts[1] - amounts[0])
+    each_unit = f"{(large - small) / (middle - small) / more_work:.2f}" if middle - small > noise else "within noise"
+    return [*report.judge([costs[2] / costs[1] for costs in rounds], FACTOR), each_unit]
 
 
-def compare(field: str, added: int, engines: Sequence[str], rounds: int, quick: bool) -> str:
-    smallest = dataclasses.asdict(Size())
-    amounts = [smallest[field] + times * (added // 10 if quick else added) for times in (0, 1, FACTOR)]
+def compare(base: Size, field: str, middle: int, engines: Sequence[str], rounds: int, quick: bool) -> str:
+    smallest = dataclasses.asdict(Size() if quick else base)
+    middle = 2 * smallest[field] if quick else middle
+    amounts = [smallest[field], middle, FACTOR * middle]
     sizes = {f"{field}={amount:,}": json.dumps(smallest | {field: amount}) for amount in amounts}
     results = interleave(
         list(sizes), lambda name: run_program(name, "-m", "peers.programs.sized_run", sizes[name]), rounds
@@ -39,21 +49,21 @@ def compare(field: str, added: int, engines: Sequence[str], rounds: int, quick: 
         [
             title,
             *(show(median(readings, key)) for readings in results.values()),
-            *report.judge(increases(results, key, noise), FACTOR),
+            *growth(results, key, noise, amounts),
         ]
         for key, (title, show, noise) in COSTS.items()
     ]
-    return report.markdown(rows, ["Cost", *sizes, f"Growth, at most {FACTOR}", "Range", "Verdict"])
+    return report.markdown(rows, ["Cost", *sizes, f"Growth, at most {FACTOR}", "Range", "Verdict", "Of a unit"])
 
 
 COMPARISONS = [
     Comparison(
         "growth",
         axis,
-        f"ten times the added {axis}, on two devices",
-        functools.partial(compare, field, added),
-        rounds=2,
+        f"ten times the {axis}, on two devices",
+        functools.partial(compare, *plan),
+        rounds=3,
         engines=["towerflow"],
     )
-    for axis, (field, added) in AXES.items()
+    for axis, plan in AXES.items()
 ]
