@@ -6,12 +6,22 @@ import torch
 
 import towerflow as tf
 from towerflow import dataset, imgaug
+from towerflow.dataflow.dataset.classes import read_classes
+from towerflow.dataflow.dataset.folders import PART_NAMES, class_folders, part_folder
 from towerflow.utils.linux import usable_cores
 
 
+def is_one_part(data: Path) -> bool:
+    """Whether it is a single pack or holds the class folders itself, and so has no "train" and "val"."""
+    parts = (path for name in PART_NAMES for path in (part_folder(data, name), data / f"{name}.lmdb"))
+    return data.is_file() or (data.is_dir() and bool(class_folders(data)) and not any(map(Path.exists, parts)))
+
+
 def find_classes(data: Path) -> list[str]:
-    """`data` holds the parts "train" and "val", or is a single pack."""
     if not data.is_file():
+        if is_one_part(data):
+            folders, listing = class_folders(data), data / "synsets.txt"
+            return read_classes(listing, folders) if listing.exists() else folders
         return dataset.find_classes(data)
     if classes := dataset.ImagePack(data).classes:
         return classes
@@ -22,6 +32,8 @@ def open_images(data: Path, part: str, classes: list[str], skip_bad: bool = Fals
     shuffle, on_error = part == "train", "skip" if skip_bad else "raise"
     if data.is_file():
         return dataset.ImagePack(data, shuffle, on_error=on_error)
+    if is_one_part(data):
+        return dataset.ImageFolder(data, shuffle, classes, on_error=on_error)
     return dataset.open_part(data, part, shuffle, classes, on_error)
 
 

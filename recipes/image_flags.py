@@ -22,7 +22,7 @@ def add_shared(parser: argparse.ArgumentParser, batch: int, per_tower: int, epoc
     add = parser.add_argument
     add("--batch", type=positive, default=batch, help=f"images in a step, over all towers (default: {batch})")
     source = parser.add_mutually_exclusive_group().add_argument
-    source("--data", type=Path, help="holds train/<class>/ and val/<class>/, or is what pack_images.py wrote")
+    source("--data", type=Path, help="holds train/<class>/ and val/<class>/, or only <class>/, or their packs")
     source("--fake", action="store_true", help="train on noise, 100 steps an epoch, to measure speed")
     add("--skip-bad", action="store_true", help='leave unreadable images out, as on_error="skip" does')
     add("--epochs", type=positive, help=f"the schedule scales with it (default: {epochs}; 1 with --fake)")

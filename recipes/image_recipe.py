@@ -133,10 +133,8 @@ class ImageRecipe(ABC):
                 callbacks=[self.validation()], steps_per_epoch=0, starting_epoch=epoch, max_epoch=epoch, **common
             )
         validation = []
-        if args.data and args.data.is_file():
-            logger.warning(
-                "%s is a single pack, so nothing is validated. Pack a folder with train/ and val/.", args.data
-            )
+        if args.data and image_data.is_one_part(args.data):
+            logger.warning("%s has no parts, so nothing is validated. For that, give it train/ and val/.", args.data)
         elif not args.fake:
             validation = [self.validation(), tf.MinSaver("val-error-top1")]
         flow = self.training_flow()

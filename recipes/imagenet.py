@@ -1,6 +1,7 @@
 """What the ImageNet recipes share: where the images are, how they are prepared, and what stands in for them."""
 
 import argparse
+import math
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -37,6 +38,8 @@ def lighting() -> imgaug.ImageAugmentor:
 class ImageNetRecipe(ImageRecipe):
     nesterov = True
     fake_classes = 1000
+    schedule_flags = ("epochs", "rate")
+    default_rate: ClassVar[str]  # for --help
     smallest_size: ClassVar[int] = 1
     # Values for `args` where no flag gave one: on real data, and on the drawn patterns.
     full_size: ClassVar[dict[str, float]] = {}
@@ -44,9 +47,12 @@ class ImageNetRecipe(ImageRecipe):
 
     def add_flags(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument("--size", type=positive, help="side of the input in pixels (default: 224)")
+        parser.add_argument("--rate", type=float, help=f"the highest learning rate (default: {self.default_rate})")
 
     def settle_flags(self, parser: argparse.ArgumentParser) -> None:
         args = self.args
+        if args.rate is not None and not 0 < args.rate < math.inf:
+            parser.error("--rate must be a number above 0")
         if not args.fake:
             args.data = args.data or find_imagenet()
         super().settle_flags(parser)

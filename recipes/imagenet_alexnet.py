@@ -37,6 +37,7 @@ class Recipe(ImageNetRecipe):
 
     batch, per_tower, epochs = 128, 64, 100
     trainer = "replicated"
+    default_rate = "0.01 for every 128 images"
     weight_decay = 5e-4
     head, shape_flags = "classifier.6", "--size"
     smallest_size = 63
@@ -53,7 +54,7 @@ class Recipe(ImageNetRecipe):
         return [self.resize(), imgaug.RandomCrop(self.args.size), lighting(), imgaug.Flip(horiz=True)]
 
     def schedule(self, steps: int) -> tf.Callback:
-        base = 0.01 * self.args.batch / 128
+        base = self.args.rate or 0.01 * self.args.batch / 128
         return stretched([(0, base), *tenfold_drops(base, 30, 60, 80)], self.epochs, steps)
 
 

@@ -13,6 +13,7 @@ class Recipe(ImageNetRecipe):
 
     batch, per_tower, epochs = 256, 32, 105
     trainer = "sync"
+    default_rate = "0.1 for every 256 images"
     weight_decay = 1e-4
     shape_flags = "--depth"
     full_size: ClassVar = {"depth": 50, "width": 64}
@@ -29,7 +30,7 @@ class Recipe(ImageNetRecipe):
         return ResNet(self.args.depth, classes, self.args.width)
 
     def schedule(self, steps: int) -> tf.Callback:
-        base = 0.1 * self.args.batch / 256
+        base = self.args.rate or 0.1 * self.args.batch / 256
         return stretched(warm_up(0.1, base, 5) + tenfold_drops(base, 30, 60, 90, 100), self.epochs, steps)
 
 

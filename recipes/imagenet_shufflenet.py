@@ -1,6 +1,5 @@
 #!/usr/bin/env python
 import argparse
-import math
 from typing import ClassVar
 
 from torch import nn
@@ -19,7 +18,7 @@ class Recipe(ImageNetRecipe):
     trainer = "parameter-server"
     weight_decay = 4e-5
     shape_flags = "--v2, --group and --ratio"
-    schedule_flags = ("epochs", "rate")
+    default_rate = "0.5, whatever the batch"
     full_size: ClassVar = {"rate": 0.5}
     scaled_down: ClassVar = {"rate": 0.1, "size": 32, "epochs": 20}
 
@@ -28,12 +27,9 @@ class Recipe(ImageNetRecipe):
         version("--v2", action="store_true", help="ShuffleNet v2, which has no groups")
         version("--group", type=int, choices=V1_WIDTHS, help="groups in v1's 1x1 convolutions (default: 8)")
         parser.add_argument("-r", "--ratio", type=float, choices=V2_WIDTHS, default=0.5, help="width (default: 0.5)")
-        parser.add_argument("--rate", type=float, help="the first learning rate, whatever the batch (default: 0.5)")
         super().add_flags(parser)
 
     def settle_flags(self, parser: argparse.ArgumentParser) -> None:
-        if self.args.rate is not None and not 0 < self.args.rate < math.inf:
-            parser.error("--rate must be a number above 0")
         super().settle_flags(parser)
         self.args.group = self.args.group or 8
 

@@ -28,6 +28,7 @@ class Recipe(ImageNetRecipe):
 
     batch, per_tower, epochs = 256, 32, 100
     trainer = "replicated"
+    default_rate = "0.01 for every 256 images"
     weight_decay = 5e-4
     head, shape_flags = "classifier.6", "--norm and --size"
     smallest_size = 32
@@ -46,7 +47,7 @@ class Recipe(ImageNetRecipe):
         return vgg16(self.args.norm, classes, self.args.size, self.args.width)
 
     def schedule(self, steps: int) -> tf.Callback:
-        base = 0.01 * self.args.batch / 256
+        base = self.args.rate or 0.01 * self.args.batch / 256
         return stretched(warm_up(0.01, base, 3) + tenfold_drops(base, 30, 60, 80), self.epochs, steps)
 
 

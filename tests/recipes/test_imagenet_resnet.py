@@ -129,6 +129,15 @@ def test_a_folder_of_images_fake_data_and_a_missing_folder(tiny, capsys):
     assert len(config.dataflow) == 100 and config.model(images, labels.long())["loss"].isfinite()
 
 
+def test_a_folder_of_classes_trains_as_a_train_folder_does_at_the_given_rate(tiny, capsys):
+    tiny("--rate", "0.003", "--logdir", "parts")
+    tiny("--rate", "0.003", "--data", "images/train", "--logdir", "classes")
+    (parts,), (classes,) = stats_in("parts"), stats_in("classes")
+    assert "nothing is validated" in capsys.readouterr().out and "val-error-top1" not in classes
+    assert classes["loss"] == parts["loss"]
+    torch.testing.assert_close(torch.load("classes/model-2.pt")["optimizer"]["param_groups"][0]["lr"], 0.003 / 10**4)
+
+
 def test_loaded_weights_must_fit_apart_from_a_new_head(tiny, capsys):
     torch.save(ResNet(18, 1000, width=16).state_dict(), "other-classes.pt")
     tiny()
