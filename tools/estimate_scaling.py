@@ -86,13 +86,14 @@ def main() -> None:
         for name, (step, each) in measured.items()
     ]
     show(rows, ["Measured", "MB a step and device", "Compute, ms", "The chief's ms for each worker"])
-    alone, rows = measured["replicated"][0].compute_seconds, []
+    # The towers do the same arithmetic under every trainer, so the rest is noise, or exchange that shares their cores.
+    compute, rows = min(step.compute_seconds for step, _ in measured.values()), []
     for name, (step, each) in measured.items():
         rows.append([name])
         for devices, gigabits in CLUSTERS:
             sent = traffic(step.bytes_sent, devices, to_everyone=TRAINERS[name] is tf.SharedGradientsTrainer)
             overhead = 8 * sent / (gigabits * 1e9) + each * (devices - 1)
-            shares = (alone / (step.compute_seconds + factor * overhead) for factor in args.speed_ups)
+            shares = (compute / (compute + factor * overhead) for factor in args.speed_ups)
             rows[-1].append(", ".join(f"{share:.0%}" for share in shares))
     show(rows, ["Estimated", *(f"{devices:,} devices, {gigabits} Gbit/s" for devices, gigabits in CLUSTERS)])
 

@@ -1,4 +1,4 @@
-"""Ignite's supervised trainer, with a progress bar that shows the loss."""
+"""Ignite's supervised trainer. It has no progress bar by default, and one would be drawn at every step."""
 
 import importlib
 import sys
@@ -16,7 +16,5 @@ def train(work: Work, clock: Clock) -> None:
     join_ranks(work)
     model = ignite.distributed.auto_model(work.net)
     trainer = ignite.engine.create_supervised_trainer(model, work.optimizer(model.parameters()), F.cross_entropy)
-    if work.rank == 0:
-        ignite.handlers.ProgressBar().attach(trainer, output_transform=lambda loss: {"loss": loss})
     trainer.add_event_handler(ignite.engine.Events.ITERATION_COMPLETED, clock.tick)
     trainer.run(work, max_epochs=sys.maxsize)
