@@ -100,6 +100,11 @@ class Replica:
         elif self.device_type == "mps" and seeding.owns_globals():
             torch.mps.manual_seed(seed)
 
+    def parameter_names(self) -> list[str]:
+        """By number, as the model now calls them."""
+        names = {id(parameter): name for name, parameter in self.model.named_parameters()}
+        return [names.get(id(parameter), "?") for parameter in self.parameters]
+
     def clear_gradients(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None

@@ -119,9 +119,8 @@ class Devices:
     def describe_drift(self) -> str | None:
         if not self.live or self.count == 1 or self.group.mirror.stale:
             return None
-        replica = self.group.replica
-        names = {id(parameter): name for name, parameter in replica.model.named_parameters()}
-        drifted = [names.get(id(replica.parameters[number]), "?") for number in self.run(_drifted)[0]]
+        names = self.group.replica.parameter_names()
+        drifted = [names[number] for number in self.run(_drifted)[0]]
         if not drifted:
             return None
         return (

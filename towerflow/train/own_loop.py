@@ -74,9 +74,9 @@ class Run:
             raise RuntimeError(
                 f"The towers of a {type(trainer).__name__} have no common gradient. Read each one's in a TowerHook."
             )
-        names = {id(parameter): name for name, parameter in trainer.model.named_parameters()}
+        names = trainer.group.replica.parameter_names()
         kept = {number: gradient for share in trainer.devices.run(_kept) for number, gradient in share.items()}
-        return {names[id(trainer.group.replica.parameters[number])]: kept[number] for number in sorted(kept)}
+        return {names[number]: kept[number] for number in sorted(kept)}
 
     @contextlib.contextmanager
     def timed(self, name: str) -> Iterator[None]:

@@ -68,7 +68,7 @@ def _schedulers(trainer: Any) -> dict[str, Any]:
 def capture(trainer: Any) -> dict[str, Any]:
     state = trainer.state_dict()
     updater, device = trainer.group.updater, trainer.placement.devices[0]
-    names = {id(parameter): name for name, parameter in trainer.model.named_parameters()}
+    names = trainer.group.replica.parameter_names()
     run = {
         "identity": _identity(trainer),
         "arithmetic": _arithmetic(trainer),
@@ -84,10 +84,7 @@ def capture(trainer: Any) -> dict[str, Any]:
         "progress": dataclasses.asdict(trainer.progress),
         "minimize_calls": trainer.minimize_calls,
         "loss_scale": (updater.loss_scale, updater.steps_since_overflow),
-        "groups": [
-            [[names[id(parameter)] for parameter in group["params"]] for group in optimizer.param_groups]
-            for optimizer in updater.optimizers.values()
-        ],
+        "groups": [[[names[number] for number in group["params"]] for group in each] for each in updater.groups()],
         "ratios": trainer.hyperparameters.ratios,
         "means": trainer.means.sums,
         "history": trainer.monitors.state_dict(),
