@@ -103,7 +103,7 @@ class ImageRecipe(ABC):
         path, count = self.args.load, len(self.classes)
         weights = dict(without_wrappers(read_weights(path), net.state_dict()))
         if not self.args.eval and len(weights.get(f"{self.head}.bias", ())) != count:
-            logger.warning("%s has no head for %d classes, so that starts afresh.", path, count)
+            logger.warning("%s has no head for %d classes, so a new run gets a fresh one.", path, count)
             weights |= net.get_submodule(self.head).state_dict(prefix=f"{self.head}.")
         have, need = ({k: v.shape for k, v in w.items() if "num_batches" not in k} for w in (weights, net.state_dict()))
         if odd := sorted(name for name in have.keys() | need.keys() if have.get(name) != need.get(name)):
