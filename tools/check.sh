@@ -12,6 +12,12 @@ venv=${VENV:-.venv-check}
 "$venv/bin/mypy"
 "$venv/bin/lint-imports" --no-cache
 
+# One test compares with timm's weights, and will find them only in the cache.
+if [ -n "${TOWERFLOW_IMAGENET_SAMPLE:-}" ]; then
+    "$venv/bin/python" -c 'from huggingface_hub import hf_hub_download as get; get("timm/resnet18.a1_in1k", "model.safetensors")' ||
+        echo "timm's weights could not be downloaded, so their test will be skipped."
+fi
+
 # Ray, MLflow and W&B contact outside addresses, so the tests get a network with nothing but loopback. Without one,
 # those marked `sealed` are skipped.
 sealed=(tools/sealed.sh)
