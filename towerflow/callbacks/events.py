@@ -4,6 +4,7 @@ import io
 import os
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -65,12 +66,10 @@ class TFEventWriter(MonitorBase):
         self._add(name, simple_value=val)
 
     def process_image(self, name: str, val: Any) -> None:
-        images = _as_images(name, val)
-        for index, pixels in enumerate(images):
-            file = io.BytesIO()
-            checks.import_extra("PIL.Image", "pillow").fromarray(pixels).save(file, "PNG")
-            image = {"height": pixels.shape[0], "width": pixels.shape[1], "encoded_image_string": file.getvalue()}
-            self._add(name if len(images) == 1 else f"{name}/{index}", image=image)
+        for own_name, picture in named_pictures(name, val):
+            picture.save(file := io.BytesIO(), "PNG")
+            image = {"height": picture.height, "width": picture.width, "encoded_image_string": file.getvalue()}
+            self._add(own_name, image=image)
 
     def _flush(self) -> None:
         with self._lock:
@@ -123,6 +122,14 @@ class TFEventWriter(MonitorBase):
                 for value in values[steps == self.global_step]:
                     self.process_scalar(name, float(value))
             self._flush()
+
+
+def named_pictures(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Pillow images. Those of a batch are numbered."""
+    images = _as_images(name, value)
+    for index, pixels in enumerate(images):
+        picture = checks.import_extra("PIL.Image", "pillow").fromarray(pixels)
+        yield name if len(images) == 1 else f"{name}/{index}", picture
 
 
 def _as_images(name: str, value: Any) -> list[np.ndarray]:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
-from towerflow.callbacks.events import _as_images
+from towerflow.callbacks.events import named_pictures
 from towerflow.callbacks.monitors import MonitorBase
 from towerflow.utils import checks, logger
 from towerflow.utils.errors import Interrupted, StopTraining
@@ -132,13 +132,12 @@ class TrackingMonitor(MonitorBase):
             self._outbox().scalars.append(self._stat(name, val))
 
     def process_image(self, name: str, val: Any) -> None:
-        courier, images = self._outbox(), [] if self._is_repeat() else _as_images(name, val)
-        for index, pixels in enumerate(images):
+        courier = self._outbox()
+        for own_name, picture in () if self._is_repeat() else named_pictures(name, val):
             if len(courier.images) >= courier.MOST_IMAGES:
                 courier.warn_once("drops images", f"{courier.MOST_IMAGES} are waiting already.")
                 return
-            image = checks.import_extra("PIL.Image", "pillow").fromarray(pixels)
-            courier.images.append(self._stat(name if len(images) == 1 else f"{name}/{index}", image))
+            courier.images.append(self._stat(own_name, picture))
 
     def _setup_graph(self) -> None:
         self._import_client()  # a cluster's chief may lack it

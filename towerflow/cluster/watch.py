@@ -74,8 +74,7 @@ class Watch:
 
     def __enter__(self) -> None:
         """Around the chief's part of any work that the devices share. If it raises, they are out of step."""
-        if self.failure is not None:
-            raise TowerError(self.failure)
+        self.check()
         self._working_since = time.monotonic()
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:

@@ -51,10 +51,10 @@ def _row_counts(components: Any, prefix: str = "") -> dict[str, int | None]:
 
 def count_rows(datapoint: Any) -> int:
     """The length of the first component that has one, or else 1."""
-    for component in datapoint if isinstance(datapoint, (list, tuple)) else [datapoint]:
+    components = as_components(datapoint)
+    for component in components if isinstance(components, (list, tuple)) else components.values():
         if (rows := rows_in(component)) is not None:
             return rows
-    as_components(datapoint)
     return 1
 
 

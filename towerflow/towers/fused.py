@@ -11,8 +11,12 @@ _ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
 ParameterGroup = dict[str, Any]
 
 
+def _has_kernel(optimizer: optim.Optimizer, device_type: str) -> bool:
+    return type(optimizer) in _FUSABLE and device_type in ("cpu", "cuda")
+
+
 def fusable_groups(optimizer: optim.Optimizer, device_type: str) -> list[ParameterGroup]:
-    if type(optimizer) not in _FUSABLE or device_type not in ("cpu", "cuda"):
+    if not _has_kernel(optimizer, device_type):
         return []
     return [
         group
@@ -28,7 +32,7 @@ def _is_left_open(group: ParameterGroup) -> bool:
 
 def step(optimizer: optim.Optimizer, device_type: str) -> None:
     """For dense gradients. The user's groups, and so checkpoints, stay as they were written."""
-    if device_type in ("cpu", "cuda") and _call_kernels(optimizer):
+    if _has_kernel(optimizer, device_type) and _call_kernels(optimizer):
         return
     groups = fusable_groups(optimizer, device_type)
     for group in groups:
@@ -49,7 +53,7 @@ def _call_kernels(optimizer: optim.Optimizer) -> bool:
 
     Returns False, with nothing done, if that Python is needed: to create state, or to run a user's code.
     """
-    if type(optimizer) not in _FUSABLE or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
+    if _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
         return False
     if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or "step" in vars(optimizer):
         return False

@@ -19,7 +19,8 @@ def synchronous_step(group: Group, order: Order, share: Share, average: bool = T
     replica, updater, transport, meter = group.replica, group.updater, group.transport, group.meter
     inputs, own_weights = group.prepare(order, share)
     weights, own, has_peers = group.all_weights(own_weights), list(inputs), group.link.size > 1
-    if not any(weights):
+    first = next((tower for tower, weight in enumerate(weights) if weight), None)
+    if first is None:
         replica.seed("update", order.number)
         return replica.result([])
     optimizer = updater.choose(order.optimizer)
@@ -34,7 +35,7 @@ def synchronous_step(group: Group, order: Order, share: Share, average: bool = T
             replica.buffers.assign(starting_buffers)
         weight = weights[tower]
         fetched.append((weight, replica.run_tower(order, tower, inputs.pop(tower), weight, weight * scale, only)))
-        if starting_buffers and tower == own[0] and not any(weights[:tower]):
+        if starting_buffers and tower == first:
             kept_buffers.extend(replica.buffers.copy())
         if has_peers:
             meter.switch("exchange")
@@ -45,7 +46,6 @@ def synchronous_step(group: Group, order: Order, share: Share, average: bool = T
         if len(weights) > 1:
             if kept_buffers:
                 replica.buffers.assign(kept_buffers)
-            first = next(tower for tower, weight in enumerate(weights) if weight)
             transport.share_buffers(group.placement.rank_of(first))
             replica.seed("update", order.number)  # and the callbacks, whichever tower ran last here
             meter.switch("compute")
