@@ -163,6 +163,7 @@ def get_config(args: argparse.Namespace) -> tf.TrainConfig:
 
 def main(argv: list[str] | None = None) -> None:
     args = parse_arguments(argv)
+    torch.backends.cudnn.benchmark = True  # cuDNN times its kernels for each shape, and keeps the fastest
     try:
         config = get_config(args)
     except (ImportError, ValueError) as error:

@@ -14,11 +14,11 @@ from torch import nn
 
 import towerflow as tf
 from flags import add_common, positive
+from image_data import data_processes
 from towerflow import imgaug, logger
 from towerflow.dataflow.dataset.folders import images_under
 from towerflow.dataflow.dataset.image_source import ImageFiles
 from towerflow.utils.checks import import_extra
-from towerflow.utils.linux import usable_cores
 
 NOISE = 100
 GRID = 8
@@ -119,7 +119,7 @@ def get_config(args: argparse.Namespace) -> tf.TrainConfig:
         raise ValueError(f"There are {len(images)} images, too few for a batch of {args.batch}. Lower --batch.")
     batches: tf.DataFlow = tf.BatchData(images, args.batch)
     if args.data and tf.get_num_gpu():  # CPU towers leave no core free for decoding
-        batches = tf.MultiProcessRunner(batches, 4, max(usable_cores() - tf.get_num_gpu(), 1))
+        batches = tf.MultiProcessRunner(batches, 4, data_processes())
     torch.manual_seed(args.seed)
     return tf.AutoResumeTrainConfig(
         model=Model(3 if args.data else 1, args.size, args.width),
@@ -155,6 +155,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
 
 def main(argv: list[str] | None = None) -> None:
     args = parse_arguments(argv)
+    torch.backends.cudnn.benchmark = True  # cuDNN times its kernels for each shape, and keeps the fastest
     data = f"{args.data.name}-{zlib.crc32(os.fsencode(args.data)):08x}" if args.data else "fashion-mnist"
     name = f"dcgan-{data}-{args.size}px-width{args.width}-batch{args.batch}-towers{args.towers}-seed{args.seed}"
     try:

@@ -90,6 +90,7 @@ def get_config(args: argparse.Namespace) -> tf.TrainConfig:
 
 def main(argv: list[str] | None = None) -> None:
     args = parse_arguments(argv)
+    torch.backends.cudnn.benchmark = True  # cuDNN times its kernels for each shape, and keeps the fastest
     name = f"fashion-mnist-epochs{args.epochs}-towers{args.towers}-seed{args.seed}"
     if args.data:  # other data makes another run
         name += f"-{zlib.crc32(os.fsencode(args.data.resolve())):08x}"

@@ -10,6 +10,8 @@ from towerflow.dataflow.dataset.classes import read_classes
 from towerflow.dataflow.dataset.folders import PART_NAMES, class_folders, part_folder
 from towerflow.utils.linux import usable_cores
 
+MOST_PROCESSES_FOR_A_GPU = 24
+
 
 def is_one_part(data: Path) -> bool:
     """Whether it is a single pack or holds the class folders itself, and so has no "train" and "val"."""
@@ -39,7 +41,8 @@ def open_images(data: Path, part: str, classes: list[str], skip_bad: bool = Fals
 
 def data_processes() -> int:
     """CPU towers keep every core busy, and then one data process only hides the wait for the disk."""
-    return max(usable_cores() - tf.get_num_gpu(), 1) if torch.cuda.is_available() else 1
+    gpus = tf.get_num_gpu() if torch.cuda.is_available() else 0
+    return max(min(usable_cores() - gpus, MOST_PROCESSES_FOR_A_GPU * gpus), 1)
 
 
 def batches(images: tf.DataFlow, steps: list[imgaug.ImageAugmentor], batch: int, remainder: bool) -> tf.DataFlow:

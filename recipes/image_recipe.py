@@ -172,6 +172,7 @@ class ImageRecipe(ABC):
     def main(self) -> None:
         if self.args.gpu is not None:
             os.environ["CUDA_VISIBLE_DEVICES"] = self.args.gpu
+        torch.backends.cudnn.benchmark = True  # cuDNN times its kernels for each shape, and keeps the fastest
         logger.set_logger_dir(self.args.logdir or self.default_logdir())
         self.launch()
 

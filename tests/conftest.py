@@ -5,27 +5,47 @@ import psutil
 import pytest
 import torch
 
-from tests.support import warm_start
+from tests.support import simulated_gpu, warm_start
 from tests.support.hosts import is_sealed
 from tests.support.kit import ROOT
 from tests.support.orphans import MARK, Census, command_of
 from towerflow import logger
 from towerflow.utils import process, user_globals
 
+GPU_TESTS = ROOT.resolve() / "tests/gpu"
 # Once one test has imported these, every later launch would spend a second on reading their settings.
 SLOW_TO_READ = {"timm", "transformers", "mlflow", "wandb", "pandas", "matplotlib", "cuda", "wcwidth", "torchmetrics"}
 
 
-def pytest_configure():
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run only tests/gpu, on simulated GPUs if there is no card")
+
+
+def _runs_only_gpu_tests(config):
+    paths = [(config.invocation_params.dir / argument).resolve() for argument in config.args]
+    return config.getoption("gpu") or all(path.is_relative_to(GPU_TESTS) for path in paths)
+
+
+def pytest_configure(config):
+    if _runs_only_gpu_tests(config) and not torch.cuda.is_available() and not simulated_gpu.why_unavailable():
+        simulated_gpu.install()
     paths = [str(ROOT / "tests/support/quick_start"), *filter(None, [os.environ.get("PYTHONPATH")])]
     os.environ["PYTHONPATH"] = os.pathsep.join(paths)
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # a thread that spins takes its core from another test
 
 
-def pytest_collection_modifyitems(items):
+def pytest_ignore_collect(collection_path, config):
+    is_wanted = collection_path.is_relative_to(GPU_TESTS) or GPU_TESTS.is_relative_to(collection_path)
+    return True if config.getoption("gpu") and not is_wanted else None
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("gpu"):
+        items[:] = [item for item in items if item.get_closest_marker("gpu")]
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+            reason = simulated_gpu.why_unavailable() or "`pytest --gpu` simulates one"
+            item.add_marker(pytest.mark.skip(reason=f"needs a CUDA device; {reason}"))
         if item.get_closest_marker("sealed") and not is_sealed():
             item.add_marker(pytest.mark.skip(reason="needs a network namespace with no way out; see tools/check.sh"))
 
@@ -49,7 +69,8 @@ def isolated(tmp_path, monkeypatch, request, census):
     """Each test starts in an empty folder with no log folder, and must leave no process."""
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
-    if not any(map(request.node.get_closest_marker, ("fresh_workers", "gpu"))):
+    has_card = request.node.get_closest_marker("gpu") and not simulated_gpu.is_installed()
+    if not request.node.get_closest_marker("fresh_workers") and not has_card:
         monkeypatch.setattr(process, "subprocess", warm_start.stand_in)
         monkeypatch.setattr(user_globals, "_LEFT_OUT", user_globals._LEFT_OUT | SLOW_TO_READ)
     yield

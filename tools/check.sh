@@ -25,4 +25,10 @@ fi
 sealed=(tools/sealed.sh)
 tools/sealed.sh true 2>/dev/null || sealed=(env)
 # Three processes keep two cores busy, as many tests wait for a timeout or for another process.
-"${sealed[@]}" "$venv/bin/python" -m pytest --numprocesses 3 --dist loadgroup "$@"
+pytest=("${sealed[@]}" "$venv/bin/python" -m pytest --numprocesses 3 --dist loadgroup)
+# A simulated GPU cannot be taken out of a process again, so those tests have a run of their own. The arguments may
+# leave either run with no test, which pytest reports as 5.
+gpu=0 others=0
+"${pytest[@]}" --gpu "$@" || gpu=$?
+"${pytest[@]}" --deselect tests/gpu/ "$@" || others=$?
+[[ "$gpu $others" =~ ^(0\ [05]|5\ 0)$ ]]

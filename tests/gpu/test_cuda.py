@@ -1,4 +1,4 @@
-"""Run these on a machine with a GPU: pytest -m gpu. With one card, two devices share it over gloo."""
+"""Every trainer and callback on GPUs, real or simulated. With one card, two devices share it over gloo."""
 
 import functools
 import json
@@ -12,6 +12,8 @@ import torch
 
 import towerflow as tf
 from tests.callbacks import test_contract as contract
+from tests.gpu.kit import needs_cuda_graphs, on_gpus
+from tests.support import simulated_gpu
 from tests.support.kit import Crash, Line, Noisy, assert_close, crash_at, line_data, line_flow, on, seeded, sync, train
 from tests.support.other_loops import averaging_loop, sequential_loop, sharing_loop
 from tests.support.plain_loop import plain_loop
@@ -21,10 +23,6 @@ from tests.train.test_synchronous import Convolutional, awkward_data
 from towerflow.towers.distributed import Distributed
 
 pytestmark = pytest.mark.gpu
-
-
-def on_gpus(towers, devices, kind=tf.SyncMultiGPUTrainer, **keywords):
-    return kind(towers, devices=[f"cuda:{index % torch.cuda.device_count()}" for index in range(devices)], **keywords)
 
 
 @pytest.mark.parametrize("kind", [tf.SyncMultiGPUTrainerReplicated, tf.SyncMultiGPUTrainerParameterServer])
@@ -150,7 +148,9 @@ def test_the_real_card_reports_its_utilisation():
     assert 30 < monitors.get_latest(name) <= 100
 
 
-@pytest.mark.parametrize(("towers", "mode"), [(2, True), (1, "reduce-overhead"), (2, "reduce-overhead")])
+@pytest.mark.parametrize(
+    ("towers", "mode"), [(2, True), pytest.param(1, "reduce-overhead", marks=needs_cuda_graphs), (2, "reduce-overhead")]
+)
 def test_a_compiled_model_equals_the_plain_loop(towers, mode):
     model, data = seeded(Line), list(line_flow(shuffle=False))
     fields = {"dataflow": data, "steps_per_epoch": 5}
@@ -187,7 +187,9 @@ def test_predictors_averages_and_memory_trackers(devices, logdir):
 
 def test_the_profiler_sees_kernels(logdir):
     train(tf.ProfilerWindow(2, 2), trainer=on_gpus(2, 1))
-    assert any(e.get("cat") == "kernel" for e in json.loads((logdir / "profile-3-4.json").read_text())["traceEvents"])
+    events = json.loads((logdir / "profile-3-4.json").read_text())["traceEvents"]
+    assert any(event.get("name") == "aten::_fused_sgd_" for event in events)
+    assert simulated_gpu.is_installed() or any(event.get("cat") == "kernel" for event in events)  # the driver's part
 
 
 @pytest.mark.parametrize("devices", [1, 2])

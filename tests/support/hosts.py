@@ -57,9 +57,9 @@ class ThreadCluster(Cluster):
 
     name = "Threads"
 
-    def __init__(self, num_workers=None, max_restarts=0, room=2):
+    def __init__(self, num_workers=None, max_restarts=0, room=2, gpus=False):
         super().__init__(num_workers, max_restarts, None)
-        self.room = room
+        self.room, self.gpus = room, gpus
 
     def session(self):
         return contextlib.nullcontext()
@@ -71,5 +71,6 @@ class ThreadCluster(Cluster):
     @contextlib.contextmanager
     def running(self, offer, task):
         with ThreadPoolExecutor(offer.count) as pool:
-            calls = [pool.submit(task, rank, None, offer.cores, dict) for rank in range(offer.count)]
+            cards = [rank if self.gpus else None for rank in range(offer.count)]
+            calls = [pool.submit(task, rank, card, offer.cores, dict) for rank, card in enumerate(cards)]
             yield lambda: next((repr(call.exception()) for call in calls if call.done() and call.exception()), None)

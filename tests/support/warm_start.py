@@ -24,7 +24,7 @@ _context.set_forkserver_preload(["torch._dynamo", group.__name__, "tests.support
 @functools.cache
 def _start_server():
     """Python 3.11's server preloads without our `sys.path`, and silently skips what it cannot find."""
-    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join([os.environ["PYTHONPATH"], *sys.path])):
         forkserver.ensure_running()
 
 

@@ -87,6 +87,8 @@ class Saver(Callback):
         abridge: Callable[[Path], dict[str, Any]] | None = None,
     ) -> None:
         """`abridge` takes the folder, and gives what to write there instead of `state`."""
+        if not self.trainer.placement.on_cpus:  # an aborted collective leaves nonsense in the weights, and no error
+            self.trainer.devices.watch.check()
         folder, losses, expected_finite = self._folder, self._losses, self.trainer.model_extras.finite_at_launch
 
         def write() -> None:

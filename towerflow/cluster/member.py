@@ -9,9 +9,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any
 
-import torch.distributed as dist
-
 from towerflow.cluster.team import Seat, describe_loss, guest_numbers
+from towerflow.towers.distributed import drop_process_group
 from towerflow.towers.group import serve
 from towerflow.utils import logger, network, process
 from towerflow.utils.channel import PeerLost
@@ -58,8 +57,7 @@ class Membership:
                 if not isinstance(error, PeerLost) or not wait([self._status], 3).done:  # a lost peer is a symptom
                     self._events.post("failed", process.describe_failure(f"Rank {self._rank}", error))
             status = self._status.result()
-        if dist.is_initialized():
-            dist.destroy_process_group()
+        drop_process_group()
         self._has_left.set()
         watcher.join()
         return status

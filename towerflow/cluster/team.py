@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from towerflow.towers.placement import Placement
+from towerflow.towers.placement import Placement, default_threads
 from towerflow.utils import checks, logger, network, process
 from towerflow.utils.channel import PeerLost
 from towerflow.utils.errors import TowerError
@@ -123,8 +123,7 @@ class Team:
             logger.info("%s has started %d process(es), which takes the place of `devices`.", self._launcher, count)
         if count > towers:
             logger.warning("There are only %d tower(s), so %d of the %d processes idle.", towers, count - towers, count)
-        if threads is None and seats[0].device.type == "cpu":
-            threads = min(seat.cores for seat in seats)
+        threads = threads or default_threads(seats[0].device, min(seat.cores for seat in seats))
         own = [member.channel.own_address for member in self.members[: towers - 1]]
         address = next((one for one in own if not network.is_loopback(one)), network.LOOPBACK)
         devices, hosts, cards = zip(*((seat.device, seat.host, seat.card) for seat in seats), strict=True)

@@ -29,6 +29,7 @@ class Watch:
         self.failure: str | None = None
         self.started = self.abandoned = False
         self.on_failure: Callable[[], None] = lambda: None
+        self.queued_work: Callable[[], object] = lambda: None  # what the chief's GPU is still to finish
         self.on_nudge: Callable[[], None] = lambda: None
         self.tower_thread: threading.Thread | None = None  # if the chief's towers do not run in its own
         self._placement = placement
@@ -131,7 +132,8 @@ class Watch:
         watched, waited = None, 0.0
         # Ticks are counted, so that time for which the whole job was suspended is not.
         while not self._over.wait(tick):
-            now = self._working_since, self._progress_count
+            # A callback may be waiting for a collective that an earlier step has left in the GPU's queue.
+            now = self._working_since or self.queued_work(), self._progress_count
             watched, waited = now, waited + tick if now[0] is not None and now == watched else 0
             if waited >= (self._timeout if self.started else max(self._timeout, process.START_SECONDS)):
                 self.fail(self._describe_stall())

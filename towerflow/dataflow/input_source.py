@@ -1,10 +1,9 @@
 """Tensorpack's input sources, for a config's `data`. They say how a flow's datapoints get to the towers."""
 
 import queue as queues
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from towerflow.dataflow import datapoints
 from towerflow.dataflow.prefetch import Prefetch
 from towerflow.dataflow.routing import PassThrough
 from towerflow.dataflow.sources import DataFromGenerator
@@ -46,8 +45,6 @@ class StagingInput(Prefetch):
     """Has a thread keep `nr_stage` steps' datapoints ready as tensors, in pinned memory if they go to a GPU."""
 
     _gives_copies = _has_threads = True
-    # The trainer sets how to stage a datapoint, and how many a step takes.
-    _staging: tuple[Callable[[Any], Any], int] = (datapoints.copy_arrays, 1)
 
     def __init__(self, input: Any, nr_stage: int = 1, device: str | None = None) -> None:
         super().__init__(input)
@@ -56,8 +53,8 @@ class StagingInput(Prefetch):
             raise ValueError(f"Data is staged on the host for each tower's own device, not {device!r}. Leave it out.")
 
     def _producer(self) -> Any:
-        stage, per_step = self._staging
-        return self._in_thread(self.nr_stage * per_step, stage)
+        staging = self._staging
+        return self._in_thread(staging.ahead, staging.prepare) if staging else self._in_thread(self.nr_stage)
 
 
 class TFDatasetInput(PassThrough):

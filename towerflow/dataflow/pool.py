@@ -13,7 +13,7 @@ from typing import Any
 from towerflow.dataflow.threads import ReadAhead, in_order
 from towerflow.utils import linux, logger, process
 from towerflow.utils.channel import Channel, PeerLost
-from towerflow.utils.parcel import Parcel
+from towerflow.utils.parcel import Allocate, Parcel
 from towerflow.utils.user_globals import WithUserGlobals
 
 # Each message in flight may hold a file descriptor.
@@ -63,13 +63,21 @@ def incoming(channel: Channel) -> Iterator[Any]:
 
 
 class ReaderPool:
-    """Processes that each hold a copy of a packed flow, which is anything with `_answer(request)`."""
+    """Processes that each hold a copy of a packed flow, which is anything with `_answer(request)`.
 
-    def __init__(self, parcel: Parcel, processes: int, ahead: int) -> None:
+    `sharers` devices of this machine have such a pool each, and divide the `processes` among them. Large arrays
+    arrive in memory from `allocate`.
+    """
+
+    def __init__(
+        self, parcel: Parcel, processes: int, ahead: int, sharers: int = 1, allocate: Allocate | None = None
+    ) -> None:
+        processes, ahead = _within_open_files(-(-processes // sharers), ahead, sharers)
         self._children: list[process.Child] = []
         self.close = weakref.finalize(self, _stop, self._children)
         self._children.extend(process.Child(f"Data process {n}", _serve) for n in range(processes))
         for child in self._children:
+            child.channel.allocate = allocate
             send_quietly(child, parcel)
         self._ahead = min(max(ahead, 2 * processes), MOST_AHEAD_PER_PROCESS * processes)
         self._owed: collections.deque[process.Child] = collections.deque()
@@ -89,6 +97,22 @@ class ReaderPool:
             yield datapoint
             if owed is not self._owed:
                 raise RuntimeError("A flow with data processes serves one pass at a time. Build a second flow.")
+
+
+def _within_open_files(processes: int, ahead: int, sharers: int) -> tuple[int, int]:
+    """A pool's processes and its datapoints in flight, cut so that a run with several flows fits the limit.
+
+    A process takes three of its reader's files. The datapoints in flight on a machine share one such limit.
+    """
+    limit = linux.open_files_limit()
+    most = max(min(limit // 32, limit // (8 * sharers)), 1)
+    if processes > most:
+        logger.warning(
+            "A device reads with %d data processes instead of %d, as a process may open only %d files. "
+            "Raise that with `ulimit -n`.",
+            *(most, processes, limit),
+        )
+    return min(processes, most), min(ahead, limit // (4 * sharers))
 
 
 def _stop(children: list[process.Child]) -> None:

@@ -12,6 +12,7 @@ from towerflow.dataflow.position import can_seek
 from towerflow.dataflow.producers import InlineProducer, ProcessProducer, ThreadProducer, slow_parts
 from towerflow.dataflow.routing import PassThrough
 from towerflow.dataflow.stage import (
+    Staging,
     can_rewind,
     is_addressable,
     pack_for_processes,
@@ -32,14 +33,16 @@ class Prefetch(PassThrough):
     _places_input = True
     _processes = 1
     _ahead = 50
+    _staging: Staging | None = None  # a trainer sets it on the stage that it reads
 
     def _producer(self) -> Any:
         raise NotImplementedError
 
     def _in_thread(self, ahead: int, keep: Callable[[Any], Any] = datapoints.copy_arrays) -> ThreadProducer:
+        """`keep` copies a datapoint, as the flow may reuse its buffers."""
         if _runs_user_code_here(self.ds):
             say_threads_are_inexact(self)
-        return ThreadProducer(self.ds, ahead, keep, threads_of(self))
+        return ThreadProducer(InlineProducer(self.ds, keep), ahead, threads_of(self))
 
     def _read_ahead(self) -> tuple[int, int]:
         return max(super()._read_ahead(), (self._processes, self._ahead))
@@ -128,7 +131,9 @@ class MultiProcessRunner(Prefetch):
             return InlineProducer(self.ds)
         seed = place_of(self.ds).given_seed
         if parcel := pack_for_processes(self, self.ds):
-            return ProcessProducer(parcel, seed, self._ahead, self._processes if self._processes > 1 else 0)
+            staging, helpers = self._staging, self._processes if self._processes > 1 else 0
+            producer = ProcessProducer(parcel, seed, self._ahead, helpers, staging.allocate if staging else None)
+            return ThreadProducer(producer, staging.ahead, threads_of(self)) if staging else producer
         restart(self.ds, seed)  # as the data process would have
         return InlineProducer(self.ds)
 

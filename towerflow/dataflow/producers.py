@@ -12,7 +12,7 @@ from towerflow.dataflow.stage import is_addressable, one_pass, pack_for_processe
 from towerflow.dataflow.threads import ReadAhead, Threads
 from towerflow.utils import logger, process
 from towerflow.utils.channel import Channel
-from towerflow.utils.parcel import Parcel
+from towerflow.utils.parcel import Allocate, Parcel
 
 # Whether the pass has ended; the datapoint or, if it has, the files skipped; and the flow's position.
 Item = tuple[bool, Any, Position]
@@ -52,14 +52,15 @@ class InlineProducer:
 
 
 class ThreadProducer:
-    """`keep` copies a datapoint, as the flow may reuse its buffers."""
+    """Runs another producer in a thread, up to `ahead` datapoints ahead."""
 
-    def __init__(self, flow: DataFlow, ahead: int, keep: Callable[[Any], Any], threads: Threads) -> None:
-        self._reader, self._ahead, self._threads = InlineProducer(flow, keep), ahead, threads
+    def __init__(self, reader: "InlineProducer | ProcessProducer", ahead: int, threads: Threads) -> None:
+        self._reader, self._ahead, self._threads = reader, ahead, threads
         self._thread: ReadAhead | None = None
 
     def begin(self, start: Start | None) -> None:
-        self.close()
+        if self._thread:
+            self._thread.close()
         self._thread = ReadAhead(self._reader.produce(start), self._ahead, self._threads)
 
     def take(self) -> Item:
@@ -69,13 +70,15 @@ class ThreadProducer:
     def close(self) -> None:
         if self._thread:
             self._thread.close()
+        self._reader.close()
 
 
 class ProcessProducer:
     """With `helpers`, that many more processes compute each of the flow's `slow_parts`."""
 
-    def __init__(self, parcel: Parcel, seed: int, ahead: int, helpers: int) -> None:
+    def __init__(self, parcel: Parcel, seed: int, ahead: int, helpers: int, allocate: Allocate | None = None) -> None:
         self._child = process.Child("The data process", _serve)
+        self._child.channel.allocate = allocate
         self.close = weakref.finalize(self, self._child.stop)
         self._ahead, self._unconfirmed = min(ahead, pool.MOST_AHEAD_PER_PROCESS), 0
         pool.send_quietly(self._child, (parcel, seed, helpers))
@@ -90,6 +93,12 @@ class ProcessProducer:
             self._unconfirmed -= self._child.receive() == _BEGUN
         pool.send_quietly(self._child, _MORE)
         return pool.receive_datapoint(self._child)
+
+    def produce(self, start: Start | None) -> Iterator[Item]:
+        self.begin(start)
+        while not (item := self.take())[0]:
+            yield item
+        yield item
 
 
 def slow_parts(flow: Any) -> list[Any]:

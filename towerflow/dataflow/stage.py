@@ -23,9 +23,9 @@ from towerflow.dataflow.base import (
 )
 from towerflow.dataflow.pool import ReaderPool, pack_flow
 from towerflow.dataflow.rows import mark_collated
-from towerflow.dataflow.threads import Threads
+from towerflow.dataflow.threads import ReadAhead, Threads
 from towerflow.utils import linux, logger, seeding
-from towerflow.utils.parcel import Parcel
+from towerflow.utils.parcel import Allocate, Parcel
 
 # Pass, index and, for a batch that is split, which parts of how many.
 Request = tuple[int, int] | tuple[int, int, range, int]
@@ -41,6 +41,15 @@ class Dropped:
 
     bad_file: str | None = None
     reason: str = ""
+
+
+@dataclass(frozen=True)
+class Staging:
+    """How a thread keeps `ahead` datapoints ready for a device: in memory from `allocate`, and after `prepare`."""
+
+    ahead: int
+    allocate: Allocate | None = None
+    prepare: Callable[[Any], Any] = lambda datapoint: datapoint
 
 
 class Stage(RNGDataFlow):
@@ -245,16 +254,25 @@ def _users_pass(flow: DataFlow) -> Iterator[Any]:
     yield from _seeded(flow, flow.__iter__)
 
 
-def read(flow: Stage, requests: Iterable[Request], sharers: int = 1) -> Iterator[Any]:
-    """Answer requests of an addressable flow, in order. `sharers` devices divide its processes among them."""
+def read(flow: Stage, requests: Iterable[Request], sharers: int = 1, staging: Staging | None = None) -> Iterator[Any]:
+    """Answer requests of an addressable flow, in order. The `sharers` devices of a machine divide its processes.
+
+    `staging` applies only to what data processes compute, as otherwise the flow's own code would run in its thread.
+    """
     cache = place_of(flow).cache
+    if "stager" in cache:
+        cache.pop("stager").close()
     if "reader" in cache:  # lent by a streamed stage above it
         return cache["reader"](requests)
     processes, ahead = flow._read_ahead()
     if processes and linux.is_linux() and "helper" not in cache:
         parcel = cache.get("parcel") or pack_for_processes(flow, flow)
         if parcel:
-            cache["helper"] = ReaderPool(parcel, -(-processes // sharers), ahead)
+            cache["helper"] = ReaderPool(parcel, processes, ahead, sharers, staging.allocate if staging else None)
+    if "helper" in cache and staging:
+        answers = map(staging.prepare, cache["helper"].answer(requests))
+        cache["stager"] = ReadAhead(answers, staging.ahead, threads_of(flow))  # it follows the last pass's in turn
+        return cache["stager"]
     if "helper" in cache:
         return cache["helper"].answer(requests)
     return (flow._answer(request) for request in requests)  # `map` would end quietly at a user's StopIteration

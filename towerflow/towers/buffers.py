@@ -1,16 +1,18 @@
 """A model's buffers, which `forward` may change in place, resize or replace."""
 
 from collections.abc import Callable
+from typing import TypeGuard
 
 import torch
 
-from towerflow.utils import model_tensors, tensors
+from towerflow.utils import model_tensors, private_torch, tensors
 
 Values = list[torch.Tensor | None]
 # Each buffer's type and shape. One that cannot be flattened, such as a sparse one, stands here itself.
 Layout = list[tuple[torch.dtype, tuple[int, ...]] | torch.Tensor | None]
 Added = dict[tuple[int, str], tuple[torch.Tensor | None, bool]]  # by module and name, with whether it is persistent
 Packed = tuple[Layout, dict[torch.dtype, torch.Tensor]]
+_FOREACH_TYPES = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.bool}
 
 
 class Buffers:
@@ -25,6 +27,8 @@ class Buffers:
         groups = model_tensors.overlapping([*model.parameters(), *model.buffers()]) if self._slots else []
         views = {id(tensor) for group in groups if isinstance(group[0], torch.nn.Parameter) for tensor in group}
         self._left_alone = {index for index, home in enumerate(self._homes) if id(home) in views}
+        sharing = {id(tensor) for group in groups for tensor in group}  # one kernel must not write to them twice
+        self._overlapping = {index for index, home in enumerate(self._homes) if id(home) in sharing}
 
     def __bool__(self) -> bool:
         return bool(self._slots)
@@ -52,17 +56,26 @@ class Buffers:
 
     @torch.no_grad()
     def copy(self) -> Values:
-        return [None if value is None else value.clone() for value in self.current()]
+        values = self.current()
+        clones = iter(private_torch.clone_each([value for value in values if _is_plain(value)]))
+        return [next(clones) if _is_plain(value) else value if value is None else value.clone() for value in values]
 
     @torch.no_grad()
     def assign(self, values: Values) -> None:
+        targets, sources = [], []
         for index, ((buffers, name), value) in enumerate(zip(self._slots, values, strict=True)):
             home = self._homes[index]
             if home is None or value is None or home is not buffers[name] or not _fits(home, value):
                 buffers[name] = self._homes[index] = None if value is None else value.clone()
                 self._left_alone.discard(index)
-            elif index not in self._left_alone:
-                home.copy_(value) if home.is_contiguous() and not home.is_inference() else tensors.write(home, value)
+            elif index in self._left_alone or value is home:
+                continue
+            elif index not in self._overlapping and _is_plain(home) and _is_plain(value):
+                targets.append(home)
+                sources.append(value)
+            else:
+                tensors.write(home, value)
+        private_torch.copy_each(targets, sources)
 
     def layout(self) -> Layout:
         return [
@@ -96,6 +109,13 @@ class Buffers:
 
     def unpack(self, packed: Packed) -> None:
         self.assign_flat(packed[0], lambda dtype, size: packed[1][dtype])
+
+
+def _is_plain(value: torch.Tensor | None) -> TypeGuard[torch.Tensor]:
+    """Whether it can be copied in one kernel with others."""
+    if type(value) is not torch.Tensor or value.dtype not in _FOREACH_TYPES or value.layout is not torch.strided:
+        return False
+    return not value.is_nested and value.is_contiguous() and not value.is_inference()
 
 
 def _fits(home: torch.Tensor, value: torch.Tensor) -> bool:

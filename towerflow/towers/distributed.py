@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import datetime
 import functools
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from towerflow.towers.accumulation import GradientSums
 from towerflow.towers.blame import doing
 from towerflow.towers.meeting import Meeting
 from towerflow.towers.transport import Transport
@@ -24,6 +26,9 @@ _MOST_PLANS = 4  # sets of buckets kept: one for each phase of a step
 # The chief's watchdog, which can name the device at fault, must always come first.
 _NEVER = datetime.timedelta(days=365)
 _WAIT_SLICE = datetime.timedelta(seconds=0.5)
+_ABORT_SECONDS = 30
+# Or NCCL's watchdog ends the chief when a peer is lost, perhaps in the middle of a save. torchrun turns it on.
+_NO_WATCHDOG = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
 _SAME_SIZE_INTEGER = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -46,6 +51,19 @@ def _collective() -> Iterator[None]:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
             raise PeerLost(f"torch.distributed failed: {error}") from error
+
+
+@contextlib.contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    """Other threads are running, so no variable but these is touched."""
+    before = {name: os.environ[name] for name in variables.keys() & os.environ.keys()}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def _ends_soon(work: Any) -> bool:
@@ -74,7 +92,8 @@ class Distributed(Transport):
         self._hooks: dict[int, Any] = {}
         self._on_ready: Callable[[int], None] | None = None
         self._world: Any = None
-        self._aborting = False
+        self._last_work: Any = None
+        self._aborting, self._ending = False, threading.RLock()
         try:
             self._join()
             self._world = dist.GroupMember.WORLD
@@ -99,7 +118,7 @@ class Distributed(Transport):
             except Exception as error:
                 joined.set_exception(error)
 
-        with self._meeting.choosing_interface():
+        with _environment(self._meeting.interface_variables() | _NO_WATCHDOG):
             # In a thread, because no signal ends this wait if a peer dies before it arrives.
             (thread := threading.Thread(target=join, daemon=True)).start()
             with _collective():
@@ -137,9 +156,13 @@ class Distributed(Transport):
         return _Bucket(numbers, self.owners[numbers[0]] if self.owners else None, flat, views)
 
     def _launch(self, bucket: _Bucket) -> Any:
-        for number, view in zip(bucket.numbers, bucket.views, strict=True):
-            gradient = self.parameters[number].grad
-            view.zero_() if gradient is None or gradient.layout is not torch.strided else view.copy_(gradient)
+        pairs = zip(bucket.views, (self.parameters[number].grad for number in bucket.numbers), strict=True)
+        dense = [
+            (view, gradient) for view, gradient in pairs if gradient is not None and gradient.layout is torch.strided
+        ]
+        if len(dense) < len(bucket.views):
+            bucket.flat.zero_()
+        private_torch.copy_each([view for view, _ in dense], [gradient for _, gradient in dense])
         if bucket.owner is None or (bucket.flat.is_cuda and not self._nccl):  # gloo cannot `reduce` on GPUs
             return self._start_all_reduce(bucket.flat)
         self.link.meter.count_sent(0 if bucket.owner == self.link.rank else bucket.flat.nbytes)
@@ -169,6 +192,7 @@ class Distributed(Transport):
         bucket_of = {number: index for index, bucket in enumerate(buckets) for number in bucket.numbers}
         awaited = [set(bucket.numbers) for bucket in buckets]
         works: list[Any] = []
+        sums = GradientSums(self.parameters, numbers if len(towers) > 1 and not self.placement.on_cpus else ())
         early: set[int] = set()  # sent before their last contribution, as re-entrant checkpointing can cause
 
         def on_ready(number: int) -> None:
@@ -178,12 +202,15 @@ class Distributed(Transport):
                 early.add(index)
             awaited[index].discard(number)
             while len(works) < len(buckets) and not awaited[len(works)]:
+                sums.put_back(buckets[len(works)].numbers)
                 works.append(self._launch(buckets[len(works)]))
 
         for tower in towers:
+            sums.set_aside()
             self._on_ready = on_ready if tower == towers[-1] else None
             backward(tower)
         self._on_ready = None
+        sums.put_back(numbers)
         works.extend([self._launch(bucket) for bucket in buckets[len(works) :]])
         # Only the exceptions are told, as every device hears from every other.
         own = ((number, self.mark(number, self.parameters[number].grad)) for number in numbers)
@@ -192,15 +219,22 @@ class Distributed(Transport):
         self._wait(works)
         self._wait([self._launch(buckets[index]) for index in sorted(set().union(*(r[0] for r in reports)))])
         sparse = False
-        views = {number: view for bucket in buckets for number, view in zip(bucket.numbers, bucket.views, strict=True)}
+        views = {n: view for bucket in buckets for n, view in zip(bucket.numbers, self._received(bucket), strict=True)}
         for number in numbers:
             parameter = self.parameters[number]
             marks = [report[1].get(number, True) for report in reports] if number in unusual else [True]
             parts = [told.to(parameter.device) for told in marks if isinstance(told, torch.Tensor)]
             sparse = sparse or bool(parts)
-            dense = views[number].to(parameter.dtype) if any(told is True for told in marks) else None
+            dense = views[number] if any(told is True for told in marks) else None
             parameter.grad = functools.reduce(tensors.add, parts, dense) if self.owns(number) else None
         return sparse
+
+    def _received(self, bucket: _Bucket) -> list[torch.Tensor]:
+        """The bucket's gradients, in their parameters' type."""
+        flat = bucket.flat.to(self.parameters[bucket.numbers[0]].dtype)
+        if flat is bucket.flat:
+            return bucket.views
+        return [flat.as_strided(view.shape, view.stride(), view.storage_offset()) for view in bucket.views]
 
     def _wait(self, works: list[Any]) -> None:
         with _collective():
@@ -209,6 +243,7 @@ class Distributed(Transport):
                     if self._aborting:
                         raise PeerLost
                 work.wait()
+                self._last_work = work if self._nccl else None  # NCCL has only made the GPU wait
 
     def merge(self, vector: torch.Tensor) -> torch.Tensor:
         if self.owners:
@@ -276,7 +311,7 @@ class Distributed(Transport):
         # A sum of integers is exact in any order, so only the weights can make it differ.
         stored = (tensors.stored_values(parameter.data) for parameter in self.parameters)
         as_real = (torch.view_as_real(data) if data.is_complex() else data for data in stored)
-        sums = [int(data.view(_SAME_SIZE_INTEGER[data.element_size()]).sum()) for data in as_real]
+        sums = torch.stack([data.view(_SAME_SIZE_INTEGER[data.element_size()]).sum() for data in as_real]).tolist()
         return [n for n, seen in enumerate(zip(*self.link.gather(sums), strict=True)) if len(set(seen)) > 1]
 
     def set_idle(self, idle: bool) -> None:
@@ -284,25 +319,53 @@ class Distributed(Transport):
         if self._world is not None:
             dist.GroupMember.WORLD = None if idle and not self._aborting else self._world
 
+    def queued_work(self) -> object:
+        work = self._last_work
+        with contextlib.suppress(RuntimeError):  # it has failed, and so will never end
+            return None if work is None or work.is_completed() else work
+        return work
+
+    def leave(self) -> None:
+        """Destroying NCCL's group is a collective, which also waits for those in the queue."""
+        if self._nccl:
+            self.set_idle(False)
+            self._world = self._last_work = None
+            with _collective():
+                dist.destroy_process_group()
+
     def abort(self) -> None:
-        self._aborting = True
-        self.set_idle(False)
-        if self._nccl and dist.is_initialized():
-            self._world = None
-            getattr(dist.distributed_c10d, "_abort_process_group", dist.destroy_process_group)()
+        with self._ending:
+            was_aborting, self._aborting = self._aborting, True
+            self.set_idle(False)
+            if self._nccl and not was_aborting:
+                self._world = self._last_work = None
+                drop_process_group()
 
     def close(self) -> None:
         for hook in self._hooks.values():
             hook.remove()
-        self.set_idle(False)
-        if self._aborting and self._world is not None and self.placement.is_networked:
-            # Freeing a gloo group waits for its work, which never ends if a machine has vanished.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._world))
-        self._world = None
-        if dist.is_initialized():
-            dist.destroy_process_group()
+        if self._nccl:
+            self.abort()
+        else:
+            self.set_idle(False)
+            if self._aborting and self._world is not None and self.placement.is_networked:
+                # Freeing a gloo group waits for its work, which never ends if a machine has vanished.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._world))
+            self._world = None
+            drop_process_group()
         self._meeting.close()
 
 
 class DistributedInBf16(Distributed):
     _gradients_travel_as = torch.bfloat16
+
+
+def drop_process_group() -> None:
+    """End this process's group, if it has one, without waiting for the other ranks."""
+    if dist.is_initialized() and dist.get_backend() == "gloo":
+        dist.destroy_process_group()
+    elif dist.is_initialized():
+        # In a thread, as even aborting has been known to hang.
+        abort = getattr(dist.distributed_c10d, "_abort_process_group", dist.destroy_process_group)
+        (thread := threading.Thread(target=abort, daemon=True)).start()
+        thread.join(_ABORT_SECONDS)

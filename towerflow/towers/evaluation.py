@@ -31,6 +31,7 @@ from towerflow.towers.blame import doing
 from towerflow.towers.buffers import Buffers
 from towerflow.towers.feed import pack_indexed, send_to_devices
 from towerflow.towers.group import Group
+from towerflow.towers.inputs import staging_for
 from towerflow.towers.shard_feed import NO_SHARD_HAS_DATA, open_shards, reaches_devices
 from towerflow.utils import logger, seeding
 
@@ -103,11 +104,12 @@ class Evaluation:
         if self._devices_read:
             shares = {rank: numbers[turn::sharers] for turn, rank in enumerate(self._ranks)}
             each = [shares.get(rank, ()) for rank in range(self._trainer.devices.count)]
-            self._trainer.devices.run(_start_reading, id(self), sharers, each=each)
+            self._trainer.devices.run(_start_reading, id(self), self._ranks, each=each)
             return itertools.repeat(None, len(numbers))
         rewind(flow, self._seed)
         if is_indexed(flow):
-            return read(flow, ((0, number) for number in numbers))
+            device = self._trainer.placement.devices[0] if self._ranks == [0] else None
+            return read(flow, ((0, number) for number in numbers), staging=staging_for(flow, device, 1))
         batches = _at_least_one(self._streamed_pass())
         return map(copy_arrays, batches) if sharers > 1 else batches
 
@@ -213,9 +215,11 @@ def _eval_mode(trainer: Any) -> Iterator[None]:
         trainer.broadcast()
 
 
-def _start_reading(group: Group, key: int, sharers: int, numbers: Sequence[int]) -> None:
+def _start_reading(group: Group, key: int, ranks: list[int], numbers: Sequence[int]) -> None:
     if numbers:
-        group.local[key, "batches"] = read(group.local[key], ((0, number) for number in numbers), sharers)
+        flow, sharers = group.local[key], len({*ranks} & {*group.placement.ranks_beside(group.link.rank)})
+        staging = staging_for(flow, group.replica.device, 1)
+        group.local[key, "batches"] = read(flow, ((0, number) for number in numbers), sharers, staging)
 
 
 def _install_shards(group: Group, key: int, seed: int, name: str) -> None:

@@ -13,9 +13,9 @@ from towerflow.dataflow import datapoints
 from towerflow.dataflow.base import DataFlow, length_of, place_of, restart, stages
 from towerflow.dataflow.dataset.classes import named_classes, warn_of_shifts
 from towerflow.dataflow.epochs import Epochs, receivers
-from towerflow.dataflow.input_source import StagingInput
 from towerflow.dataflow.lifecycle import first_datapoint, release
 from towerflow.dataflow.pool import pack_flow
+from towerflow.dataflow.prefetch import Prefetch
 from towerflow.dataflow.sources import DataFromQueue
 from towerflow.dataflow.stage import (
     OPEN_LATER,
@@ -30,11 +30,10 @@ from towerflow.dataflow.stage import (
     stage_runs_user_code,
 )
 from towerflow.dataflow.stream import EMPTY_FLOW, Stream
-from towerflow.dataflow.threads import ReadAhead
 from towerflow.dataflow.transforms import BatchData
 from towerflow.towers.blame import doing
 from towerflow.towers.group import Group, Share
-from towerflow.towers.inputs import stage_for
+from towerflow.towers.inputs import staging_for
 from towerflow.towers.placement import Placement, name_towers
 from towerflow.utils import logger
 from towerflow.utils.parcel import Parcel
@@ -49,7 +48,8 @@ class _Reader:
         self, flow: Any, towers: range, all_towers: int, split: bool, sharers: int, device: torch.device | None = None
     ) -> None:
         self._flow, self._towers, self._all_towers, self._split = flow, towers, all_towers, split
-        self._sharers, self._device = sharers, device
+        self._sharers = sharers
+        self._staging = staging_for(flow, device, 1 if split else len(towers)) if device else None
         self._next_step: int | None = None
 
     def _requests(self, step: int) -> Iterator[Request]:
@@ -61,19 +61,9 @@ class _Reader:
                 for tower in self._towers:
                     yield divmod(number * self._all_towers + tower, length)
 
-    def _start(self, step: int) -> Iterator[Any]:
-        cache = place_of(self._flow).cache
-        if "stager" in cache:
-            cache.pop("stager").close()
-        answers = read(self._flow, self._requests(step), self._sharers)
-        if isinstance(self._flow, StagingInput) and self._device and "helper" in cache:  # or its code would run here
-            ahead = self._flow.nr_stage * (1 if self._split else len(self._towers))
-            answers = cache["stager"] = ReadAhead(map(functools.partial(stage_for, self._device), answers), ahead)
-        return answers
-
     def take(self, step: int) -> list[Any]:
         if step != self._next_step:
-            self._answers = self._start(step)
+            self._answers = read(self._flow, self._requests(step), self._sharers, self._staging)
         self._next_step = step + 1
         if self._split:
             return next(self._answers)
@@ -110,9 +100,8 @@ class Feed:
         self._stream = None if self.indexed else Stream(self.flow, epochs=self._epochs)
         device = placement.devices[0] if len(placement.devices) == 1 else None
         self._reader = _Reader(self.flow, range(placement.towers), placement.towers, split, 1, device)
-        if isinstance(self.flow, StagingInput):
-            keep = functools.partial(stage_for, device) if device else datapoints.copy_arrays
-            self.flow._staging = keep, 1 if split else placement.towers
+        if isinstance(self.flow, Prefetch) and not self.indexed:
+            self.flow._staging = staging_for(self.flow, device, 1 if split else placement.towers)
         self._warned_of_copies = False
         if self._epochs or (not self.indexed and reads_elsewhere(self.flow)):
             self.describe()  # before `set_epoch` can change a datapoint, or a thread can open a file
@@ -293,5 +282,5 @@ def _unpack(group: Group, key: Any, flow: DataFlow | Parcel) -> str | None:
 
 def _install_reader(group: Group, split: bool) -> None:
     own = group.local.pop("flow")
-    device = group.placement.devices[group.link.rank]
-    group.local["reader"] = _Reader(own, group.towers, group.placement.towers, split, group.link.size, device)
+    device, sharers = group.replica.device, len(group.placement.ranks_beside(group.link.rank))
+    group.local["reader"] = _Reader(own, group.towers, group.placement.towers, split, sharers, device)

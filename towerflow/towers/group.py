@@ -1,8 +1,6 @@
 """One device's view of the run. Functions that the chief runs on every device get it as their first argument."""
 
 import contextlib
-import linecache
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +16,7 @@ from towerflow.towers.mirror import Mirror
 from towerflow.towers.placement import Placement, name_towers
 from towerflow.towers.replica import Order, Prepared, Replica, Settings
 from towerflow.towers.shared_memory import NoSharedMemory, SharedMemory
+from towerflow.towers.torch_settings import adopt_process_settings
 from towerflow.towers.transport import Transport
 from towerflow.towers.update import Updater
 from towerflow.utils import linux, logger, process
@@ -97,6 +96,11 @@ def connect(group: Group, owners: list[int] | None, kind: type[Transport]) -> No
         group.transport = kind(*arguments)
 
 
+def leave(group: Group) -> None:
+    """Every device's last call in a run that has not failed."""
+    group.transport.leave()
+
+
 def apply_changes(group: Group, changes: dict[str, Any]) -> None:
     group.mirror.apply(changes, is_chief=group.link.rank == 0)
     if "model" in changes:
@@ -125,52 +129,6 @@ def using_device(placement: Placement, rank: int, settings: Settings) -> Iterato
                 stack.callback(torch.cuda.set_per_process_memory_fraction, 1.0, device)
         stack.enter_context(torch.enable_grad())
         yield
-
-
-_BACKEND_FLAGS = ("cudnn.enabled", "cudnn.benchmark", "cudnn.deterministic", "cudnn.allow_tf32", "mkldnn.enabled")
-
-
-def process_settings() -> dict[str, Any]:
-    """What a script may have set in the chief that changes arithmetic, and a notebook's source for tracebacks."""
-    settings: dict[str, Any] = {
-        "dtype": torch.get_default_dtype(),
-        "deterministic": torch.are_deterministic_algorithms_enabled(),
-        "warn_only": torch.is_deterministic_algorithms_warn_only_enabled(),
-        "anomalies": torch.is_anomaly_enabled(),
-        "flush_denormal": bool(torch.tensor(1e-30, dtype=torch.float32, device="cpu") * 1e-10 == 0),
-        "sources": {
-            name: entry for name, entry in linecache.cache.items() if len(entry) == 4 and not os.path.exists(name)
-        },
-        "backends": {},
-    }
-    # torch refuses to report these once its newer, per-operator precision settings are in use.
-    with contextlib.suppress(RuntimeError):
-        settings["matmul"] = torch.get_float32_matmul_precision()
-    for flag in (*_BACKEND_FLAGS, *(() if "matmul" in settings else ("cuda.matmul.fp32_precision",))):
-        with contextlib.suppress(RuntimeError):
-            settings["backends"][flag] = getattr(*_backend_flag(flag))
-    return settings
-
-
-def _backend_flag(flag: str) -> tuple[Any, str]:
-    *path, name = flag.split(".")
-    holder = torch.backends
-    for part in path:
-        holder = getattr(holder, part)
-    return holder, name
-
-
-def adopt_process_settings(settings: dict[str, Any]) -> None:
-    torch.set_default_dtype(settings["dtype"])
-    if settings["deterministic"]:
-        torch.use_deterministic_algorithms(True, warn_only=settings["warn_only"])
-    torch.set_anomaly_enabled(settings["anomalies"])
-    torch.set_flush_denormal(settings["flush_denormal"])
-    if "matmul" in settings:
-        torch.set_float32_matmul_precision(settings["matmul"])
-    for flag, value in settings["backends"].items():
-        setattr(*_backend_flag(flag), value)
-    linecache.cache.update(settings["sources"])
 
 
 def serve(channel: Channel) -> None:

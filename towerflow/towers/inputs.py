@@ -1,6 +1,7 @@
 """From a datapoint to the arguments of `forward` on a device."""
 
 import contextlib
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,11 +11,15 @@ import torch
 
 from towerflow.dataflow import rows
 from towerflow.dataflow.datapoints import copy_arrays, loses_whole_units
+from towerflow.dataflow.input_source import StagingInput
+from towerflow.dataflow.stage import Staging
 from towerflow.model import ModelDesc
+from towerflow.towers.pinned import allocate_pinned, as_received
 from towerflow.utils import nested, notices
 from towerflow.utils.nested import is_opaque, map_leaves
 
 Casts = dict[torch.dtype, torch.dtype]
+_STEPS_STAGED = 2
 
 
 def casts_for(model: torch.nn.Module, cast_inputs: bool = True) -> Casts:
@@ -48,7 +53,7 @@ class Inputs:
 
 
 def _fresh_tensor(leaf: Any, pinned: bool, casts: Casts) -> Any:
-    """Always a copy: alignment and strides change bits, and `forward` may write to its inputs."""
+    """A copy, as alignment and strides change bits and `forward` may write to its inputs. An upload is one too."""
     if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
         try:
             leaf = torch.from_numpy(leaf if leaf.flags.writeable else leaf.copy())
@@ -67,6 +72,8 @@ def _fresh_tensor(leaf: Any, pinned: bool, casts: Casts) -> Any:
             "To keep every input's type, set cast_inputs=False."
         )
     if pinned and type(leaf) is torch.Tensor:
+        if not dtype and (received := as_received(leaf)) is not None:
+            return received
         return torch.empty(leaf.shape, dtype=dtype or leaf.dtype, device="cpu", pin_memory=True).copy_(leaf)
     if dtype:
         return leaf.to(dtype, memory_format=torch.contiguous_format)
@@ -91,7 +98,16 @@ def tensors_on(device: torch.device, datapoint: Any, casts: Casts) -> Any:
     return map_leaves(lambda leaf: _move(leaf, device), own, _moves_itself)
 
 
-def stage_for(device: torch.device, datapoint: Any) -> Any:
+def staging_for(flow: Any, device: torch.device | None, per_step: int) -> Staging | None:
+    """How a flow is read ahead, if a step takes `per_step` datapoints. `device` runs them all, if one does."""
+    allocate = functools.partial(allocate_pinned, device) if device and device.type == "cuda" else None
+    if isinstance(flow, StagingInput):
+        prepare = functools.partial(_stage, device) if device else copy_arrays
+        return Staging(flow.nr_stage * per_step, allocate, prepare)
+    return Staging(_STEPS_STAGED * per_step, allocate) if allocate else None
+
+
+def _stage(device: torch.device, datapoint: Any) -> Any:
     """Make the copies that `to_host` would, in any thread and ahead of time. Casts are left to it."""
 
     def stage(leaf: Any) -> Any:

@@ -6,10 +6,11 @@ import torch
 
 from towerflow.towers.shared_memory import NoSharedMemory, allocate
 from towerflow.towers.transport import Transport, size_of
-from towerflow.utils import logger, tensors
+from towerflow.utils import linux, logger, private_torch, tensors
 
 Tensors = dict[int, torch.Tensor]  # by parameter number
 Slip = dict[int, torch.Tensor | None]  # None for a tensor that is in the mailbox
+_HOST = torch.device("cpu")
 
 
 class Mailboxes(Transport):
@@ -35,18 +36,20 @@ class Mailboxes(Transport):
 
     def post(self, worker: int, values: Tensors) -> Slip:
         boxed = [n for n, tensor in values.items() if (worker, n) in self._slots and tensor.layout is torch.strided]
-        for number in boxed:
-            self._slots[worker, number].copy_(values[number])
+        _send([self._slots[worker, number] for number in boxed], [values[number] for number in boxed])
         self.link.meter.count_sent(size_of(list(values.values())))
         return {**values, **dict.fromkeys(boxed)}
 
     def collect(self, worker: int, slip: Slip) -> Tensors:
         """On CPUs these are the mailbox itself, and hold until the next `post`."""
         device = self.replica.device
-        return {n: (self._slots[worker, n] if tensor is None else tensor).to(device) for n, tensor in slip.items()}
+        arrived = iter(_receive([self._slots[worker, n] for n, tensor in slip.items() if tensor is None], device))
+        return {number: next(arrived) if tensor is None else tensor.to(device) for number, tensor in slip.items()}
 
     def share_weights(self) -> None:
         self._take_chiefs_strides()
+        for (worker, number), slot in self._slots.items():  # the first step may have changed the memory format
+            self._slots[worker, number] = slot.as_strided(slot.shape, tensors.dense_strides(self.parameters[number]))
         weights = [parameter.detach() for parameter in self.parameters]
         if self.link.rank == 0:
             self.link.meter.count_sent(size_of(weights) * (self.link.size - 1))
@@ -56,3 +59,31 @@ class Mailboxes(Transport):
 
     def close(self) -> None:
         self._slots = {}
+
+
+def _send(slots: list[torch.Tensor], values: list[torch.Tensor]) -> None:
+    """A GPU's values are gathered into one block, which comes down to pinned memory in one copy."""
+    if values and values[0].is_cuda:
+        block = _block_for(slots, values[0].device)
+        private_torch.copy_each(_views_in(block, slots), values)
+        values = _views_in(_block_for(slots, _HOST).copy_(block), slots)
+    private_torch.copy_each(slots, values)
+
+
+def _receive(slots: list[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
+    """The reverse of `_send`. The host does not wait for the upload."""
+    if not slots or device.type != "cuda":
+        return [slot.to(device) for slot in slots]
+    block = _block_for(slots, _HOST)
+    private_torch.copy_each(_views_in(block, slots), slots)
+    return _views_in(block.to(device, non_blocking=True), slots)
+
+
+def _block_for(likes: list[torch.Tensor], device: torch.device) -> torch.Tensor:
+    size = sum(linux.aligned(like.nbytes) for like in likes)
+    return torch.empty(size, dtype=torch.uint8, device=device, pin_memory=device == _HOST)
+
+
+def _views_in(block: torch.Tensor, likes: list[torch.Tensor]) -> list[torch.Tensor]:
+    pieces = zip(likes, block.split([linux.aligned(like.nbytes) for like in likes]), strict=True)
+    return [piece.view(like.dtype).as_strided(like.shape, like.stride()) for like, piece in pieces]

@@ -4,7 +4,6 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -44,18 +43,11 @@ class Meeting:
             use_libuv=torch.__version__ >= "2.8",  # before that, libuv cannot take over a socket
         )
 
-    @contextlib.contextmanager
-    def choosing_interface(self) -> Iterator[None]:
+    def interface_variables(self) -> dict[str, str]:
         """gloo would bind to the host name's address, which is often loopback. Between machines NCCL knows best."""
         interface = network.interface_towards(self._address or network.LOOPBACK)
         names = {"GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"} if interface == "lo" else {"GLOO_SOCKET_IFNAME"}
-        unset = dict.fromkeys(names - os.environ.keys(), interface) if interface else {}
-        os.environ.update(unset)
-        try:
-            yield
-        finally:
-            for name in unset:
-                del os.environ[name]
+        return dict.fromkeys(names - os.environ.keys(), interface) if interface else {}
 
     def close(self) -> None:
         self._cleanup.close()

@@ -1,5 +1,6 @@
 """What `forward` returns, and how callbacks get it."""
 
+import math
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -41,16 +42,34 @@ def find_loss(outputs: Mapping[str, Any], name: str) -> torch.Tensor:
     return loss
 
 
-def scalars_of(outputs: Mapping[str, Any], loss: str, read: bool) -> dict[str, Any]:
-    """Unless they are `read`, tensors stay tensors."""
+def scalars_of(outputs: Mapping[str, Any], loss: str) -> dict[str, Any]:
+    """Numbers, but for those on a GPU, which stay tensors."""
     scalars: dict[str, Any] = {}
     for name, value in outputs.items():
         if not isinstance(value, torch.Tensor):
             if isinstance(value, numbers.Real):
                 scalars[name] = float(value)
         elif name == loss or (value.ndim == 0 and not value.is_complex()):
-            scalars[name] = float(value.item()) if read else value.detach()
+            scalars[name] = float(value.item()) if value.is_cpu else value.detach()
     return scalars
+
+
+class UnreadScalars:
+    """A copy of a tower's scalars that stays on its GPU. `forward` may return a tensor that later steps change."""
+
+    def __init__(self, scalars: dict[str, Any]) -> None:
+        by_kind: dict[Any, dict[str, torch.Tensor]] = {}
+        for name, value in scalars.items():
+            if isinstance(value, torch.Tensor):
+                by_kind.setdefault((value.device, value.dtype), {})[name] = value.reshape(())
+        self._stacks = [(list(alike), torch.stack(list(alike.values()))) for alike in by_kind.values()]
+        self._numbers = {name: value if isinstance(value, float) else math.nan for name, value in scalars.items()}
+
+    def read(self) -> dict[str, float]:
+        """It waits for the GPU."""
+        for names, stack in self._stacks:
+            self._numbers.update(zip(names, map(float, stack.tolist()), strict=True))
+        return self._numbers
 
 
 def fetch(names: Sequence[str], available: Mapping[str, Any]) -> list[Any]:

@@ -10,6 +10,8 @@ import torch
 from towerflow.dataflow.datapoints import part_range
 from towerflow.utils import checks, linux, logger
 
+_MOST_THREADS_FOR_A_GPU = 4
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -47,10 +49,14 @@ class Placement:
     def has_distinct_gpus(self) -> bool:
         return self.devices[0].type == "cuda" and len(set(self.cards or self.devices)) == len(self.devices)
 
+    def ranks_beside(self, rank: int) -> list[int]:
+        """Those on this rank's machine, itself included."""
+        return [other for other in range(len(self.devices)) if not self.hosts or self.hosts[other] == self.hosts[rank]]
+
     @property
     def ranks_here(self) -> list[int]:
         """Those on the chief's machine."""
-        return [rank for rank in range(len(self.devices)) if not self.hosts or self.hosts[rank] == self.hosts[0]]
+        return self.ranks_beside(0)
 
     @property
     def devices_here(self) -> tuple[torch.device, ...]:
@@ -113,9 +119,14 @@ def place(
                 f"There is no {device}: {_count_gpus()} GPU(s) are visible. Check CUDA_VISIBLE_DEVICES, "
                 "or give a number of towers and let the trainer choose the devices."
             )
-    if threads is None and chosen[0].type == "cpu":
-        threads = max(linux.usable_cores() // len(chosen), 1)
-    return Placement(towers, tuple(chosen), threads)
+    return Placement(towers, tuple(chosen), threads or default_threads(chosen[0], linux.usable_cores() // len(chosen)))
+
+
+def default_threads(device: torch.device, cores: int) -> int | None:
+    """torch's threads in a process that has these cores. On a GPU they only copy, and data processes need the rest."""
+    if device.type == "cuda":
+        return max(min(cores, torch.get_num_threads(), _MOST_THREADS_FOR_A_GPU), 1)
+    return max(cores, 1) if device.type == "cpu" else None
 
 
 def _count_gpus() -> int:

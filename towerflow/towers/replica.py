@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 
+from towerflow.dataflow.datapoints import copy_arrays
 from towerflow.model import ModelDesc
 from towerflow.towers import gradient_hooks, outputs
 from towerflow.towers.blame import doing
@@ -76,6 +77,13 @@ Fetched = list[tuple[float, list[Any]]]  # the weight and the fetches of each to
 StepResult = tuple[Fetched, list[Scalars], list[Record]]
 
 
+def _describe_non_finite(order: Order, tower: int, loss: float) -> str:
+    return (
+        f"The loss is not finite: {order.loss!r} is {loss} in tower {tower} at step {order.global_step}. No checkpoint "
+        "was replaced. Check that step's data, lower the learning rate, or set clip_grad_norm."
+    )
+
+
 class Replica:
     def __init__(self, model: ModelDesc, device: torch.device, settings: Settings) -> None:
         self.model = model.to(device)
@@ -89,7 +97,7 @@ class Replica:
         self._call: Any = torch.compile(model, mode=mode) if settings.compile else model
         self._run_backward = private_torch.choose_backward()
         self._replays_graphs = COMPILE_MODES[mode] != mode
-        self._unread: list[tuple[Order, int, float, dict[str, Any]]] = []
+        self._unread: list[tuple[Order, int, float, outputs.UnreadScalars]] = []
         self._read: list[Scalars] = []
 
     def take_stock(self) -> None:
@@ -124,6 +132,8 @@ class Replica:
         inputs, weights = {}, []
         for tower, datapoint in zip(towers, datapoints, strict=True):
             with doing(f"preparing tower {tower} at step {order.global_step}"):
+                if self.hooks.listed and self.device_type == "cuda":  # they may write to inputs, which are not copied
+                    datapoint = copy_arrays(datapoint)
                 own = None if datapoint is None else self.stager.to_host(datapoint)
                 weights.append(0.0 if own is None else self.weigh(own))
             if own is not None and weights[-1]:
@@ -173,13 +183,11 @@ class Replica:
             if self.hooks.listed:
                 self.hooks.keep(hooked, named)
             loss = outputs.find_loss(named, order.loss)
-            scalars = outputs.scalars_of(named, order.loss, read=on_cpu)
+            scalars = outputs.scalars_of(named, order.loss)
             if on_cpu:
                 self._keep_scalars(order, tower, weight, scalars)
             else:  # reading would stall the device, so it waits for the log
-                if self._replays_graphs:  # the next replay overwrites them
-                    scalars = {k: v.clone() if isinstance(v, torch.Tensor) else v for k, v in scalars.items()}
-                self._unread.append((order, tower, weight, scalars))
+                self._unread.append((order, tower, weight, outputs.UnreadScalars(scalars)))
             fetched = (
                 outputs.fetch(order.fetches, {**order.known, **inputs.by_name(), **named}) if order.fetches else []
             )
@@ -211,18 +219,18 @@ class Replica:
     def add_scalars(self, order: Order, tower: int, weight: float, values: Mapping[str, float]) -> None:
         self._read.append((order.number, tower, weight, {name: float(value) for name, value in values.items()}))
 
-    def read_scalars(self) -> None:
+    def read_scalars(self) -> tuple[int, int, str] | None:
+        """Returns the first loss that is not finite, if any: its order's number, its tower, and what to tell."""
         unread, self._unread = self._unread, []
         for order, tower, weight, scalars in unread:
-            self._keep_scalars(order, tower, weight, {name: float(value) for name, value in scalars.items()})
+            if not math.isfinite(loss := (values := scalars.read())[order.loss]):
+                return order.number, tower, _describe_non_finite(order, tower, loss)
+            self._keep_scalars(order, tower, weight, values)
+        return None
 
     def _keep_scalars(self, order: Order, tower: int, weight: float, values: dict[str, float]) -> None:
         if not math.isfinite(values[order.loss]):
-            raise TowerError(
-                f"The loss is not finite: {order.loss!r} is {values[order.loss]} in tower {tower} at step "
-                f"{order.global_step}. No checkpoint was replaced. Check that step's data, lower the "
-                "learning rate, or set clip_grad_norm."
-            )
+            raise TowerError(_describe_non_finite(order, tower, values[order.loss]))
         self._read.append((order.number, tower, weight, values))
 
     def take_scalars(self) -> list[Scalars]:

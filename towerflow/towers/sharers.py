@@ -99,8 +99,8 @@ def _flatten(parameters: list[Any]) -> torch.Tensor:
 
 def _unflatten(flat: torch.Tensor, parameters: list[Any]) -> None:
     targets = [_as_real(parameter) for parameter in parameters]
-    for target, piece in zip(targets, flat.split([target.numel() for target in targets]), strict=True):
-        tensors.write(target, piece.view(target.shape))
+    pieces = zip(targets, flat.split([target.numel() for target in targets]), strict=True)
+    tensors.write_each(targets, [piece.view(target.shape) for target, piece in pieces])
 
 
 def _as_real(parameter: torch.Tensor) -> torch.Tensor:

@@ -49,7 +49,8 @@ def compute(replica: Replica, task: Task) -> Outcome:
         values = replica.run_tower(task.order, task.tower, inputs[task.tower], weight, task.scale, only, task.share)
         fetched.append((weight, values))
         replica.finish_hooks(task.order, [task.tower])
-        replica.read_scalars()
+        if failure := replica.read_scalars():
+            raise TowerError(failure[-1])
     gradients = {number: p.grad for number, p in enumerate(replica.parameters) if p.grad is not None}
     replica.clear_gradients()
     return Outcome(weight, gradients, replica.buffers.pack(), replica.result(fetched))

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from towerflow.towers.accumulation import GradientSums
 from towerflow.towers.link import Link
 from towerflow.towers.placement import Placement
 from towerflow.towers.replica import Replica
@@ -56,8 +57,11 @@ class Transport:
 
         Returns whether any of the gradients is sparse.
         """
+        sums = GradientSums(self.parameters, numbers if len(towers) > 1 and not self.placement.on_cpus else ())
         for tower in towers:
+            sums.set_aside()
             backward(tower)
+        sums.put_back(numbers)
         return self.replica.has_sparse_gradients()
 
     def merge(self, vector: torch.Tensor) -> torch.Tensor:
@@ -93,11 +97,17 @@ class Transport:
     def set_idle(self, idle: bool) -> None:
         """The chief is idle while it runs callbacks."""
 
+    def queued_work(self) -> object:
+        """For another thread: the last collective if the host has run ahead of it and it has not ended, or None."""
+
+    def leave(self) -> None:
+        """End the connection together with the other devices, after a run that has not failed."""
+
     def abort(self) -> None:
         """Called from another thread after a failure, to free the chief from a wait."""
 
     def close(self) -> None:
-        pass
+        """Let go of everything, without waiting for another device."""
 
 
 def size_of(values: Sequence[torch.Tensor]) -> int:

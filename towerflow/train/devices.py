@@ -8,13 +8,15 @@ from towerflow import storable
 from towerflow.cluster.watch import Watch
 from towerflow.model import ModelDesc
 from towerflow.towers import layout, optimizer_state
-from towerflow.towers.group import Group, apply_changes, connect, process_settings, using_device
+from towerflow.towers.group import Group, apply_changes, connect, leave, using_device
 from towerflow.towers.link import Link
 from towerflow.towers.mirror import pack_model
 from towerflow.towers.placement import Placement
 from towerflow.towers.replica import Scalars, Settings
+from towerflow.towers.torch_settings import process_settings
 from towerflow.towers.transport import Transport
 from towerflow.utils import checks, logger
+from towerflow.utils.errors import TowerError
 from towerflow.utils.user_globals import WithUserGlobals
 
 
@@ -33,6 +35,9 @@ class Devices:
             self._hand_out(model, settings)
             try:
                 yield
+                if self.live and self.count > 1 and self.watch.failure is None:
+                    with contextlib.suppress(TowerError):  # the log has it, and the run's work is done
+                        self._run(leave, [()] * self.count)
             finally:
                 self.live = False
                 self.watch.close()
@@ -49,6 +54,7 @@ class Devices:
     def connect(self, owners: list[int] | None, kind: type[Transport]) -> None:
         self._run(connect, [(owners, kind)] * self.count)
         self.watch.on_failure = self.group.transport.abort
+        self.watch.queued_work = self.group.transport.queued_work
         self.live = True
         # The weights move to where they will stay now, before a callback can take views of them.
         self._run(apply_changes, [(self.group.mirror.changes(for_workers=self.count > 1),)] * self.count)
@@ -90,7 +96,13 @@ class Devices:
 
     def unread_scalars(self) -> list[list[Scalars]]:
         """It raises for a non-finite loss that a GPU has not yet reported. CPUs report with each step."""
-        return self.run(_read_scalars) if self.live and not self.placement.on_cpus else []
+        if not self.live or self.placement.on_cpus:
+            return []
+        readings = self.run(_read_scalars)
+        if failures := [failure for _, failure in readings if failure]:  # by now the first has spread to all towers
+            self.watch.fail(min(failures)[-1])
+            self.watch.check()
+        return [rows for rows, _ in readings]
 
     def read_meters(self) -> list[dict[str, Any]]:
         return self._run(_read_meter, [()] * self.count)
@@ -143,9 +155,9 @@ def _nothing(group: Group) -> None:
     pass
 
 
-def _read_scalars(group: Group) -> list[Scalars]:
-    group.replica.read_scalars()
-    return group.replica.take_scalars()
+def _read_scalars(group: Group) -> tuple[list[Scalars], tuple[int, int, str] | None]:
+    failure = group.replica.read_scalars()
+    return group.replica.take_scalars(), failure
 
 
 def _read_meter(group: Group) -> dict[str, Any]:

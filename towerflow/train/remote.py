@@ -20,7 +20,7 @@ from towerflow.cluster.driver import Attempt, WorkerLost
 from towerflow.cluster.rank import unpack
 from towerflow.cluster.team import Team
 from towerflow.config import TrainConfig
-from towerflow.towers.group import adopt_process_settings, process_settings
+from towerflow.towers.torch_settings import adopt_process_settings, process_settings
 from towerflow.train import set_up
 from towerflow.train.model_extras import ModelExtras, fit_shapes
 from towerflow.train.modes import start_training

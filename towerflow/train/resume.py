@@ -77,7 +77,7 @@ def capture(trainer: Any) -> dict[str, Any]:
         "starting_settings": trainer.starting_settings,
         "schedulers": {name: scheduler.state_dict() for name, scheduler in _schedulers(trainer).items()},
         "seed": trainer.seed,
-        "threads": trainer.placement.threads,
+        "threads": trainer.placement.threads if trainer.placement.on_cpus else None,
         "channels_last": trainer.channels_last,
         "epoch_num": trainer.epoch_num,
         "local_step": trainer.local_step,

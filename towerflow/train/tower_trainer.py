@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import dataclasses
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -48,7 +49,7 @@ Choice = tuple[list[int] | None, type[Transport]]
 class TowerTrainer(Trainer):
     """`gpus` is the number of towers, or a list of GPU ids with one tower each.
 
-    `devices` is a count or a list of torch devices, and `threads` is for each CPU device.
+    `devices` is a count or a list of torch devices, and `threads` is torch's threads for each.
     A step that makes no progress for `timeout` seconds ends the run; None waits for ever.
     With a `cluster`, the run takes place there.
     """
@@ -113,12 +114,13 @@ class TowerTrainer(Trainer):
         placement = self.placement
         return self._towers_run_in_step and placement.has_distinct_gpus and len(placement.devices) == self.towers
 
-    def _place(self, default_threads: int | None) -> None:
-        threads = self.threads or default_threads
+    def _place(self, saved_threads: int | None) -> None:
         if self._team:
-            self.placement = self._team.place(self.towers, self._devices, threads)
+            self.placement = self._team.place(self.towers, self._devices, self.threads)
         else:
-            self.placement = place(self.towers, self._gpu_ids, self._devices, threads)
+            self.placement = place(self.towers, self._gpu_ids, self._devices, self.threads)
+        if saved_threads and not self.threads and self.placement.on_cpus:  # where the bits depend on them
+            self.placement = dataclasses.replace(self.placement, threads=saved_threads)
         if self.placement.is_networked:
             self._check_may_spread()
         self._own_seconds: dict[str, float] = collections.defaultdict(float)

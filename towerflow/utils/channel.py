@@ -13,7 +13,7 @@ import time
 from typing import Any, NoReturn
 
 from towerflow.utils.linux import SharedBlock
-from towerflow.utils.parcel import Parcel
+from towerflow.utils.parcel import Allocate, Parcel
 
 _HEADER = struct.Struct("<Q")
 _MOST_BLOCKS = 64
@@ -34,6 +34,7 @@ class Channel:
     def __init__(self, end: socket.socket) -> None:
         end.settimeout(None)  # whatever socket.setdefaulttimeout says
         self._socket = end
+        self.allocate: Allocate | None = None  # for the large arrays that arrive
         self._posting = threading.Lock()
         self._poller = select.poll()
         self._poller.register(end, select.POLLIN)
@@ -79,7 +80,7 @@ class Channel:
             blocks = passed or self._read_blocks(sizes)
         except OSError as error:
             _raise_as_loss(error)
-        return Parcel(payload, blocks, spans).open()
+        return Parcel(payload, blocks, spans).open(allocate=self.allocate)
 
     def _read_blocks(self, sizes: list[int]) -> list[SharedBlock]:
         """Those that did not come as descriptors."""

@@ -81,6 +81,10 @@ def usable_cores() -> int:
     return cores
 
 
+def open_files_limit() -> int:
+    return os.sysconf("SC_OPEN_MAX")
+
+
 def _bytes_in(file: str, field: str) -> int:
     lines = Path(file).read_text(errors="replace").splitlines()
     return 1024 * next((int(line.split()[1]) for line in lines if line.startswith(f"{field}:")), 0)

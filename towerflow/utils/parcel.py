@@ -9,7 +9,7 @@ import os
 import pickle
 import sys
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,7 @@ from towerflow.utils.user_globals import WithUserGlobals
 
 _SHARE_FROM_BYTES = 128 * 1024
 _LONGEST_TEXT_BYTES = 16 << 20
+Allocate = Callable[[int], np.ndarray]  # gives an array of that many bytes
 
 
 @dataclass
@@ -64,14 +65,17 @@ class Parcel:
     def size(self) -> int:
         return len(self.payload) + sum(block.size for block in self.blocks)
 
-    def open(self, known: Sequence[Any] = (), share: bool = False) -> Any:
-        """With `share`, large arrays stay in the one shared copy until they are written to."""
+    def open(self, known: Sequence[Any] = (), share: bool = False, allocate: Allocate | None = None) -> Any:
+        """With `share`, large arrays stay in the one shared copy until they are written to.
+
+        Otherwise they are read into new memory, which is `allocate`'s if that is given.
+        """
         buffers: list[Any]
         if share and self.spans:
             memory = memoryview(self.blocks[-1].map(copy_on_write=True))
             buffers = [memory[start : start + size] for start, size in self.spans]
         else:
-            buffers = [_read(self.blocks[-1], start, size) for start, size in self.spans]
+            buffers = [_read(self.blocks[-1], start, (allocate or _aligned_bytes)(size)) for start, size in self.spans]
         unpickler = _Unpickler(io.BytesIO(self.payload), buffers=buffers)
         unpickler.tables = {"_known": known, "_block": self.blocks}
         return unpickler.load()
@@ -110,11 +114,14 @@ def _share(buffers: list[memoryview]) -> tuple[SharedBlock, list[tuple[int, int]
     return block, spans
 
 
-def _read(block: SharedBlock, start: int, size: int) -> np.ndarray:
+def _aligned_bytes(size: int) -> np.ndarray:
     spare = np.empty(size + 64, np.uint8)
-    result = spare[-spare.ctypes.data % 64 :][:size]
+    return spare[-spare.ctypes.data % 64 :][:size]
+
+
+def _read(block: SharedBlock, start: int, result: np.ndarray) -> np.ndarray:
     done = 0
-    while done < size:
+    while done < len(result):
         done += os.preadv(block.fd, [result[done:].data], start + done)
     return result
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,13 +10,43 @@ import torch
 Backward = Callable[[torch.Tensor, float, list[Any] | None], None]
 
 
-def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
-    """`target.copy_(source)` for each pair."""
-    if targets and hasattr(torch, "_foreach_copy_"):
-        torch._foreach_copy_(list(targets), list(sources))
+def _by_type(tensors: Sequence[torch.Tensor]) -> Iterable[list[int]]:
+    """The places of the tensors of each type. Given a mixed list, a GPU launches a kernel for every tensor."""
+    places: dict[torch.dtype, list[int]] = {}
+    for place, tensor in enumerate(tensors):
+        places.setdefault(tensor.dtype, []).append(place)
+    return places.values()
+
+
+def _for_each(method: str, targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], *more: Any) -> None:
+    if kernel := getattr(torch, f"_foreach_{method}", None):
+        for places in _by_type(targets):
+            kernel([targets[place] for place in places], [sources[place] for place in places], *more)
     else:
         for target, source in zip(targets, sources, strict=True):
-            target.copy_(source)
+            getattr(target, method)(source, *more)
+
+
+def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """`target.copy_(source)` for each pair."""
+    _for_each("copy_", targets, sources)
+
+
+def clone_each(sources: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """`source.clone()` for each."""
+    if hasattr(torch, "_foreach_clone"):
+        clones: dict[int, torch.Tensor] = {}
+        for places in _by_type(sources):
+            clones.update(zip(places, torch._foreach_clone([sources[place] for place in places]), strict=True))
+        return [clones[place] for place in range(len(sources))]
+    copies = [torch.empty_like(source) for source in sources]
+    copy_each(copies, sources)
+    return copies
+
+
+def add_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """`target.add_(source)` for each pair."""
+    _for_each("add_", targets, sources)
 
 
 def multiply_each(targets: Sequence[torch.Tensor], factor: Any) -> None:
@@ -30,11 +60,7 @@ def multiply_each(targets: Sequence[torch.Tensor], factor: Any) -> None:
 
 def lerp_each(targets: Sequence[torch.Tensor], ends: Sequence[torch.Tensor], weight: float) -> None:
     """`target.lerp_(end, weight)` for each pair."""
-    if targets and hasattr(torch, "_foreach_lerp_"):
-        torch._foreach_lerp_(list(targets), list(ends), weight)
-    else:
-        for target, end in zip(targets, ends, strict=True):
-            target.lerp_(end, weight)
+    _for_each("lerp_", targets, ends, weight)
 
 
 def norm_of_each(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
@@ -90,7 +116,7 @@ def order_gradient_hooks(parameter: torch.Tensor, first: Any) -> None:
 
 def public_backward(loss: torch.Tensor, scale: float, only: list[Any] | None) -> None:
     """Add `scale` times the loss's gradient to `.grad`: of the parameters in `only`, if that is given."""
-    (loss * scale).backward(inputs=only)
+    (loss.to(torch.promote_types(loss.dtype, torch.float32)) * scale).backward(inputs=only)
 
 
 def _direct_backward(loss: torch.Tensor, scale: float, only: list[Any] | None) -> None:

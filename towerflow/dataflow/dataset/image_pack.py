@@ -39,7 +39,7 @@ class ImagePack(ImageSource):
         max_pixels: int = MAX_PIXELS,
     ) -> None:
         super().__init__(shuffle, on_error, max_pixels)
-        self._records = Records(path)
+        self._records = Records(path, shuffle)
         about = json.loads(self._records.note or "{}")
         if about.get("format_version", _FORMAT_VERSION) > _FORMAT_VERSION:
             raise ValueError(f"{self._records.path} was packed by a later towerflow. Upgrade, or pack it again.")

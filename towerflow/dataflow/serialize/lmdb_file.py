@@ -31,7 +31,7 @@ def _data_file(path: str | os.PathLike[str]) -> Path:
     return whole / "data.mdb" if whole.is_dir() else whole
 
 
-def _environment(path: Path) -> Any:
+def _environment(path: Path, readahead: bool = True) -> Any:
     if not path.is_file():
         raise FileNotFoundError(f"There is no LMDB file {path}. Check the path.")
     status = path.stat()
@@ -39,7 +39,7 @@ def _environment(path: Path) -> Any:
         if (known := _open.get((status.st_dev, status.st_ino))) is not None:
             return known
         try:
-            environment = _lmdb().open(str(path), subdir=False, readonly=True, lock=False)
+            environment = _lmdb().open(str(path), subdir=False, readonly=True, lock=False, readahead=readahead)
         except _lmdb().Error as error:
             raise ValueError(f"{path} cannot be opened as LMDB: {error}. Check the path, or write it again.") from error
         # Reading past the end of the mapped file would be a bus error.
@@ -53,11 +53,12 @@ def _environment(path: Path) -> Any:
 class Records:
     """Random access by number. It holds no handle, so it can be sent to other processes.
 
-    `keys` is a list, or a format string for the numbers from 0.
+    `keys` is a list, or a format string for the numbers from 0. For `shuffled` reads, the kernel is told not to read
+    ahead: most of what it read would leave the cache unused.
     """
 
-    def __init__(self, path: str | os.PathLike[str], keys: Sequence[Any] | str | None = None) -> None:
-        self.path = _data_file(path)
+    def __init__(self, path: str | os.PathLike[str], shuffled: bool, keys: Sequence[Any] | str | None = None) -> None:
+        self.path, self._shuffled = _data_file(path), shuffled
         self.note = b""  # what follows the pickled keys, where Tensorpack does not look
         environment = _environment(self.path)
         with environment.begin() as reading:
@@ -89,7 +90,7 @@ class Records:
     def raw(self, number: int, cache: dict[str, Any]) -> list[bytes]:
         """The key and the value. `cache` keeps the file open."""
         if "lmdb" not in cache:
-            cache["lmdb"] = _environment(self.path)
+            cache["lmdb"] = _environment(self.path, readahead=not self._shuffled)
         with cache["lmdb"].begin() as reading:
             value = reading.get(key := self._keys[number])
         if value is None:

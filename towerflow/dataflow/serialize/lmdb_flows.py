@@ -21,7 +21,7 @@ class LMDBData(Shuffled):
     def __init__(
         self, lmdb_path: str | os.PathLike[str], shuffle: bool = True, keys: Sequence[Any] | str | None = None
     ) -> None:
-        self._records = Records(lmdb_path, keys)
+        self._records = Records(lmdb_path, shuffle, keys)
         self.shuffle = shuffle
 
     def __len__(self) -> int:

@@ -1,0 +1,106 @@
+"""The work that the device is still to finish, and the host's waits for it. A process has one stream.
+
+Kernels compute at once. Only `torch.cuda._sleep`, non-blocking copies and stalled collectives stay in the queue.
+"""
+
+import collections
+import signal
+import threading
+import time
+
+import torch
+
+_CYCLES_A_SECOND = 1e9
+_HANG_SECONDS = 20
+
+
+class Hang(BaseException):
+    """A real device would never have come back."""
+
+
+def block_until(event, why):
+    """Like a wait inside CUDA or NCCL, which no signal ends."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        if not event.wait(_HANG_SECONDS):
+            raise Hang(why)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _bytes_of(tensor):
+    return tensor.detach().clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8)
+
+
+class Queue:
+    def __init__(self):
+        self.launches = collections.Counter()  # by operator
+        self.waits = collections.Counter()  # by cause
+        self.forbids_waiting = False
+        self.idle_from = 0.0
+        self.unstalled = threading.Event()
+        self.unstalled.set()
+        self._copies = []
+        self._finishing = threading.RLock()
+
+    def keep_busy(self, cycles):
+        self.idle_from = max(self.idle_from, time.perf_counter()) + cycles / _CYCLES_A_SECOND
+
+    def upload_later(self, source):
+        """The host must leave its memory alone until it has waited."""
+        sent = _bytes_of(source)
+
+        def check():
+            if not torch.equal(_bytes_of(source), sent):
+                raise RuntimeError("Pinned memory was written to while it was being uploaded.")
+
+        self._copies.append(check)
+
+    def download_later(self, target):
+        """Until the host has waited, it finds nonsense there."""
+        values = target.clone()
+        target.fill_(torch.nan if target.is_floating_point() else 113)
+        self._copies.append(lambda: target.copy_(values))
+
+    def wait(self, why, until=None):
+        self.waits[why] += 1
+        if self.forbids_waiting:
+            raise RuntimeError(f"called a synchronizing CUDA operation: {why}")
+        if not self.unstalled.is_set():
+            block_until(self.unstalled, f"{why} waits for a collective that cannot end")
+        if (seconds := (until or self.idle_from) - time.perf_counter()) > 0:
+            time.sleep(seconds)
+        with self._finishing:
+            while self._copies:
+                self._copies.pop(0)()
+
+
+queue = Queue()
+
+
+class Stream:
+    def __init__(self, device=None):
+        pass
+
+    def wait_stream(self, other):
+        pass
+
+    def is_capturing(self):
+        return False
+
+
+class Event:
+    def __init__(self, enable_timing=False):
+        self._reached_at = 0.0
+
+    def record(self, stream=None):
+        self._reached_at = max(queue.idle_from, time.perf_counter())
+
+    def query(self):
+        return queue.unstalled.is_set() and time.perf_counter() >= self._reached_at
+
+    def synchronize(self):
+        queue.wait("Event.synchronize", self._reached_at)
+
+    def elapsed_time(self, end):
+        return 1000 * (end._reached_at - self._reached_at)
