@@ -1,15 +1,17 @@
 #!/usr/bin/env python
 """Time ResNet-50 on one GPU under towerflow, a hand-tuned loop and Lightning. They take turns in one process.
 
-All get the same network, optimizer and uint8 batches on the host. Lightning's rows need `pip install lightning`.
+All get uint8 batches on the host. The recipe's rows are recipes/imagenet_resnet.py with --fake; the others share
+torchvision's network and one optimizer. Lightning's rows need `pip install lightning`.
 """
 
 import argparse
 import functools
-import importlib.util
+import gc
 import statistics
+import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,18 +24,26 @@ import towerflow as tf
 from towerflow.utils.checks import import_extra
 from towerflow.utils.linux import usable_cores
 
-WARM_UP = 10
+sys.path.append(str(Path(__file__).parents[1] / "recipes"))
+import imagenet_resnet
+from flags import positive
+from image_data import data_processes
+
+Engine = Callable[..., None]
+BY_HAND, LIGHTNING = "hand-tuned, bf16", "Lightning, defaults"
+RECIPE, ONE_TOWER = "recipe, defaults", "recipe, one tower"
+TARGETS = [("towerflow, bf16", BY_HAND, 0.98), ("towerflow, bf16", LIGHTNING, 1.5), (RECIPE, ONE_TOWER, 0.85)]
 
 
 class Clock:
     """Waits for the GPU only after the warm-up and after the last step."""
 
-    def __init__(self, steps: int) -> None:
-        self.all_steps = WARM_UP + steps
+    def __init__(self, warm_up: int, steps: int) -> None:
+        self._warm_up, self.all_steps = warm_up, warm_up + steps
         self.stamps: list[float] = []
 
     def tick(self, steps_done: int) -> None:
-        if steps_done in (WARM_UP, self.all_steps):
+        if steps_done in (self._warm_up, self.all_steps):
             torch.cuda.synchronize()
             self.stamps.append(time.perf_counter())
 
@@ -47,16 +57,16 @@ def sgd(parameters: Iterator[torch.nn.Parameter], **keywords: Any) -> torch.opti
 
 
 @functools.cache
-def noise(batch: int) -> list[list[torch.Tensor]]:
-    shape = (batch, 224, 224, 3)
+def noise(batch: int, size: int) -> list[list[torch.Tensor]]:
+    shape = (batch, size, size, 3)
     return [[torch.randint(256, shape, dtype=torch.uint8), torch.randint(1000, (batch,))] for _ in range(4)]
 
 
-def by_hand(net: Any, clock: Clock, batch: int, compile: bool = False) -> None:
+def by_hand(net: Any, clock: Clock, batch: int, size: int, compile: bool = False) -> None:
     """Its batches are pinned beforehand, which a real loop could only hide in a thread."""
     net.to("cuda", memory_format=torch.channels_last)
     optimizer, side = sgd(net.parameters(), fused=True), torch.cuda.Stream()
-    batches = [[tensor.pin_memory() for tensor in datapoint] for datapoint in noise(batch)]
+    batches = [[tensor.pin_memory() for tensor in datapoint] for datapoint in noise(batch, size)]
     function = torch.compile(loss_of) if compile else loss_of
     for step in range(clock.all_steps):
         with torch.cuda.stream(side):
@@ -72,8 +82,9 @@ def by_hand(net: Any, clock: Clock, batch: int, compile: bool = False) -> None:
         clock.tick(step + 1)
 
 
-def under_lightning(net: Any, clock: Clock, batch: int, **settings: Any) -> None:
+def under_lightning(net: Any, clock: Clock, batch: int, size: int, **settings: Any) -> None:
     lightning = import_extra("lightning", "lightning")
+    alone = lightning.pytorch.plugins.environments.LightningEnvironment()  # or it probes for MPI, which can raise
 
     class Module(lightning.LightningModule):  # type: ignore[name-defined]
         def training_step(self, datapoint: Any, index: int) -> torch.Tensor:
@@ -85,28 +96,32 @@ def under_lightning(net: Any, clock: Clock, batch: int, **settings: Any) -> None
         def on_train_batch_end(self, *_: Any) -> None:
             clock.tick(self.global_step)
 
-    module, batches = Module(), noise(batch) * clock.all_steps
+    module, batches = Module(), noise(batch, size) * clock.all_steps
     module.net = net
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    trainer = lightning.Trainer(devices=1, max_steps=clock.all_steps, **quiet, **settings)
+    trainer = lightning.Trainer(devices=1, max_steps=clock.all_steps, plugins=[alone], **quiet, **settings)
     trainer.fit(module, torch.utils.data.DataLoader(batches, batch_size=None, pin_memory=True))  # type: ignore[arg-type]
 
 
-def jpegs(folder: Path, batch: int) -> tf.DataFlow:
-    steps = [tf.imgaug.GoogleNetRandomCropAndResize(), tf.imgaug.Flip(horiz=True)]
+def jpegs(folder: Path, batch: int, size: int) -> tf.DataFlow:
+    steps = [tf.imgaug.GoogleNetRandomCropAndResize(target_shape=size), tf.imgaug.Flip(horiz=True)]
     images = tf.RepeatedData(tf.dataset.ImageFolder(folder), 1000)
-    return tf.MultiProcessRunner(tf.BatchData(tf.AugmentImageComponent(images, steps), batch), 4, usable_cores() - 2)
+    return tf.MultiProcessRunner(tf.BatchData(tf.AugmentImageComponent(images, steps), batch), 4, data_processes())
 
 
-def under_towerflow(net: Any, clock: Clock, batch: int, folder: Path | None = None, **settings: Any) -> None:
-    class Tick(tf.Callback):
-        def _trigger_step(self) -> None:
-            clock.tick(self.global_step)
+class Tick(tf.Callback):
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
 
+    def _trigger_step(self) -> None:
+        self._clock.tick(self.global_step)
+
+
+def under_towerflow(net: Any, clock: Clock, batch: int, size: int, folder: Path | None = None, **settings: Any) -> None:
     config = tf.TrainConfig(
-        jpegs(folder, batch) if folder else tf.DataFromList(noise(batch), shuffle=False),
+        jpegs(folder, batch, size) if folder else tf.DataFromList(noise(batch, size), shuffle=False),
         model=tf.ModelDesc.wrap(net, loss_of, sgd),
-        callbacks=[Tick()],
+        callbacks=[Tick(clock)],
         steps_per_epoch=clock.all_steps,
         max_epoch=1,
         **settings,
@@ -114,51 +129,92 @@ def under_towerflow(net: Any, clock: Clock, batch: int, folder: Path | None = No
     tf.launch_train_with_config(config, tf.SimpleTrainer(devices=["cuda"]))
 
 
-def choose_engines(args: argparse.Namespace) -> dict[str, Callable[..., None]]:
+def under_recipe(net: Any, clock: Clock, batch: int, size: int, flags: Sequence[str] = ()) -> None:
+    """`python recipes/imagenet_resnet.py --fake`, with its own network, callbacks and towers."""
+    recipe = imagenet_resnet.Recipe(["--fake", "--batch", str(batch), "--size", str(size), *flags])
+    config = recipe.get_config()
+    callbacks = [each for each in config.callbacks or () if not isinstance(each, tf.ModelSaver)]  # it needs a folder
+    config = config.replace(callbacks=[*callbacks, Tick(clock)], steps_per_epoch=clock.all_steps)
+    tf.launch_train_with_config(config, tf.SyncMultiGPUTrainer(recipe.args.towers, devices=["cuda"]))
+
+
+def choose_engines(args: argparse.Namespace) -> dict[str, Engine]:
+    """The peers come last, so that one which takes the process down loses no other result of its round."""
     bf16 = functools.partial(under_towerflow, precision="bf16")
-    engines: dict[str, Callable[..., None]] = {"hand-tuned, bf16": by_hand, "towerflow, bf16": bf16}
+    engines: dict[str, Engine] = {
+        BY_HAND: by_hand,
+        "towerflow, bf16": bf16,
+        "towerflow, defaults": under_towerflow,
+        RECIPE: under_recipe,
+        ONE_TOWER: functools.partial(under_recipe, flags=["--towers", "1"]),
+        "recipe, bf16": functools.partial(under_recipe, flags=["--precision", "bf16"]),
+    }
     if args.jpegs:
         engines["towerflow, bf16, JPEGs"] = functools.partial(bf16, folder=args.jpegs)
     if args.compile:
         engines["hand-tuned, bf16, compiled"] = functools.partial(by_hand, compile=True)
         engines["towerflow, bf16, compiled"] = functools.partial(bf16, compile=True)
         engines["towerflow, bf16, CUDA graphs"] = functools.partial(bf16, compile="reduce-overhead")
-    engines["towerflow, defaults"] = under_towerflow
-    if importlib.util.find_spec("lightning"):
-        engines["Lightning, bf16"] = functools.partial(under_lightning, precision="bf16-mixed")
-        engines["Lightning, defaults"] = under_lightning
+    engines["Lightning, bf16"] = functools.partial(under_lightning, precision="bf16-mixed")
+    engines[LIGHTNING] = under_lightning
     return engines
 
 
-def measure(engine: Callable[..., None], args: argparse.Namespace) -> float:
+def measure(engine: Engine, args: argparse.Namespace) -> float:
+    """Images a second."""
     torch.manual_seed(0)
-    clock = Clock(args.steps)
-    engine(torchvision.models.resnet50(), clock, args.batch)
+    clock = Clock(args.warm_up, args.steps)
+    engine(torchvision.models.resnet50(), clock, args.batch, args.size)
     return args.steps * args.batch / (clock.stamps[1] - clock.stamps[0])
 
 
-def main() -> None:
+def run_rounds(engines: dict[str, Engine], args: argparse.Namespace) -> dict[str, list[float]]:
+    """Each engine's rates, which are printed as they come. One that fails is reported, and left out from then on."""
+    rates: dict[str, list[float]] = {name: [] for name in engines}
+    for number in range(args.rounds):
+        for name in list(rates)[:: -1 if number % 2 else 1]:
+            try:
+                rates[name].append(measure(engines[name], args))
+                print(f"Round {number + 1}, {name}: {rates[name][-1]:.1f} images a second", flush=True)
+            except Exception as error:
+                print(f"Round {number + 1}, {name} failed: {type(error).__name__}: {error}", flush=True)
+                del rates[name]
+            gc.collect()
+            torch.cuda.empty_cache()
+    return rates
+
+
+def compare(rates: dict[str, list[float]], name: str, other: str) -> str:
+    """The median and the range of the rounds' ratios."""
+    if name not in rates or other not in rates:
+        return "not measured"
+    ratios = [ours / theirs for ours, theirs in zip(rates[name], rates[other], strict=True)]
+    return f"{statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})"
+
+
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--batch", type=int, default=256)
-    parser.add_argument("--steps", type=int, default=40, help="timed steps in each measurement")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--batch", type=positive, default=256)
+    parser.add_argument("--size", type=positive, default=224, help="the images' side")
+    parser.add_argument("--steps", type=positive, default=40, help="timed steps in each measurement")
+    parser.add_argument("--warm-up", type=positive, default=10, help="steps before those")
+    parser.add_argument("--rounds", type=positive, default=3)
     parser.add_argument("--jpegs", type=Path, metavar="FOLDER", help="also train on the pictures in FOLDER/<class>/")
     parser.add_argument("--compile", action="store_true", help="also use torch.compile, which takes minutes")
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     if not torch.cuda.is_available():
         parser.error("this needs a CUDA device")
     tf.logger.setLevel("WARNING")
     torch.backends.cudnn.benchmark = True
+    print(f"{torch.cuda.get_device_name()}, {usable_cores()} cores, torch {torch.__version__}", flush=True)
     engines = choose_engines(args)
-    orders = (list(engines)[:: -1 if number % 2 else 1] for number in range(args.rounds))
-    rounds = [{name: measure(engines[name], args) for name in order} for order in orders]
-    rows = []
-    for name in engines:
-        ratios = [each[name] / each["hand-tuned, bf16"] for each in rounds]
-        rate = statistics.median(each[name] for each in rounds)
-        rows.append([name, rate, statistics.median(ratios), f"{min(ratios):.3f} to {max(ratios):.3f}"])
-    print(f"{torch.cuda.get_device_name()}, {usable_cores()} cores, torch {torch.__version__}")
-    print(tabulate(rows, ["engine", "images a second", "ratio", "range"], "github", floatfmt=["", ".0f", ".3f"]))
+    rates = run_rounds(engines, args)
+    rows = [[name, statistics.median(rates[name]), compare(rates, name, BY_HAND)] for name in rates]
+    print(tabulate(rows, ["engine", "images a second", "over hand-tuned"], "github", floatfmt=".1f"))
+    for name, other, target in TARGETS:
+        print(f"{name} over {other}: {compare(rates, name, other)}; the target is {target}")
+    if failed := [name for name in engines if name not in rates and not name.startswith("Lightning")]:
+        raise SystemExit(f"error: these failed: {'; '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -31,7 +32,8 @@ trainer = tf.SyncMultiGPUTrainer(4)
 if sys.argv[1] == "die":
     trainer.add_hook(DiesOnce(3, step=5))
 callbacks = tf.ModelSaver(), on(trigger_step=hold)
-train(*callbacks, model=seeded(Noisy), trainer=trainer, kind=tf.AutoResumeTrainConfig, max_epoch=4)
+flow = tf.MultiProcessRunner(line_flow(), 4, 2)
+train(*callbacks, model=seeded(Noisy), trainer=trainer, dataflow=flow, kind=tf.AutoResumeTrainConfig, max_epoch=4)
 torch.save(trainer.model.state_dict(), "trained.pt")
 print("After the launch")
 """
@@ -95,6 +97,8 @@ def test_a_killed_host_ends_the_other_and_the_run_finishes_on_one(start):
     with two_hosts() as hosts:
         alpha, beta = start_two(start, hosts, "hold")
         alpha.wait_for_hold()
+        for node in (alpha, beta):  # data processes are divided only among the devices of one machine
+            assert [len(rank.children()) for rank in node.process.children()] == [2]
         beta.kill()
         wait_until(lambda: "Device 1 (cpu on beta, towers 2 to 3) was lost" in alpha.output)
         (alpha.folder / "go").touch()
@@ -122,3 +126,11 @@ def test_a_cut_link_ends_both_hosts_and_the_run_finishes_when_it_is_back(start):
         assert beta.process.wait(30) == 0, beta.output
     assert "Epoch 1 of 4" not in alpha.output
     assert sorted(path.name for path in beta.folder.iterdir()) == ["output", "train.py"]
+
+
+def test_the_manuals_slurm_script_gives_torchrun_all_of_a_nodes_cores():
+    script = re.search(r"```sh\n(#!/bin/bash\n.*?)```", (ROOT / "docs/clusters.md").read_text(), re.DOTALL)[1]
+    stand_ins = 'srun() { echo "$@"; }; scontrol() { echo first; }; SLURM_CPUS_ON_NODE=96\n'
+    command = subprocess.run(["bash", "-c", stand_ins + script], capture_output=True, text=True, check=True).stdout
+    assert re.search("^#SBATCH .*--exclusive", script, re.MULTILINE)
+    assert command.startswith("--cpus-per-task 96 torchrun ")

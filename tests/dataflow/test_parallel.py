@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import towerflow as tf
-from tests.support.kit import Line, is_gone, line_data, train, wait_until
+from tests.support.kit import Line, is_gone, line_data, run_script, train, wait_until
 from tests.support.pipelines import Drawing, plainly, stop_and_resume, values_of
 from towerflow.utils import linux
 
@@ -241,3 +241,19 @@ def test_losing_what_was_read_ahead_is_never_silent(capsys):
 def test_a_python_without_memfd_create_as_conda_builds_it(monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)
     assert [array.sum() for (array,) in tf.MultiProcessRunnerZMQ([[np.ones(100_000)]])] == [100_000]
+
+
+@pytest.mark.slow
+def test_a_core_count_of_data_processes_for_each_of_three_flows_fits_the_limit_on_open_files():
+    output = run_script(
+        """
+        import resource, numpy as np, psutil, towerflow as tf
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))  # an eighth of the usual, for an eighth of 192 cores
+        rows = np.arange(40, dtype="f")[:, None].repeat(40_000, 1)
+        passes = [iter(tf.MultiProcessRunner(tf.DataFromArrays(rows, shuffle=False), 50, 24)) for _ in range(3)]
+        for number in range(40):
+            assert [next(each)[0][-1] for each in passes] == [number] * 3
+        print(len(psutil.Process().children()), "processes")
+        """
+    )
+    assert "4 data processes instead of 24" in output and "ulimit -n" in output and "\n12 processes" in output

@@ -202,3 +202,13 @@ def test_packing_tells_parts_from_classes_and_carries_on_after_a_bad_file(capsys
     write("bad/a/empty.jpg", b"")
     with pytest.raises(SystemExit, match="Nothing could be read"):
         pack_images.main(["bad", "none.lmdb", "--processes", "0", "--skip-bad"])
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("kind", [tf.LMDBData, tf.LMDBSerializer.load, dataset.ImagePack])
+def test_the_kernel_reads_ahead_only_for_a_flow_in_order(kind, shuffle):
+    tf.LMDBSerializer.save(tf.DataFromList([[np.frombuffer(encode(picture()), np.uint8), 0]]), "a.lmdb")
+    flow = kind("a.lmdb", shuffle=shuffle)
+    assert len(list(flow)) == 1
+    mapping = Path("/proc/self/smaps").read_text().partition(str(Path("a.lmdb").resolve()))[2]
+    assert ("rr" in mapping.partition("VmFlags:")[2].splitlines()[0].split()) == shuffle  # for random reads

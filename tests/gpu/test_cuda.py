@@ -156,7 +156,10 @@ def test_a_compiled_model_equals_the_plain_loop(towers, mode):
     fields = {"dataflow": data, "steps_per_epoch": 5}
     expected = plain_loop(model, data, towers, 5, 7)[0]
     loss = train(model=seeded(Line), trainer=on_gpus(towers, 1), **fields).monitors.get_latest("loss")
+    torch.compiler.reset()
+    (counts := torch._dynamo.utils.counters["stats"]).clear()
     trainer = train(model=model, trainer=on_gpus(towers, 1), compile=mode, **fields)
+    assert counts["unique_graphs"] >= 1
     assert_close(model, expected, 1e-4)
     assert trainer.monitors.get_latest("loss") == pytest.approx(loss, rel=1e-3)
 

@@ -130,7 +130,9 @@ class MultiProcessRunner(Prefetch):
         if not self._processes:
             return InlineProducer(self.ds)
         seed = place_of(self.ds).given_seed
-        if parcel := pack_for_processes(self, self.ds):
+        parcel = pack_for_processes(self, self.ds)
+        self._gives_copies = parcel is not None
+        if parcel:
             staging, helpers = self._staging, self._processes if self._processes > 1 else 0
             producer = ProcessProducer(parcel, seed, self._ahead, helpers, staging.allocate if staging else None)
             return ThreadProducer(producer, staging.ahead, threads_of(self)) if staging else producer

@@ -51,12 +51,14 @@ class Stream:
             if saved is not None:
                 self._saved = None
                 self._continue(saved)
-            keep = (lambda point: point) if getattr(self._flow, "_gives_copies", False) else datapoints.copy_arrays
-            early = [keep(self._take_one()) for _ in range(count - 1)]
+            early = [self._keep(self._take_one()) for _ in range(count - 1)]
             return [*early, self._take_one()]
         except BaseException:
             self._saved = saved or self._describe(state, None, last)
             raise
+
+    def _keep(self, datapoint: Any) -> Any:
+        return datapoint if getattr(self._flow, "_gives_copies", False) else datapoints.copy_arrays(datapoint)
 
     def _take_one(self) -> Any:
         state, started = self._state, time.perf_counter()

@@ -3,6 +3,7 @@
 import contextlib
 import copyreg
 import functools
+import importlib
 import io
 import marshal
 import os
@@ -191,7 +192,10 @@ class _Pickler(cloudpickle.Pickler):
             raise pickle.PicklingError(f"cannot pickle the open file {obj.name!r}")
         if isinstance(obj, types.CodeType):  # cloudpickle drops the file's name, which tracebacks need
             return marshal.loads, (marshal.dumps(obj),)
-        if isinstance(obj, (type, types.FunctionType)):
+        if isinstance(obj, types.ModuleType) and type(obj) is not types.ModuleType:
+            if sys.modules.get(obj.__name__) is obj:  # such as torch.backends.cudnn, which cloudpickle refuses
+                return importlib.import_module, (obj.__name__,)
+        elif isinstance(obj, (type, types.FunctionType)):
             # A file loaded by its path is in sys.modules here, but a new interpreter cannot import it.
             module = sys.modules.get(obj.__module__)
             if module and module.__name__ != "__main__" and not _is_importable(module.__name__.split(".")[0]):

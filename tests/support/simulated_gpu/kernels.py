@@ -141,6 +141,11 @@ def _run_on_card(operator, name, args, kwargs, tensors):
 
 
 class Kernels(TorchDispatchMode):
+    @classmethod
+    def ignore_compile_internals(cls):
+        """Or torch.compile would leave every function as it is."""
+        return True
+
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), operator._opname
         if name == "is_pinned":

@@ -38,7 +38,7 @@ class Work(dist.Work):
 class Group(dist.ProcessGroup):
     def __init__(self, store, rank, size, timeout):
         super().__init__(rank, size)
-        self._card = torch.device("cuda", torch.cuda.current_device()) if _device_id is None else _device_id
+        self._card = torch.device("cuda", torch.cuda.current_device())
         # NCCL reads it now. Its watchdog ends the process on any error, unless told not to.
         self._watchdog_kills = os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "3") not in ("0", "2")
         self._gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
@@ -102,16 +102,12 @@ class Group(dist.ProcessGroup):
         queue.unstalled.set()
 
 
-_device_id = None
-
-
 def install():
     dist.Backend.register_backend(NAME, Group, devices=["cuda"])
     init_process_group = dist.init_process_group
 
     def init(backend, *args, device_id=None, **kwargs):
-        global _device_id
-        _device_id = device_id
-        init_process_group(NAME if backend == "nccl" else backend, *args, **kwargs)
+        with torch.cuda.device(device_id):
+            init_process_group(NAME if backend == "nccl" else backend, *args, **kwargs)
 
     dist.init_process_group = init

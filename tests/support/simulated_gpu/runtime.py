@@ -25,12 +25,15 @@ def install():
     torch._C._ensureCUDADeviceGuardSet()
     vars(torch.cuda).update(_CUDA)
     vars(pynvml).update(_NVML)
-    torch.accelerator.current_stream = Stream
+    torch.accelerator.current_stream = lambda device=None: Stream()
     torch.Tensor.record_stream = _nothing
     torch.UntypedStorage.clone = _cloning_on_cards(torch.UntypedStorage.clone)
     torch.backends.cudnn.enabled = False
     # Or the profiler would time each operation with a real event.
     torch.autograd.profiler._supported_activities = lambda: set(torch.profiler.ProfilerActivity.__members__.values())
+    # torch.compile traces forward and backward, but Inductor's kernels need a card.
+    trace = torch._dynamo.lookup_backend("aot_eager")
+    torch._TorchCompileInductorWrapper.__call__ = lambda inductor, graph, inputs, **options: trace(graph, inputs)
     nccl.install()
     _enter_thread()
     threading.Thread._bootstrap_inner = _with_kernels(threading.Thread._bootstrap_inner)
@@ -113,7 +116,7 @@ _CUDA = {
     "device": _OnDevice,
     "Stream": Stream,
     "Event": Event,
-    "current_stream": Stream,
+    "current_stream": lambda device=None: Stream(),
     "stream": contextlib.nullcontext,
     "is_current_stream_capturing": lambda: False,
     "synchronize": lambda device=None: queue.wait("synchronize"),

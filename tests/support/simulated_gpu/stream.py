@@ -78,9 +78,9 @@ class Queue:
 queue = Queue()
 
 
-class Stream:
-    def __init__(self, device=None):
-        pass
+class Stream(torch.Stream):
+    def __new__(cls, device=None):
+        return super().__new__(cls, stream_id=0, device_index=0, device_type=int(torch.autograd.DeviceType.CUDA))
 
     def wait_stream(self, other):
         pass

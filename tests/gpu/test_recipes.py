@@ -1,0 +1,43 @@
+"""The recipes on GPUs. They read no JPEG, so a machine without simplejpeg runs them too."""
+
+import numpy as np
+import pytest
+import torch
+
+import image_data
+import imagenet_resnet
+from tests.gpu.kit import needs_two_cards
+from tests.recipes.image_kit import COLOURS, tinted
+from tests.support.kit import checkpoints_in, stats_in
+from tests.support.pictures import encode, write
+
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+
+
+@pytest.fixture
+def colours(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+    monkeypatch.setattr(image_data, "usable_cores", lambda: 2)
+    rng = np.random.default_rng(0)
+    for part, count in (("train", 24), ("val", 5)):
+        for name, colour in COLOURS.items():
+            for number in range(count):
+                write(tmp_path / "colours" / part / name / f"{number}.png", encode(tinted(rng, colour), "PNG"))
+
+
+@needs_two_cards
+def test_the_resnet_recipe_learns_on_one_card_and_resumes_on_two(colours, capsys):
+    flags = "--data colours --depth 18 --size 32 --batch 32 --towers 2 --rate 0.02 --logdir log"
+    imagenet_resnet.Recipe([*flags.split(), "--devices", "1", "--epochs", "2"]).main()
+    imagenet_resnet.Recipe([*flags.split(), "--devices", "2", "--epochs", "5"]).main()
+    log, stats = capsys.readouterr().out, stats_in("log")
+    assert "Resuming from" in log and "(NCCL)" in log and torch.backends.cudnn.benchmark
+    assert checkpoints_in("log")[-1] == 15 and [record["epoch_num"] for record in stats] == [1, 2, 3, 4, 5]
+    assert max(stats[-1]["train-error-top1"], stats[-1]["val-error-top1"]) < 0.4  # chance is 0.75
+
+
+@pytest.mark.parametrize(("cores", "gpus", "processes"), [(16, 1, 15), (192, 1, 24), (192, 8, 184), (2, 8, 1)])
+def test_the_data_processes_leave_a_core_for_each_gpu_and_are_bounded(cores, gpus, processes, monkeypatch):
+    monkeypatch.setattr(image_data, "usable_cores", lambda: cores)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus))))
+    assert image_data.data_processes() == processes
