@@ -84,7 +84,8 @@ def by_hand(net: Any, clock: Clock, batch: int, size: int, compile: bool = False
 
 def under_lightning(net: Any, clock: Clock, batch: int, size: int, **settings: Any) -> None:
     lightning = import_extra("lightning", "lightning")
-    alone = lightning.pytorch.plugins.environments.LightningEnvironment()  # or it probes for MPI, which can raise
+    # Told that it runs alone, it does not probe for MPI, which can raise.
+    alone = import_extra("lightning.pytorch.plugins.environments", "lightning").LightningEnvironment()
 
     class Module(lightning.LightningModule):  # type: ignore[name-defined]
         def training_step(self, datapoint: Any, index: int) -> torch.Tensor:

@@ -6,7 +6,7 @@ import torch
 
 from towerflow.utils import private_torch, tensors
 
-# A gradient that is set aside needs its memory twice. So it is done for the smallest, whose kernels are all launch.
+# A gradient that is set aside needs its memory twice. So it is done for the smallest, whose kernels take the least time.
 _MOST_BYTES = 128 << 20
 
 
@@ -17,8 +17,8 @@ class GradientSums:
         self._parameters = parameters
         self._sums: dict[int, torch.Tensor] = {}
         self._small, room = [], _MOST_BYTES
-        on_gpu = (n for n in numbers if parameters[n].is_cuda and tensors.is_dense(parameters[n]))
-        for number in sorted(on_gpu, key=lambda number: parameters[number].nbytes):
+        dense = (number for number in numbers if tensors.is_dense(parameters[number]))
+        for number in sorted(dense, key=lambda number: parameters[number].nbytes):
             if (room := room - parameters[number].nbytes) >= 0:
                 self._small.append(number)
 

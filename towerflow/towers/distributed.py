@@ -14,7 +14,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from towerflow.towers.accumulation import GradientSums
 from towerflow.towers.blame import doing
 from towerflow.towers.meeting import Meeting
 from towerflow.towers.transport import Transport
@@ -192,7 +191,7 @@ class Distributed(Transport):
         bucket_of = {number: index for index, bucket in enumerate(buckets) for number in bucket.numbers}
         awaited = [set(bucket.numbers) for bucket in buckets]
         works: list[Any] = []
-        sums = GradientSums(self.parameters, numbers if len(towers) > 1 and not self.placement.on_cpus else ())
+        sums = self._new_sums(numbers, towers)
         early: set[int] = set()  # sent before their last contribution, as re-entrant checkpointing can cause
 
         def on_ready(number: int) -> None:

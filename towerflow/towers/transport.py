@@ -52,12 +52,15 @@ class Transport:
             if ours != theirs:
                 parameter.data = tensors.restrided(parameter, theirs)
 
+    def _new_sums(self, numbers: list[int], towers: Sequence[int]) -> GradientSums:
+        return GradientSums(self.parameters, numbers if len(towers) > 1 and self.replica.device_type == "cuda" else ())
+
     def sum_gradients(self, numbers: list[int], towers: Sequence[int], backward: Callable[[int], None]) -> bool:
         """Run `backward` for this device's `towers`, and leave the sum over all devices in the owners' `.grad`.
 
         Returns whether any of the gradients is sparse.
         """
-        sums = GradientSums(self.parameters, numbers if len(towers) > 1 and not self.placement.on_cpus else ())
+        sums = self._new_sums(numbers, towers)
         for tower in towers:
             sums.set_aside()
             backward(tower)

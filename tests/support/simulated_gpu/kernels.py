@@ -14,6 +14,7 @@ _drawing = threading.RLock()
 
 _ONLY_DESCRIBE = {"_unsafe_view", "set_", "is_set_to"}
 _COPIES = {"copy_", "_to_copy", "_foreach_copy_"}
+_FILLS = {"fill_", "full", "full_like"}
 _TAKE_HOST_INDICES = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _READ_VALUES = {"_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select", "_unique2", "bincount"}
 
@@ -131,6 +132,8 @@ def _run_on_card(operator, name, args, kwargs, tensors):
     device = kwargs.get("device") or next(tensor.device for tensor in tensors if tensor.is_cuda)
     device = torch.device("cuda", index_of(device)) if device.type == "cuda" else device
     result = _run_on_host(operator, args, kwargs, device)
+    if name in _FILLS and not torch.is_tensor(args[1]):
+        torch.empty(2, dtype=result.dtype).fill_(args[1])  # CUDA refuses an overflow; the CPU only from two elements
     non_blocking = kwargs.get("non_blocking", args[2] if name in _COPIES and len(args) > 2 else False)
     if name == "_to_copy":
         _note_transfer(memory.pin(result) if non_blocking and result.is_cpu else result, args[0], non_blocking)
