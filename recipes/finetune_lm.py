@@ -5,6 +5,7 @@ import argparse
 import functools
 import itertools
 import math
+import os
 import re
 import zlib
 from collections.abc import Iterable, Mapping
@@ -76,6 +77,7 @@ class Perplexity(tf.ScalarStats):
 
 
 def load(name: str, length: int) -> tuple[Any, Any]:
+    os.environ.setdefault("USE_HUB_KERNELS", "0")  # or on a GPU, transformers downloads code in place of some layers
     transformers = import_extra("transformers", "transformers")
     try:
         net = transformers.AutoModelForCausalLM.from_pretrained(name).float()  # half precision loses small updates

@@ -12,6 +12,7 @@ import towerflow as tf
 from tests.gpu.kit import on_gpus
 from tests.support.kit import TWO, Line, assert_close, line_flow, on, on_one_and_two_devices, seeded, train
 from tests.support.plain_loop import plain_loop
+from tests.train.test_shared_gradient_memory import first_step
 from towerflow.towers import accumulation
 
 pytestmark = pytest.mark.gpu
@@ -119,3 +120,8 @@ def test_the_simple_trainer_chooses_the_gpu_and_ones_own_loop_runs_on_it():
             run.step(datapoint)
     assert seen == [True] * 10
     assert_close(model, expected, 1e-4)
+
+
+@on_one_and_two_devices
+def test_gradients_in_one_memory_count_once(devices):
+    assert first_step(on_gpus(6, devices)) == pytest.approx([-2] * 12)

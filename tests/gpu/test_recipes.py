@@ -7,6 +7,7 @@ import torch
 import image_data
 import imagenet_resnet
 from tests.gpu.kit import needs_two_cards
+from tests.recipes import test_finetune_lm
 from tests.recipes.image_kit import COLOURS, tinted
 from tests.support.kit import checkpoints_in, stats_in
 from tests.support.pictures import encode, write
@@ -41,3 +42,8 @@ def test_the_data_processes_leave_a_core_for_each_gpu_and_are_bounded(cores, gpu
     monkeypatch.setattr(image_data, "usable_cores", lambda: cores)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus))))
     assert image_data.data_processes() == processes
+
+
+def test_the_language_model_recipe_learns_without_the_hubs_kernels(monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    test_finetune_lm.test_the_loss_falls_and_is_the_mean_over_the_held_out_tokens()

@@ -296,3 +296,20 @@ def test_the_lock_survives_a_callback_that_copies_the_folder(logdir):
     outputs = []
     train(on(trigger=back_up))
     assert "Another live run" in outputs[0]
+
+
+@pytest.mark.slow
+def test_the_next_launch_connects_after_a_worker_has_failed_in_its_set_up():
+    class FailsInWorkers(Line):
+        chief = os.getpid()
+
+        def optimizer(self):
+            if os.getpid() != self.chief:
+                raise ZeroDivisionError
+            return super().optimizer()
+
+    threads = set(threading.enumerate())
+    with pytest.raises(tf.TowerError, match="ZeroDivisionError"):
+        train(model=FailsInWorkers(), trainer=sync(2, 2, tf.SyncMultiGPUTrainerReplicated))
+    assert set(threading.enumerate()) <= threads
+    assert train(trainer=sync(2, 2, tf.SyncMultiGPUTrainerReplicated)).global_step == 5

@@ -57,7 +57,7 @@ class DataFromArrays(Shuffled):
     """Yields `[a[i] for a in arrays]` for each row i."""
 
     def __init__(self, *arrays: Any, shuffle: bool = True) -> None:
-        self.arrays = [np.asarray(array) for array in arrays]
+        self.arrays = [np.asarray(array.cpu() if getattr(array, "is_cuda", False) else array) for array in arrays]
         self.shuffle = shuffle
         if len({array.shape[:1] for array in self.arrays}) != 1 or self.arrays[0].ndim == 0:
             raise ValueError(

@@ -10,6 +10,7 @@ from towerflow.model import ModelDesc
 from towerflow.predict.predictor import Names, Predictor
 from towerflow.towers.snapshot import snapshot
 from towerflow.utils import checks
+from towerflow.utils.moving import move
 
 
 class LivePredictors:
@@ -37,7 +38,9 @@ class LivePredictors:
     def _refresh(self, device: torch.device) -> None:
         latest = snapshot(self._model)
         elsewhere = [parameter.device for parameter in itertools.islice(latest.parameters(), 1)] != [device]
-        self._copies[device] = latest.to(device) if elsewhere else latest
+        if elsewhere:
+            move(latest, device)
+        self._copies[device] = latest
 
     def _get(self, device: torch.device) -> ModelDesc:
         if threading.current_thread() is self._training_thread:  # a callback may just have changed the model

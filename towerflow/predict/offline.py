@@ -13,6 +13,7 @@ from towerflow.towers.placement import check_devices, place
 from towerflow.towers.replica import PRECISIONS
 from towerflow.towers.snapshot import snapshot
 from towerflow.utils import checks
+from towerflow.utils.moving import move
 
 
 @dataclass(eq=False, repr=False)
@@ -58,7 +59,8 @@ class OfflinePredictor(Predictor):
         self.model = snapshot(config.model)
         if config.session_init:
             config.session_init.init(self.model.train())  # some layers fold their weights together in eval()
-        self.model.to(device).eval()
+        move(self.model, device)
+        self.model.eval()
         self.return_input = config.return_input
         super().__init__(
             lambda: self.model, config.input_names, config.output_names, device, config.precision, config.cast_inputs

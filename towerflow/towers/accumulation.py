@@ -6,7 +6,7 @@ import torch
 
 from towerflow.utils import private_torch, tensors
 
-# A gradient that is set aside needs its memory twice. So it is done for the smallest, whose kernels take the least time.
+# A gradient that is set aside needs its memory twice, so only the smallest are.
 _MOST_BYTES = 128 << 20
 
 

@@ -91,12 +91,14 @@ class Distributed(Transport):
         self._hooks: dict[int, Any] = {}
         self._on_ready: Callable[[int], None] | None = None
         self._world: Any = None
-        self._last_work: Any = None
+        self._last_wait: Any = None
         self._aborting, self._ending = False, threading.RLock()
         try:
+            self.link.gather(None)  # a device that fails in its set-up must not leave a thread waiting for it
             self._join()
             self._world = dist.GroupMember.WORLD
         except BaseException:
+            dist.distributed_c10d._world.group_count = 0  # it names the next group, which new workers must find
             self.close()
             raise
 
@@ -242,7 +244,9 @@ class Distributed(Transport):
                     if self._aborting:
                         raise PeerLost
                 work.wait()
-                self._last_work = work if self._nccl else None  # NCCL has only made the GPU wait
+            if self._nccl and works:  # it has only made the GPU wait, and calls a work that has failed completed
+                (passed := torch.cuda.Event()).record(torch.cuda.current_stream(self.replica.device))
+                self._last_wait = passed
 
     def merge(self, vector: torch.Tensor) -> torch.Tensor:
         if self.owners:
@@ -319,16 +323,16 @@ class Distributed(Transport):
             dist.GroupMember.WORLD = None if idle and not self._aborting else self._world
 
     def queued_work(self) -> object:
-        work = self._last_work
-        with contextlib.suppress(RuntimeError):  # it has failed, and so will never end
-            return None if work is None or work.is_completed() else work
-        return work
+        event = self._last_wait
+        with contextlib.suppress(RuntimeError):  # the card has failed, and so will never get there
+            return None if event is None or event.query() else event
+        return event
 
     def leave(self) -> None:
         """Destroying NCCL's group is a collective, which also waits for those in the queue."""
         if self._nccl:
             self.set_idle(False)
-            self._world = self._last_work = None
+            self._world = self._last_wait = None
             with _collective():
                 dist.destroy_process_group()
 
@@ -337,7 +341,7 @@ class Distributed(Transport):
             was_aborting, self._aborting = self._aborting, True
             self.set_idle(False)
             if self._nccl and not was_aborting:
-                self._world = self._last_work = None
+                self._world = self._last_wait = None
                 drop_process_group()
 
     def close(self) -> None:

@@ -61,7 +61,7 @@ def _fresh_tensor(leaf: Any, pinned: bool, casts: Casts) -> Any:
             leaf = torch.from_numpy(np.array(leaf, leaf.dtype.newbyteorder("="), order="C"))
     elif not isinstance(leaf, torch.Tensor):
         return copy_arrays(leaf) if is_opaque(leaf) else leaf
-    elif leaf.layout is not torch.strided or leaf.is_nested or not leaf.is_cpu:
+    elif leaf.layout is not torch.strided or leaf.is_nested:
         return leaf
     elif leaf.requires_grad:
         return _fresh_tensor(leaf.detach(), pinned, casts).requires_grad_()
@@ -71,7 +71,7 @@ def _fresh_tensor(leaf: Any, pinned: bool, casts: Casts) -> Any:
             "A float64 input has values that are off by whole units in float32, as Unix times are. "
             "To keep every input's type, set cast_inputs=False."
         )
-    if pinned and type(leaf) is torch.Tensor:
+    if pinned and type(leaf) is torch.Tensor and leaf.is_cpu:
         if not dtype and (received := as_received(leaf)) is not None:
             return received
         return torch.empty(leaf.shape, dtype=dtype or leaf.dtype, device="cpu", pin_memory=True).copy_(leaf)

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from towerflow.utils import tensors
+from towerflow.utils import model_tensors, tensors
+from towerflow.utils.moving import move
 
 _CONVOLUTIONS = (nn.Conv2d, nn.ConvTranspose2d)
 _INSTANCE_NORMS = (nn.InstanceNorm2d, nn.InstanceNorm3d)
@@ -118,6 +119,7 @@ def borrowed(model: nn.Module) -> Iterator[None]:
     strided = [p for p in model.parameters() if tensors.is_strided(p)]
     origins = [(p, p.device, p.shape, p.stride(), p.data_ptr()) for p in strided]
     devices = {parameter.device for parameter in model.parameters()}
+    on_gpus = {id(tensor): tensor for tensor in model_tensors.tensors_of(model) if tensor.is_cuda}
     try:
         with contextlib.ExitStack() as stack:
             _spare_hazards(model, stack)
@@ -125,8 +127,13 @@ def borrowed(model: nn.Module) -> Iterator[None]:
     finally:
         for parameter in model.parameters():
             parameter.grad = None
+        went_elsewhere = {id(parameter) for parameter, device, *_ in origins if parameter.device != device}
+        if len(devices) <= 1:
+            move(model, next(iter(devices), torch.device("cpu")), staying=on_gpus)
+        groups = model_tensors.overlapping(model_tensors.tensors_of(model)) if went_elsewhere else []
+        came_back_together = went_elsewhere & {id(tensor) for group in groups for tensor in group}
         for parameter, device, shape, strides, address in origins:
-            if parameter.shape != shape:  # resized in training
+            if parameter.shape != shape or id(parameter) in came_back_together:  # one may be resized in training
                 continue
             if parameter.data_ptr() != address:  # shared memory, say, which must not outlive the run
                 parameter.data = tensors.restrided(parameter, strides, device)
@@ -135,5 +142,3 @@ def borrowed(model: nn.Module) -> Iterator[None]:
                 parameter.data = (
                     parameter.data.as_strided(shape, strides) if same else tensors.restrided(parameter, strides)
                 )
-        if len(devices) <= 1:
-            model.to(next(iter(devices), torch.device("cpu")))

@@ -19,6 +19,7 @@ from towerflow.towers.hooks import Hooks, Record
 from towerflow.towers.inputs import Inputs, Stager
 from towerflow.utils import linux, model_tensors, private_torch, seeding
 from towerflow.utils.errors import TowerError
+from towerflow.utils.moving import move
 
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 # torch.compile's modes, each with its equivalent that records no CUDA graphs.
@@ -86,7 +87,8 @@ def _describe_non_finite(order: Order, tower: int, loss: float) -> str:
 
 class Replica:
     def __init__(self, model: ModelDesc, device: torch.device, settings: Settings) -> None:
-        self.model = model.to(device)
+        move(model, device)
+        self.model = model
         self.device, self.device_type = device, device.type  # torch makes a new string for every `.type`
         self.settings = settings
         self.parameters = list(model.parameters())
@@ -197,6 +199,8 @@ class Replica:
                     self._backward(loss, scale, only)
             else:
                 self._backward(loss, scale, only)
+            if share or scale != 1 or self.settings.clip_grad_norm is not None:
+                self._separate_gradients()
         if on_cpu and time.monotonic() - started > _LARGE_TOWER_SECONDS:
             linux.return_freed_memory()
         return fetched
@@ -210,6 +214,15 @@ class Replica:
                     parameter.grad = None
         elif only is None or only:
             self._run_backward(loss, scale, only)
+
+    def _separate_gradients(self) -> None:
+        """After `a.view(3) + b.view(3)`, both gradients are one memory, where a sum or a scale would count twice."""
+        dense = [g for p in self.parameters if type(g := p.grad) is torch.Tensor and g.layout is torch.strided]
+        if len({gradient.untyped_storage().data_ptr() for gradient in dense}) < len(dense):
+            shared = {id(gradient) for group in model_tensors.overlapping(dense) for gradient in group}
+            for parameter in self.parameters:
+                if parameter.grad is not None and id(parameter.grad) in shared:
+                    parameter.grad = parameter.grad.clone()
 
     def finish_hooks(self, order: Order, towers: Sequence[int]) -> None:
         for tower in towers if self.hooks.listed else ():

@@ -1,5 +1,6 @@
 """The devices' side of asynchronous training: one datapoint and the weights in, one gradient out."""
 
+import contextlib
 import queue
 import socket
 import threading
@@ -91,6 +92,7 @@ class TowerThread:
         self._live, self._on_failure = group.replica, on_failure
         self.twin: Replica | None = None
         self._chief = threading.current_thread()
+        self._default_device = torch.get_default_device()  # each thread has its own
         self.seconds = 0.0  # spent computing
         self._tasks: queue.SimpleQueue[tuple[Replica, Task] | None] = queue.SimpleQueue()
         self._outcome: Outcome | BaseException | None = None
@@ -125,7 +127,7 @@ class TowerThread:
     def _serve(self) -> None:
         if self._live.device.type == "cuda":
             torch.cuda.set_device(self._live.device)
-        with self._ringer:
+        with self._ringer, self._default_device if self._default_device.type == "cuda" else contextlib.nullcontext():
             while work := self._tasks.get():
                 started = time.perf_counter()
                 try:

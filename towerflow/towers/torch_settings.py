@@ -29,6 +29,7 @@ def process_settings() -> dict[str, Any]:
     """This process's settings, and a notebook's source for tracebacks."""
     settings: dict[str, Any] = {
         "dtype": torch.get_default_dtype(),
+        "default_is_gpu": torch.get_default_device().type == "cuda",
         "deterministic": torch.are_deterministic_algorithms_enabled(),
         "warn_only": torch.is_deterministic_algorithms_warn_only_enabled(),
         "anomalies": torch.is_anomaly_enabled(),
@@ -47,6 +48,8 @@ def process_settings() -> dict[str, Any]:
 def adopt_process_settings(settings: dict[str, Any]) -> None:
     """Make this process's settings those that `process_settings` gave in another."""
     torch.set_default_dtype(settings["dtype"])
+    if settings["default_is_gpu"] and torch.cuda.is_available():
+        torch.set_default_device("cuda")  # each process's own card
     if settings["deterministic"]:
         torch.use_deterministic_algorithms(True, warn_only=settings["warn_only"])
     torch.set_anomaly_enabled(settings["anomalies"])

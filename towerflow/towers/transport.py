@@ -101,7 +101,7 @@ class Transport:
         """The chief is idle while it runs callbacks."""
 
     def queued_work(self) -> object:
-        """For another thread: the last collective if the host has run ahead of it and it has not ended, or None."""
+        """For another thread: a token for the last collective, if the GPU has yet to get past it, or None."""
 
     def leave(self) -> None:
         """End the connection together with the other devices, after a run that has not failed."""

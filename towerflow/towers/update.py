@@ -45,6 +45,7 @@ class Updater:
                 raise TypeError(f"optimizer() must return a torch optimizer or a dict of them, not {self.built!r}.")
             if isinstance(optimizer, optim.LBFGS):
                 raise ValueError("LBFGS runs the model again within its step, which towers cannot. Use another.")
+            private_torch.repair_copy(optimizer)
         self.groups()
         self._all = list(self.optimizers.values())
         self._steps = {id(optimizer): fused.choose_step(optimizer, replica.device) for optimizer in self._all}
@@ -198,12 +199,25 @@ class Updater:
         return torch.linalg.vector_norm(transport.merge(each))
 
     def conform_state(self) -> None:
-        """Lay the optimizers' state out as its parameters are, as in a run that had never moved them."""
+        """Lay the optimizers' state out as its parameters are, and on their device, as if they had never moved."""
         for optimizer in self._all:
+            _move_state(optimizer)
             for parameter, state in optimizer.state.items():
                 for key, value in state.items() if isinstance(parameter, torch.Tensor) else ():
                     if key != "step" and isinstance(value, torch.Tensor) and value.shape == parameter.shape:
                         state[key] = tensors.laid_out_as(parameter, value)
+
+
+def _move_state(optimizer: optim.Optimizer) -> None:
+    """It may have been made before the launch. torch keeps its counters on the host, unless a kernel counts."""
+    for group in optimizer.param_groups:
+        counts_on_device = group.get("fused") or group.get("capturable")
+        for parameter in group["params"]:
+            state = getattr(optimizer, "state", {}).get(parameter, {})
+            for key, value in state.items():
+                is_elsewhere = isinstance(value, torch.Tensor) and value.device != parameter.device
+                if is_elsewhere and (counts_on_device or not value.is_cpu or key not in ("step", "mu_product")):
+                    state[key] = value.to(parameter.device)
 
 
 def _scale(parameters: list[Any], factor: Any) -> None:

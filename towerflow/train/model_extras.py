@@ -80,12 +80,14 @@ class ModelExtras:
             ],
         }
 
-    def load_state_dict(self, state: dict[str, Any], device: torch.device | None) -> None:
+    def load_state_dict(self, state: dict[str, Any], device: torch.device | None, from_cpu: bool = False) -> None:
+        """With `from_cpu`, the state cannot tell which tensors belong on the host. Those that `forward` made do not."""
         modules = dict(self._model.named_modules())
         self.structure, self.kinds = state["structure"], state["kinds"]
-        self._restored = {
-            (path, name): value if on_host else value.to(device) for path, name, value, on_host in state["attributes"]
-        }
+        self._restored = {}
+        for path, name, value, on_host in state["attributes"]:
+            is_new = torch.is_tensor(value) and not torch.is_tensor(self._baseline.get((path, name)))
+            self._restored[path, name] = value.to(device) if not on_host or (from_cpu and is_new) else value
         now = plain_attributes(self._model)
         # One that is no longer plain has been made an object by a callback, and is that callback's business.
         wanted = {key: value for key, value in self._baseline.items() if key in now} | self._restored

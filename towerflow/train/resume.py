@@ -227,7 +227,7 @@ class SavedRun:
             if name in run["schedulers"]:
                 scheduler.load_state_dict(run["schedulers"][name])
         self.load_weights(trainer.model, strict=True)
-        trainer.model_extras.load_state_dict(run["model_extras"], device)
+        trainer.model_extras.load_state_dict(run["model_extras"], device, from_cpu=run["gpu_random"] is None)
         # A callback may have added groups, so they are rebuilt from the parameters' names.
         parameters = dict(trainer.model.named_parameters())
         updater.set_groups(

@@ -47,8 +47,17 @@ def _base_of(value: Any) -> Any:
 
 
 def _in_attributes(model: Module, kind: Any) -> Iterator[Any]:
-    values = (value for module in model.modules() for name, value in vars(module).items() if name not in _MACHINERY)
-    return (found for value in values if type(value) not in _ATOMS for found in _within(value, _DEEPEST, kind))
+    values = (value for module in model.modules() for _, value in attributes_of(module))
+    return (found for value in values for found in _within(value, _DEEPEST, kind))
+
+
+def attributes_of(module: Module) -> list[tuple[str, Any]]:
+    """The names and values of those that could hold a tensor, without torch's own."""
+    return [item for item in vars(module).items() if item[0] not in _MACHINERY and type(item[1]) not in _ATOMS]
+
+
+def holds_tensors(value: Any) -> bool:
+    return any(True for _ in _within(value, _DEEPEST, torch.Tensor))
 
 
 def _within(value: Any, depth: int, kind: Any) -> Iterator[Any]:
@@ -92,6 +101,20 @@ def overlapping(candidates: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:
     return groups
 
 
+def _block_around(group: list[torch.Tensor]) -> torch.Tensor:
+    """The bytes in which these tensors of one storage lie."""
+    starts, stops = zip(*map(_span, group), strict=True)
+    start = min(starts) // _ALIGNMENT * _ALIGNMENT
+    return tensors.view_of(group[0].untyped_storage(), torch.uint8, start, [max(stops) - start], [1])
+
+
+def copy_together(group: list[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
+    """Copies on another device, which share memory as the tensors of this group do."""
+    start, block = _span(source := _block_around(group))[0], source.to(device)
+    places = ((_span(t)[0] - start, t.dtype, tensors.signs_of(t), t.shape, t.stride()) for t in group)
+    return [_beside(block, *place, (False, False, {})) for place in places]
+
+
 def recipes_for(model: Module, found: list[torch.Tensor]) -> dict[int, Recipe]:
     """By id, how to make a faithful copy of each tensor in `found` of which torch would make none."""
     found = [tensor for tensor in found if type(tensor) in (torch.Tensor, Parameter)]
@@ -111,10 +134,8 @@ def recipes_for(model: Module, found: list[torch.Tensor]) -> dict[int, Recipe]:
             offset = _span(tensor)[0] - _span(group[0])[0]
             recipes[id(tensor)] = _beside, (group[0], offset, *place, tensor.shape, tensor.stride(), kind)
         elif _has_memory(tensor) and (len(group) > 1 or not tensor.is_contiguous() or vars(tensor)):
-            starts, stops = zip(*map(_span, group), strict=True)
-            start = min(starts) // _ALIGNMENT * _ALIGNMENT
-            block = tensors.view_of(tensor.untyped_storage(), torch.uint8, start, [max(stops) - start], [1])
-            offset = _span(tensor)[0] - start
+            block = _block_around(group)
+            offset = _span(tensor)[0] - _span(block)[0]
             recipes[id(tensor)] = _in_copy_of, (block, offset, *place, tensor.shape, tensor.stride(), kind)
         elif tensors.is_sparse(tensor):
             recipes[id(tensor)] = _copy_of, (tensor.detach(), kind)

@@ -226,8 +226,11 @@ def _reduce_tensor(tensor: Any) -> Any:
             return None
         layout, coalesced = str(tensor.layout).removeprefix("torch."), tensor.is_sparse and tensor.is_coalesced()
         return tensors.from_sparse_parts, (tensors.sparse_parts(tensor), layout, tuple(tensor.shape), coalesced)
-    if tensor.is_quantized or tensor.is_meta or tensor.is_nested or not tensor.numel():
+    if tensor.is_quantized or tensor.is_meta or tensor.is_nested:
         return None
+    if not tensor.numel():
+        where = {"dtype": tensor.dtype, "device": tensor.device.type, "requires_grad": tensor.requires_grad}
+        return functools.partial(torch.empty, **where), (tuple(tensor.shape),)
     flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
     raw = np.from_dlpack(flat.view(torch.uint8))  # `numpy()` would leave the user's tensor unable to be resized
     return _tensor, (raw, tensor.dtype, tuple(tensor.shape), tensor.device.type, tensor.requires_grad)

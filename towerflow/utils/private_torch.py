@@ -78,6 +78,11 @@ def step_hooks(optimizer: Any) -> list[Any] | None:
         return None
 
 
+def repair_copy(optimizer: Any) -> None:
+    """Pickling drops a flag without which Adafactor's step raises a KeyError wherever there is a GPU."""
+    vars(optimizer).setdefault("_warned_capturable_if_run_uncaptured", True)
+
+
 class EngineHook(functools.partial[None]):
     """A hook on a gradient that is towerflow's own, and so is neither copied nor sent."""
 

@@ -66,8 +66,10 @@ def _count_launches(name, args):
     queue.launches[name] += len(columns[0]) if is_slow else 1
 
 
-def _check_devices(name, tensors):
-    on_host = [tensor for tensor in tensors if tensor.is_cpu and (tensor.ndim or name.startswith("_fused_"))]
+def _check_devices(name, tensors, listed):
+    """A number may be a tensor on the host, unless it is in one of a fused optimizer's lists."""
+    is_fused = name.startswith("_fused_")
+    on_host = [tensor for tensor in tensors if tensor.is_cpu and (tensor.ndim or (is_fused and id(tensor) in listed))]
     devices = {tensor.device for tensor in (*on_host, *(tensor for tensor in tensors if tensor.is_cuda))}
     if len(devices) > 1 and name not in _COPIES | _TAKE_HOST_INDICES:
         raise RuntimeError(f"Expected all tensors to be on the same device, but {name} found {devices}")
@@ -128,7 +130,10 @@ def _run_on_host(operator, args, kwargs, device):
 
 def _run_on_card(operator, name, args, kwargs, tensors):
     _count_launches(name, args)
-    _check_devices(name, tensors)
+    if name == "_pack_padded_sequence":  # the lengths and the batch sizes are on the host
+        data, sizes = operator(memory.on_host(args[0]), *args[1:])
+        return memory.on_card(data, args[0].device), sizes
+    _check_devices(name, tensors, set(map(id, _tensors_in(args))))
     device = kwargs.get("device") or next(tensor.device for tensor in tensors if tensor.is_cuda)
     device = torch.device("cuda", index_of(device)) if device.type == "cuda" else device
     result = _run_on_host(operator, args, kwargs, device)

@@ -32,7 +32,8 @@ class Work(dist.Work):
         return True
 
     def is_completed(self):
-        return queue.unstalled.is_set() and (self._transfer is None or self._transfer.is_completed())
+        """As in NCCL, one that has failed counts."""
+        return self._transfer is None or self._transfer.is_completed()
 
 
 class Group(dist.ProcessGroup):
