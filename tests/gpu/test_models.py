@@ -63,6 +63,15 @@ def test_an_array_of_a_weight_is_refused():
         train(model=unusual.Model(unusual.ArrayOfAWeight), trainer=on_gpus(1, 1), dataflow=[[unusual.BATCHES[0]]])
 
 
+@on_one_and_two_devices
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_the_log_warns_of_a_view_that_stays_on_the_host(is_kept, devices, capsys):
+    model = Line()
+    views = [model.linear.bias.data] * is_kept
+    train(model=model, trainer=on_gpus(2, devices))
+    assert ("shares memory with linear.bias, as" in capsys.readouterr().out) == bool(views)
+
+
 class Halves(Line):
     def forward(self, x, y):
         return {**super().forward(x.mul_(0.5), y), "mean": x.mean()}

@@ -17,6 +17,7 @@ from towerflow.towers.torch_settings import process_settings
 from towerflow.towers.transport import Transport
 from towerflow.utils import checks, logger
 from towerflow.utils.errors import TowerError
+from towerflow.utils.moving import warning_of_views_left_behind
 from towerflow.utils.user_globals import WithUserGlobals
 
 
@@ -46,7 +47,8 @@ class Devices:
     def _hand_out(self, model: ModelDesc, settings: Settings) -> None:
         channels = [worker.channel for worker in self.watch.workers]
         parcel = pack_model(WithUserGlobals(model)) if channels else None  # as it is before `optimizer()` runs
-        self.group = Group(Link(0, self.count, channels), self.placement, model, settings)
+        with warning_of_views_left_behind(model):
+            self.group = Group(Link(0, self.count, channels), self.placement, model, settings)
         with self.watch:
             for rank, channel in enumerate(channels, 1):
                 channel.send((rank, self.placement, settings, process_settings(), parcel))

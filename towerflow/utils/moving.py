@@ -1,14 +1,16 @@
 """Moving a model to another device. `Module.to` separates tensors that share memory, and leaves attributes behind."""
 
 import collections
-from collections.abc import Collection
+import contextlib
+import weakref
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 from torch.nn import Module, Parameter
 from torch.utils.weak import WeakIdKeyDictionary
 
-from towerflow.utils import model_tensors
+from towerflow.utils import checks, logger, model_tensors, tensors
 from towerflow.utils.nested import is_opaque, map_leaves
 
 _were_on_a_gpu = WeakIdKeyDictionary()  # attributes that came to the host with their model, and will go back with it
@@ -24,6 +26,22 @@ def move(model: Module, device: torch.device, staying: Collection[int] = ()) -> 
             _check_views_can_follow(model)
         _replace(model, _copies_on(device, model, staying))
     model.to(device)
+
+
+@contextlib.contextmanager
+def warning_of_views_left_behind(model: Module) -> Iterator[None]:
+    """Around a move. Memory that outlives it belongs to a view which something outside the model holds."""
+    trained = ((name, p) for name, p in model.named_parameters() if p.requires_grad and tensors.is_strided(p))
+    before = [(name, p, p.device, weakref.ref(p.untyped_storage())) for name, p in trained]
+    yield
+    if names := [
+        name for name, parameter, device, memory in before if parameter.device != device and memory() is not None
+    ]:
+        logger.warning(
+            "Something outside the model shares memory with %s, as a state_dict() does. It stays behind as the model "
+            "changes device, and will not follow the training. If it should, take it in a callback's _setup_graph.",
+            checks.abridge(names),
+        )
 
 
 @torch.no_grad()
