@@ -85,6 +85,24 @@ def test_a_batch_that_is_on_the_card_already_is_copied_and_cast(dtype):
         assert trainer.monitors.get_latest("mean") == 0.5 and x.min() == 1
 
 
+class KeepsOnHost(Line):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("last", torch.zeros(3))
+        self.register_buffer("total", torch.zeros(3))
+
+    def forward(self, x, y):
+        self.last, self.total = x.mean(0).cpu(), self.total + x.mean(0)
+        return super().forward(x, y)
+
+
+@on_one_and_two_devices
+@pytest.mark.parametrize("kind", [tf.SyncMultiGPUTrainer, tf.ParameterAveragingTrainer])
+def test_forward_may_put_a_buffer_on_the_host(kind, devices):
+    expected = train(model=seeded(KeepsOnHost), trainer=sync(2, 1, kind)).model
+    assert_close(train(model=seeded(KeepsOnHost), trainer=on_gpus(2, devices, kind)).model, expected, 1e-4)
+
+
 class Caches(Line):
     ramp = None
 

@@ -22,6 +22,7 @@ class Buffers:
         self._modules = list(model.modules())
         self._tables = [module._buffers for module in self._modules if type(module._buffers) is dict]
         self._slots = [(module._buffers, name) for module in self._modules for name, _ in module._buffers.items()]
+        self._device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
         self._count = sum(map(len, self._tables))
         self._homes = self.current()  # the only tensors that are written to, as `forward` may point a buffer at any
         groups = model_tensors.overlapping([*model.parameters(), *model.buffers()]) if self._slots else []
@@ -92,7 +93,7 @@ class Buffers:
         by_dtype: dict[torch.dtype, list[torch.Tensor]] = {}
         for value in self.current():
             if value is not None and tensors.is_strided(value):
-                by_dtype.setdefault(value.dtype, []).append(value.flatten())
+                by_dtype.setdefault(value.dtype, []).append(value.flatten().to(self._device))  # it may be on the host
         return {dtype: torch.cat(values) for dtype, values in by_dtype.items()}
 
     def assign_flat(self, layout: Layout, receive: Callable[[torch.dtype, int], torch.Tensor]) -> None:

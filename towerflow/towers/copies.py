@@ -121,19 +121,19 @@ class Copies(Turns):
         ]
         everyone = [report for device in self.group.link.gather(reports) for report in device]
         first = {key: told for _, parts in reversed(everyone) for key, told in parts.items()}
-        sums, buffers = {}, self.group.replica.buffers.current()
+        sums, buffers, device = {}, self.group.replica.buffers.current(), self.group.replica.device
         for key, (has_mean, kind) in first.items():
             if has_mean:
                 total = sum(n for n, parts in everyone if key[0] == "weight" or _fits(parts.get(key), kind))
-                sums[key] = torch.zeros(kind[0], dtype=kind[1], device=self.group.replica.device)
+                sums[key] = torch.zeros(kind[0], dtype=kind[1], device=device)
                 if key[0] == "buffer" and _fits(_describe(key, buffers[key[1]]), kind):
                     unchanged = sum(n for n, parts in everyone if key not in parts)
                     total += unchanged
                     if unchanged and self.group.link.rank == 0:
-                        sums[key].add_(buffers[key[1]], alpha=unchanged / total)  # type: ignore[arg-type]
+                        sums[key].add_(buffers[key[1]].to(device), alpha=unchanged / total)  # type: ignore[union-attr]
                 for tower, parts in own.items():
                     if key in parts and _fits(_describe(key, parts[key]), kind):
-                        sums[key].add_(parts[key], alpha=self._samples[tower] / total)
+                        sums[key].add_(parts[key].to(device), alpha=self._samples[tower] / total)
         self.group.transport.sum_everywhere(list(sums.values()))
         return {key: sums.get(key, told[1]) for key, told in first.items()}
 
