@@ -23,6 +23,7 @@ class Buffers:
         self._tables = [module._buffers for module in self._modules if type(module._buffers) is dict]
         self._slots = [(module._buffers, name) for module in self._modules for name, _ in module._buffers.items()]
         self._device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
+        self._on_gpu = self._device.type == "cuda"  # where one kernel for all saves more than sorting them costs
         self._count = sum(map(len, self._tables))
         self._homes = self.current()  # the only tensors that are written to, as `forward` may point a buffer at any
         groups = model_tensors.overlapping([*model.parameters(), *model.buffers()]) if self._slots else []
@@ -58,8 +59,11 @@ class Buffers:
     @torch.no_grad()
     def copy(self) -> Values:
         values = self.current()
-        clones = iter(private_torch.clone_each([value for value in values if _is_plain(value)]))
-        return [next(clones) if _is_plain(value) else value if value is None else value.clone() for value in values]
+        together = {index: value for index, value in enumerate(values) if _is_plain(value)} if self._on_gpu else {}
+        clones = dict(zip(together, private_torch.clone_each(list(together.values())), strict=True))
+        return [
+            clones[i] if i in clones else value if value is None else value.clone() for i, value in enumerate(values)
+        ]
 
     @torch.no_grad()
     def assign(self, values: Values) -> None:
@@ -71,11 +75,11 @@ class Buffers:
                 self._left_alone.discard(index)
             elif index in self._left_alone or value is home:
                 continue
-            elif index not in self._overlapping and _is_plain(home) and _is_plain(value):
+            elif self._on_gpu and index not in self._overlapping and _is_plain(home) and _is_plain(value):
                 targets.append(home)
                 sources.append(value)
             else:
-                tensors.write(home, value)
+                home.copy_(value) if home.is_contiguous() and not home.is_inference() else tensors.write(home, value)
         private_torch.copy_each(targets, sources)
 
     def layout(self) -> Layout:
@@ -93,7 +97,8 @@ class Buffers:
         by_dtype: dict[torch.dtype, list[torch.Tensor]] = {}
         for value in self.current():
             if value is not None and tensors.is_strided(value):
-                by_dtype.setdefault(value.dtype, []).append(value.flatten().to(self._device))  # it may be on the host
+                value = value.to(self._device) if self._on_gpu else value  # `forward` may have put it on the host
+                by_dtype.setdefault(value.dtype, []).append(value.flatten())
         return {dtype: torch.cat(values) for dtype, values in by_dtype.items()}
 
     def assign_flat(self, layout: Layout, receive: Callable[[torch.dtype, int], torch.Tensor]) -> None:

@@ -11,10 +11,10 @@ Backward = Callable[[torch.Tensor, float, list[Any] | None], None]
 
 
 def _by_type(tensors: Sequence[torch.Tensor]) -> Iterable[list[int]]:
-    """The places of the tensors of each type. Given a mixed list, a GPU launches a kernel for every tensor."""
-    places: dict[torch.dtype, list[int]] = {}
+    """The places of the tensors of each type and device. Given a mixed list, a GPU launches a kernel for every tensor."""
+    places: dict[tuple[torch.dtype, int], list[int]] = {}
     for place, tensor in enumerate(tensors):
-        places.setdefault(tensor.dtype, []).append(place)
+        places.setdefault((tensor.dtype, tensor.get_device()), []).append(place)
     return places.values()
 
 
