@@ -6,7 +6,6 @@ import torch
 
 import image_data
 import imagenet_resnet
-from tests.gpu.kit import needs_two_cards
 from tests.recipes import test_finetune_lm
 from tests.recipes.image_kit import COLOURS, tinted
 from tests.support.kit import checkpoints_in, stats_in
@@ -26,13 +25,13 @@ def colours(tmp_path, monkeypatch):
                 write(tmp_path / "colours" / part / name / f"{number}.png", encode(tinted(rng, colour), "PNG"))
 
 
-@needs_two_cards
-def test_the_resnet_recipe_learns_on_one_card_and_resumes_on_two(colours, capsys):
+def test_the_resnet_recipe_learns_on_one_card_and_resumes_on_all(colours, capsys):
     flags = "--data colours --depth 18 --size 32 --batch 32 --towers 2 --rate 0.02 --logdir log"
     imagenet_resnet.Recipe([*flags.split(), "--devices", "1", "--epochs", "2"]).main()
-    imagenet_resnet.Recipe([*flags.split(), "--devices", "2", "--epochs", "5"]).main()
+    imagenet_resnet.Recipe([*flags.split(), "--epochs", "5"]).main()
     log, stats = capsys.readouterr().out, stats_in("log")
-    assert "Resuming from" in log and "(NCCL)" in log and torch.backends.cudnn.benchmark
+    assert "Resuming from" in log and torch.backends.cudnn.benchmark
+    assert ("(NCCL)" in log) == (torch.cuda.device_count() > 1)
     assert checkpoints_in("log")[-1] == 15 and [record["epoch_num"] for record in stats] == [1, 2, 3, 4, 5]
     assert max(stats[-1]["train-error-top1"], stats[-1]["val-error-top1"]) < 0.4  # chance is 0.75
 

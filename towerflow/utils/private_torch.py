@@ -11,7 +11,7 @@ Backward = Callable[[torch.Tensor, float, list[Any] | None], None]
 
 
 def _by_type(tensors: Sequence[torch.Tensor]) -> Iterable[list[int]]:
-    """The places of the tensors of each type and device. Given a mixed list, a GPU launches a kernel for every tensor."""
+    """The places of the tensors of each type and device. For a mixed list, a GPU launches a kernel for each."""
     places: dict[tuple[torch.dtype, int], list[int]] = {}
     for place, tensor in enumerate(tensors):
         places.setdefault((tensor.dtype, tensor.get_device()), []).append(place)
