@@ -119,9 +119,9 @@ class Buffers:
 
 def _is_plain(value: torch.Tensor | None) -> TypeGuard[torch.Tensor]:
     """Whether it can be copied in one kernel with others."""
-    if type(value) is not torch.Tensor or value.dtype not in _FOREACH_TYPES or value.layout is not torch.strided:
+    if type(value) is not torch.Tensor or value.dtype not in _FOREACH_TYPES:
         return False
-    return not value.is_nested and value.is_contiguous() and not value.is_inference()
+    return tensors.is_strided(value) and value.is_contiguous() and not value.is_inference()
 
 
 def _fits(home: torch.Tensor, value: torch.Tensor) -> bool:

@@ -187,7 +187,9 @@ class Replica:
             loss = outputs.find_loss(named, order.loss)
             scalars = outputs.scalars_of(named, order.loss)
             if on_cpu:
-                self._keep_scalars(order, tower, weight, scalars)
+                if not math.isfinite(scalars[order.loss]):
+                    raise TowerError(_describe_non_finite(order, tower, scalars[order.loss]))
+                self._read.append((order.number, tower, weight, scalars))
             else:  # reading would stall the device, so it waits for the log
                 self._unread.append((order, tower, weight, outputs.UnreadScalars(scalars)))
             fetched = (
@@ -238,13 +240,8 @@ class Replica:
         for order, tower, weight, scalars in unread:
             if not math.isfinite(loss := (values := scalars.read())[order.loss]):
                 return order.number, tower, _describe_non_finite(order, tower, loss)
-            self._keep_scalars(order, tower, weight, values)
+            self._read.append((order.number, tower, weight, values))
         return None
-
-    def _keep_scalars(self, order: Order, tower: int, weight: float, values: dict[str, float]) -> None:
-        if not math.isfinite(values[order.loss]):
-            raise TowerError(_describe_non_finite(order, tower, values[order.loss]))
-        self._read.append((order.number, tower, weight, values))
 
     def take_scalars(self) -> list[Scalars]:
         read, self._read = self._read, []
