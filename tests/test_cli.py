@@ -12,6 +12,7 @@ from torch import nn
 
 import towerflow as tf
 from tests.support.kit import ROOT, Line, assert_same_bits, train
+from tests.support.pictures import write, write_folder
 from towerflow import checkpoint, cli
 from towerflow.utils.environment import describe
 
@@ -170,7 +171,21 @@ def test_report_writes_the_page_that_was_named(run, towerflow, refusal):
     assert "nowhere" in refusal("report", "log", "nowhere")
 
 
-@pytest.mark.parametrize("arguments", [[], ["train"], ["export", "log"], ["env", "-o", "file"]])
+def test_pack_names_a_bad_image_and_then_writes_the_missing_part(towerflow):
+    write_folder("data/train", "ab", 1, height=60, width=80), write_folder("data/val", "b", 1, height=60, width=80)
+    write("data/val/b/empty.jpg", b"")
+    command = ["pack", "data", "packs", "--resize", 30, "--quality", 80, "--processes", 0]
+    complaint = towerflow(*command, status=1).err.splitlines()[-1]
+    assert "empty.jpg" in complaint and "--skip-bad" in complaint
+    assert "train.lmdb exists" in towerflow(*command, "--skip-bad").err
+    for part, labels in (("train", [0, 1]), ("val", [1])):
+        pack = tf.dataset.ImagePack(f"packs/{part}.lmdb", shuffle=False)
+        assert [(image.shape, label) for image, label in pack] == [((30, 40, 3), label) for label in labels]
+
+
+@pytest.mark.parametrize(
+    "arguments", [[], ["train"], ["export", "log"], ["env", "-o", "file"], ["pack", "data", "packs", "--quality", "80"]]
+)
 def test_wrong_arguments_get_one_line(arguments, capsys):
     with pytest.raises(SystemExit, match="2"):
         cli.main(arguments)

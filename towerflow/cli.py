@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NoReturn
 
 from towerflow import __version__
@@ -32,6 +33,18 @@ def _report(options: argparse.Namespace) -> None:
     print(f"Wrote {write_report(options.logdir, options.output)}.")
 
 
+def _pack(options: argparse.Namespace) -> None:
+    from towerflow.dataflow.dataset.parts import pack_all
+
+    if options.quality is not None and options.resize is None:
+        parsers()["pack"].error("--quality needs --resize, as files are otherwise stored as they are")
+    on_error, quality = "skip" if options.skip_bad else "raise", 90 if options.quality is None else options.quality
+    try:
+        pack_all(options.source, options.target, on_error, options.resize, quality, options.processes)
+    except (ValueError, RuntimeError) as error:  # an error from a data process starts with its traceback
+        raise ValueError(str(error).strip().splitlines()[-1].replace('on_error="skip"', "--skip-bad")) from None
+
+
 def _env(options: argparse.Namespace) -> None:
     from towerflow.utils.environment import describe
 
@@ -44,26 +57,31 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"towerflow: {message}. See {self.prog} --help.\n")
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="towerflow", description="Look at runs and checkpoints.")
+def parsers() -> dict[str, argparse.ArgumentParser]:
+    """Return the parser of `towerflow` and that of each subcommand, by name."""
+    parser = _Parser(prog="towerflow", description="Look at runs and checkpoints, and pack images.")
     parser.add_argument("--version", action="version", version=f"towerflow {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-
     inspect = commands.add_parser("inspect", help="say what a checkpoint holds, and whether it is whole")
     export = commands.add_parser("export", help="write a checkpoint's plain weights")
+    report = commands.add_parser("report", help="write one HTML page about one or more runs")
+    pack = commands.add_parser("pack", help="pack images into LMDB, for dataset.ImagePack and the recipes' --data")
+    env = commands.add_parser("env", help="list versions and devices, for a bug report")
+    for command, run in ((inspect, _inspect), (export, _export), (report, _report), (pack, _pack), (env, _env)):
+        command.set_defaults(run=run)
+
     for command in (inspect, export):
         command.add_argument("checkpoint", metavar="CHECKPOINT", help="a file, or a log folder for its newest one")
     export.add_argument("file", metavar="FILE", help="ends in .safetensors or, for torch.load, in .pt, .pth or .bin")
-
-    report = commands.add_parser("report", help="write one HTML page about one or more runs")
     report.add_argument("logdir", metavar="LOGDIR", nargs="+", help="the log folder of a finished or running job")
     report.add_argument("-o", "--output", metavar="FILE", help="where to write the page")
-
-    env = commands.add_parser("env", help="list versions and devices, for a bug report")
-
-    for command, run in ((inspect, _inspect), (export, _export), (report, _report), (env, _env)):
-        command.set_defaults(run=run)
-    return parser
+    pack.add_argument("source", type=Path, help="holds train/<class>/ and val/<class>/, or <class>/; or lists images")
+    pack.add_argument("target", type=Path, help="a folder for train.lmdb and val.lmdb, or else one new file")
+    pack.add_argument("--resize", type=int, metavar="SIDE", help="shrink larger images to this short side")
+    pack.add_argument("--quality", type=int, help="of the JPEGs that --resize writes (default: 90)")
+    pack.add_argument("--skip-bad", action="store_true", help="leave unreadable images out instead of stopping")
+    pack.add_argument("--processes", type=int, help="default: one for each core")
+    return {"towerflow": parser, **commands.choices}
 
 
 def _complain(message: object) -> None:
@@ -71,7 +89,7 @@ def _complain(message: object) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    options = parsers()["towerflow"].parse_args(arguments)
     try:
         with logger.redirected(lambda level, text: _complain(text)):
             options.run(options)
