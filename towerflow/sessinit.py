@@ -13,6 +13,8 @@ from towerflow.utils import checks, files, launcher, logger
 from towerflow.utils.hook_names import check_hooks
 from towerflow.utils.model_tensors import load_state
 
+__all__ = ["ChainInit", "DictRestore", "SaverRestore", "SessionInit", "SmartInit", "get_model_loader", "read_weights"]
+
 
 class SessionInit:
     """Subclasses override `_run_init(sess)`, where `sess` is the model."""
@@ -120,9 +122,13 @@ def _find(name: str | os.PathLike[str]) -> Path:
     raise FileNotFoundError(f"There is no file {path} to load. Give a .pt, .safetensors or .npz file, or a log folder.")
 
 
-def read_weights(path: str | os.PathLike[str]) -> Mapping[str, Any]:
-    """The weights by name in a file, or in a log folder's newest checkpoint."""
-    return _unwrap(_read_file(_find(path)))
+def read_weights(path: str | os.PathLike[str], model: torch.nn.Module | None = None) -> Mapping[str, Any]:
+    """Return the weights by name from the file `path`, or from the newest checkpoint if it is a log folder.
+
+    Given a `model`, the names are matched to its own, despite prefixes from DistributedDataParallel or torch.compile.
+    """
+    saved = _unwrap(_read_file(_find(path)))
+    return saved if model is None else without_wrappers(saved, model.state_dict())
 
 
 def _read_file(path: Path) -> Any:

@@ -86,6 +86,7 @@ def abridge(names: Iterable[str], most: int = 5) -> str:
 
 
 def import_extra(module: str, package: str) -> Any:
+    """Import and return the optional `module`, or raise an ImportError that says to install `package`."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -71,7 +71,7 @@ def die_with_parent(parent: int) -> None:
 
 
 def usable_cores() -> int:
-    """The cores that this process may run on, within a container's quota."""
+    """Return the number of CPU cores that this process may run on, within a container's quota."""
     if not is_linux():
         return os.cpu_count() or 1
     cores = len(os.sched_getaffinity(0))

@@ -92,9 +92,13 @@ def describe_awaited() -> str:
 
 
 class Child:
-    """Runs `main(channel)` in a new interpreter. `main` must be importable."""
+    """Runs the importable function `main(channel)` in a new interpreter, which dies with this process.
 
-    def __init__(self, name: str, main: Callable[[Channel], None]) -> None:
+    `main` talks to this object through `channel.send(message)` and `channel.receive()`. If the child dies before
+    `kill` or `stop`, the run ends with a TowerError that gives its `name` and its `activity`, such as "playing Pong".
+    """
+
+    def __init__(self, name: str, main: Callable[[Channel], None], activity: str = "starting") -> None:
         self.name = name
         self.failure: str | None = None
         self._parent = os.getpid()
@@ -109,6 +113,7 @@ class Child:
             "argv": sys.argv,
             "name": name,
             "main": [main.__module__, main.__name__],
+            "activity": activity,
             "parent": self._parent,
             "fds": [theirs.fileno(), their_events.fileno(), self._notes.fd],
         }
@@ -180,8 +185,13 @@ class Child:
     def whereabouts(self) -> tuple[str, str]:
         return self.activity, self.stack(follow=True)
 
+    def send(self, message: Any) -> None:
+        """Send a picklable message. If the child is gone, the next `receive` says why."""
+        with contextlib.suppress(PeerLost):
+            self.channel.send(message)
+
     def receive(self) -> Any:
-        """The next message, or an error that says why none will come."""
+        """Return the child's next message, or raise a RuntimeError that says why none will come."""
         global _awaited
         try:
             _awaited = self
@@ -224,7 +234,7 @@ def importing_quickly() -> Iterator[None]:
         gc.enable()
 
 
-def _run_child(argv: list[str], name: str, main: list[str], parent: int, fds: list[int]) -> None:
+def _run_child(argv: list[str], name: str, main: list[str], activity: str, parent: int, fds: list[int]) -> None:
     global _own_notes
     linux.die_with_parent(parent)
     sys.argv = argv
@@ -254,6 +264,7 @@ def _run_child(argv: list[str], name: str, main: list[str], parent: int, fds: li
         with logger.redirected(lambda *line: events.post("log", line)):
             with importing_quickly():
                 function = getattr(importlib.import_module(main[0]), main[1])
+            set_activity(activity)
             function(channel)
     except BaseException as error:
         if isinstance(error, PeerLost):

@@ -16,7 +16,7 @@ _in_thread = threading.local()
 
 
 def derive(*parts: int | str) -> int:
-    """A 64-bit seed that depends on every part. Resumed runs rely on this function never changing."""
+    """Return a 64-bit seed that depends on all of `parts`. The result never changes, as resumed runs rely on it."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
 
 

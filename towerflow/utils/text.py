@@ -33,7 +33,7 @@ def _is_garbled(match: charset_normalizer.CharsetMatch) -> bool:
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
-    """The file's text, without a byte-order mark or padding at its end."""
+    """Return the text of the UTF-8, UTF-16 or Windows-1252 file `path`. A damaged file raises a ValueError."""
     if (size := os.path.getsize(path)) > _MOST_BYTES:
         raise ValueError(f"{path} has {size:,} bytes, too many to read as text. Check the path, or split the file.")
     # No threshold, or code and tables would be turned down for not looking like prose.

@@ -58,7 +58,7 @@ def _check_numbers(listing: Path, lines: list[str]) -> None:
 
 
 def read_classes(listing: Path, folders: Collection[str]) -> list[str]:
-    """From a file with a class to a line, which may also number or describe it: "0 n01440764 tench"."""
+    """Return the classes in the file `listing`, which names all `folders`, one to a line: "0 n01440764 tench"."""
     lines = [line for _, line in numbered_lines(listing) if line in folders or _has_a_class(line)]
     first = next((n for n, line in enumerate(lines) if _class_of(line, folders) in folders), 0)
     lines = [line for n, line in enumerate(lines) if n >= first or not _is_above_the_table(line, lines[first], folders)]

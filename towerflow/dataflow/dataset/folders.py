@@ -17,6 +17,7 @@ def absolute(path: str | os.PathLike[str]) -> str:
 
 
 def default_folder(name: str = "") -> Path:
+    """Return the path of the dataset `name` under $TENSORPACK_DATASET, or else under ~/tensorpack_data."""
     return Path(os.environ.get("TENSORPACK_DATASET") or "~/tensorpack_data", name).expanduser()
 
 
@@ -35,11 +36,12 @@ def _counts_as_image(entry: "os.DirEntry[str]") -> bool:
 
 
 def class_folders(root: str | Path) -> list[str]:
+    """Return the sorted names of the folders in `root`, without hidden and system folders."""
     return [entry.name for entry in _visible(root) if os.path.isdir(entry)]
 
 
 def part_folder(root: str | os.PathLike[str], part: str) -> Path:
-    """`root/train` or `root/val`, under any of their usual names."""
+    """Return the folder in `root` for the `part` "train" or "val", which may have another name, such as `valid`."""
     present = {name.lower(): name for name in class_folders(Path(root))} if os.path.isdir(root) else {}
     return Path(root, next((present[name] for name in PART_NAMES[part] if name in present), part))
 

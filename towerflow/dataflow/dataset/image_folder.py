@@ -55,3 +55,12 @@ class ImageFolder(ImageFiles):
             )
             return trained
         return own
+
+
+class UnlabelledImages(ImageFiles):
+    """Yields `[RGB uint8 HWC image, 0]` for every image under the folder `dir`, at any depth."""
+
+    def __init__(self, dir: str | os.PathLike[str], shuffle: bool = True, *, on_error: str = "raise") -> None:
+        super().__init__(shuffle, on_error)
+        self.dir = folders.absolute(dir)
+        self._keep((path, 0) for path in folders.images_under(self.dir, os.curdir, set()))
