@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from towerflow.utils.channel import Channel
+from towerflow.processes.channel import Channel
+from towerflow.processes.process import set_activity
 from towerflow.utils.checks import import_extra
-from towerflow.utils.process import set_activity
 
 # Half an hour of Atari. It also ends an evaluation in a game that has no limit of its own.
 LONGEST_EPISODE = 27_000

@@ -9,8 +9,9 @@ import numpy as np
 
 import towerflow as tf
 from a3c_games import Outcome, choose_actions, simulate
-from towerflow.utils import process, seeding
-from towerflow.utils.channel import PeerLost
+from towerflow.processes import process
+from towerflow.processes.channel import PeerLost
+from towerflow.utils import seeding
 from towerflow.utils.concurrency import StoppableThread
 
 GAMMA = 0.99

@@ -10,7 +10,7 @@ from tests.support.hosts import is_sealed
 from tests.support.kit import ROOT
 from tests.support.orphans import MARK, Census, command_of
 from towerflow import logger
-from towerflow.utils import process, user_globals
+from towerflow.processes import process, user_globals
 
 GPU_TESTS = ROOT.resolve() / "tests/gpu"
 # Once one test has imported these, every later launch would spend a second on reading their settings.

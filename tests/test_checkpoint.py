@@ -27,7 +27,8 @@ from tests.support.kit import (
     sync,
     train,
 )
-from towerflow import checkpoint, storable
+from towerflow import checkpoint
+from towerflow.checkpoint import encoding
 
 
 def resume(*more, **fields):
@@ -241,5 +242,5 @@ def containers(inner):
 @settings(max_examples=200, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
 @given(st.recursive(LEAVES, containers, max_leaves=8))
 def test_state_comes_back_with_its_types(value):
-    torch.save(storable.encode(value, "state"), "state.pt")
-    assert repr(storable.decode(torch.load("state.pt", weights_only=True))) == repr(value)
+    torch.save(encoding.encode(value, "state"), "state.pt")
+    assert repr(encoding.decode(torch.load("state.pt", weights_only=True))) == repr(value)

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from tabulate import tabulate
 
 import towerflow as tf
-from towerflow.towers.feed import Feed
-from towerflow.towers.placement import place
+from towerflow.chief.feed import Feed
+from towerflow.placement import place
 
 IMAGENET_ROWS = 1_281_167
 

@@ -15,7 +15,6 @@ from tabulate import tabulate
 
 import towerflow as tf
 from peers.work import NETS, OPTIMIZERS, loss_of
-from towerflow.towers import link
 
 TRAINERS: dict[str, Callable[..., Any]] = {
     "replicated": tf.SyncMultiGPUTrainerReplicated,
@@ -59,7 +58,7 @@ def measure(kind: Callable[..., Any], net: str, devices: int, steps: int) -> Ste
 
 def seconds_for_each_worker(kind: Callable[..., Any]) -> float:
     """Orders and results pass through the chief, one worker after another."""
-    with mock.patch.object(link, "SPIN_SECONDS", 0):  # or waiting would count as work
+    with mock.patch.object(control_channel, "SPIN_SECONDS", 0):  # or waiting would count as work
         few, many = (measure(kind, "tiny", devices, 200).chief_seconds for devices in (2, MANY))
     return max(many - few, 0) / (MANY - 2)
 

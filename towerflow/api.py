@@ -7,6 +7,7 @@ from towerflow.callbacks import *
 from towerflow.cluster import *
 from towerflow.dataflow import *
 from towerflow.predict import *
+from towerflow.processes.process import Child as ChildProcess
 from towerflow.sesscreate import get_default_sess_config
 from towerflow.sessinit import *
 from towerflow.sharing import *
@@ -16,7 +17,6 @@ from towerflow.utils.checks import import_extra
 from towerflow.utils.concurrency import StoppableThread, ensure_proc_terminate, start_proc_mask_signal
 from towerflow.utils.gpu import get_num_gpu
 from towerflow.utils.linux import usable_cores
-from towerflow.utils.process import Child as ChildProcess
 from towerflow.utils.seeding import derive as derive_seed
 from towerflow.utils.text import read_text
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from towerflow import __version__
+from towerflow.errors import CheckpointError
 from towerflow.utils import console, logger
-from towerflow.utils.errors import CheckpointError
 
 
 def _inspect(options: argparse.Namespace) -> None:

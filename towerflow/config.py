@@ -12,11 +12,12 @@ from towerflow.callbacks.monitors import MonitorBase
 from towerflow.callbacks.param import ObjAttrParam
 from towerflow.dataflow.shards import PerTowerInput
 from towerflow.dataflow.stage import as_dataflow
+from towerflow.device.runner import COMPILE_MODES, PRECISIONS
 from towerflow.model import ModelDesc
 from towerflow.sesscreate import NewSessionCreator, SessionConfig
 from towerflow.sessinit import SessionInit
-from towerflow.towers.replica import COMPILE_MODES, PRECISIONS
-from towerflow.utils import checks, model_tensors
+from towerflow.torch_utils import model_tensors
+from towerflow.utils import checks
 
 
 @dataclass(eq=False, repr=False)

@@ -10,7 +10,7 @@ import torch
 
 from towerflow.dataflow.datapoints import fingerprint
 from towerflow.dataflow.rows import count_rows
-from towerflow.utils import tensors
+from towerflow.torch_utils import tensors
 from towerflow.utils.nested import is_simple
 
 Optimizers = torch.optim.Optimizer | dict[str, torch.optim.Optimizer]

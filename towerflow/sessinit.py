@@ -9,9 +9,11 @@ import numpy as np
 import torch
 
 from towerflow import checkpoint
-from towerflow.utils import checks, files, launcher, logger
+from towerflow.folders import files
+from towerflow.folders.pointer import POINTER, numbered_in
+from towerflow.torch_utils.model_tensors import load_state
+from towerflow.utils import checks, logger, torchrun_env
 from towerflow.utils.hook_names import check_hooks
-from towerflow.utils.model_tensors import load_state
 
 __all__ = ["ChainInit", "DictRestore", "SaverRestore", "SessionInit", "SmartInit", "get_model_loader", "read_weights"]
 
@@ -77,12 +79,12 @@ class SaverRestore(SessionInit):
         self, model_path: str | os.PathLike[str], prefix: str | None = None, ignore: Sequence[str] = ()
     ) -> None:
         # Only the chief loads it.
-        self.path = files.local_path(model_path) if launcher.is_follower() else _find(model_path)
+        self.path = files.local_path(model_path) if torchrun_env.is_follower() else _find(model_path)
         self.prefix = f"{prefix.rstrip('./')}." if prefix else ""
         self.ignore = {ignore} if isinstance(ignore, str) else set(ignore)
 
     def _files(self) -> list[Path]:
-        return [self.path, *checkpoint.numbered_in(self.path).values()] if self.path.is_dir() else [self.path]
+        return [self.path, *numbered_in(self.path).values()] if self.path.is_dir() else [self.path]
 
     def _run_init(self, sess: torch.nn.Module) -> None:
         saved = read_weights(self.path)
@@ -117,7 +119,7 @@ def _find(name: str | os.PathLike[str]) -> Path:
     for candidate in (path, Path(f"{path}.pt")):
         if candidate.exists():
             return candidate
-    if path.name == checkpoint.POINTER and checkpoint.numbered_in(path.parent):
+    if path.name == POINTER and numbered_in(path.parent):
         return path.parent
     raise FileNotFoundError(f"There is no file {path} to load. Give a .pt, .safetensors or .npz file, or a log folder.")
 
@@ -132,7 +134,7 @@ def read_weights(path: str | os.PathLike[str], model: torch.nn.Module | None = N
 
 
 def _read_file(path: Path) -> Any:
-    if path.is_dir() or path.name == checkpoint.POINTER:
+    if path.is_dir() or path.name == POINTER:
         newest = checkpoint.read_newest(path if path.is_dir() else path.parent)
         if newest is None:
             raise FileNotFoundError(f"{path} holds no checkpoint. Name the file of weights itself.")

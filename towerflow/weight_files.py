@@ -10,9 +10,12 @@ import numpy as np
 import torch
 from tabulate import tabulate
 
-from towerflow import checkpoint, sessinit, storable
-from towerflow.utils import checks, files
-from towerflow.utils.errors import CheckpointError
+from towerflow import checkpoint, sessinit
+from towerflow.checkpoint import encoding
+from towerflow.errors import CheckpointError
+from towerflow.folders import files
+from towerflow.folders.pointer import POINTER, numbered_in
+from towerflow.utils import checks
 
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
 
@@ -28,7 +31,7 @@ class WeightFile:
     def read(cls, name: str | os.PathLike[str]) -> "WeightFile":
         """Takes the paths that SmartInit takes. Raises unless the file is whole, as far as can be known."""
         path = sessinit._find(name)
-        if path.is_dir() or path.name == checkpoint.POINTER:
+        if path.is_dir() or path.name == POINTER:
             return cls._read_newest(path if path.is_dir() else path.parent)
         try:
             return cls(path, checkpoint.read(path))
@@ -50,7 +53,7 @@ class WeightFile:
     def weights(self) -> Mapping[str, Any]:
         weights = sessinit._unwrap(self.content)
         if any(isinstance(value, np.ndarray) for value in weights.values()):
-            weights = storable.plain(weights, str(self.path))
+            weights = encoding.plain(weights, str(self.path))
         if not any(isinstance(value, torch.Tensor) for value in weights.values()):
             raise ValueError(f"{self.path} holds no weights by name, only {checks.abridge(map(str, weights))}.")
         return weights
@@ -71,7 +74,7 @@ class WeightFile:
         facts = {"format": self.content["format_version"], "step": self.content["global_step"]}
         if "run" not in self.content:
             return facts | {"resumable": "no; start a new run from it with SmartInit"}
-        run = storable.decode(self.content["run"])
+        run = encoding.decode(self.content["run"])
         return facts | {
             "resumable": "yes",
             "epoch": run["epoch_num"],
@@ -105,7 +108,7 @@ def _is_checkpoint(path: Path) -> bool:
         checkpoint.read(path)
     except CheckpointError as error:
         is_damaged = isinstance(error, checkpoint.DamagedCheckpoint)
-        return not is_damaged or path in checkpoint.numbered_in(path.parent).values()
+        return not is_damaged or path in numbered_in(path.parent).values()
     return True
 
 

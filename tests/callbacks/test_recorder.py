@@ -10,10 +10,9 @@ import pytest
 
 import towerflow as tf
 from tests.support.kit import TWO, Crash, Line, Noisy, assert_same_bits, crash_at, line_flow, on, seeded, sync, train
-from towerflow import launches, logger
+from towerflow import launches, logger, meter
 from towerflow.callbacks import recorder, time_split
-from towerflow.towers import meter
-from towerflow.towers.placement import place
+from towerflow.placement import place
 from towerflow.train import clock
 
 
@@ -153,7 +152,7 @@ def test_waiting_counts_as_what_was_waited_for(devices):
 )
 def test_a_slow_device_and_a_costly_exchange_are_named_once(kind, devices, expected, capsys):
     trainer = kind(3)
-    trainer.placement = place(3, None, tf.towers.placement.check_devices(["cpu", "cpu"]), 1)
+    trainer.placement = place(3, None, tf.placement.check_devices(["cpu", "cpu"]), 1)
     adviser = time_split.Adviser(trainer)
     for _ in range(2):
         adviser.consider(devices, seconds=10, steps=10)

@@ -10,8 +10,8 @@ import pytest
 
 from tests.support.engines import quiet_ray_home
 from tests.support.kit import run_script
-from towerflow.utils import network
-from towerflow.utils.channel import PeerLost
+from towerflow.processes import network
+from towerflow.processes.channel import PeerLost
 
 SCRIPT = """
 import os, psutil
@@ -37,7 +37,7 @@ def test_a_run_on_one_machine_listens_only_on_loopback(cluster):
 
 
 def test_the_door_admits_only_the_invited_and_a_silent_caller_holds_nobody_up():
-    door, guests = network.Door(network.LOOPBACK), {}
+    door, guests = network.Listener(network.LOOPBACK), {}
     invitation = door.invitation(network.LOOPBACK)
     with ThreadPoolExecutor(2) as pool, socket.create_connection((invitation.address, invitation.port)):
         stale, invited = pool.submit(replace(invitation, token=bytes(32)).accept, 1), pool.submit(invitation.accept, 2)

@@ -4,7 +4,7 @@ import pytest
 
 import towerflow as tf
 from tests.support.kit import Fetch, line_data, line_flow, on, sync, train, wait_until
-from towerflow.towers import inputs
+from towerflow.device import inputs
 
 
 def fed(data, devices=1, **fields):
@@ -34,7 +34,7 @@ def test_each_device_stages_its_own_share():
 def test_staging_makes_the_tensors_ahead_of_the_step_and_off_its_thread(streamed, monkeypatch):
     makers, make = [], inputs._fresh_tensor
     monkeypatch.setattr(
-        "towerflow.towers.inputs._fresh_tensor", lambda *args: makers.append(threading.get_ident()) or make(*args)
+        "towerflow.device.inputs._fresh_tensor", lambda *args: makers.append(threading.get_ident()) or make(*args)
     )
     components_a_step = 4
     waits = on(trigger_step=lambda self: wait_until(lambda: len(makers) == (self.global_step + 2) * components_a_step))

@@ -20,10 +20,10 @@ from tests.support.pipelines import (
     stop_and_resume,
     values_of,
 )
+from towerflow.chief.feed import _Reader
 from towerflow.dataflow.position import can_seek
 from towerflow.dataflow.stage import is_indexed
 from towerflow.dataflow.stream import Stream
-from towerflow.towers.feed import _Reader
 
 EVERYTHING = {*SOURCES, *STAGES}
 

@@ -20,7 +20,7 @@ from tests.support.plain_loop import plain_loop
 from tests.train.test_averaging import DILOCO
 from tests.train.test_failures import fail_in
 from tests.train.test_synchronous import Convolutional, awkward_data
-from towerflow.towers.distributed import Distributed
+from towerflow.comm.distributed import Distributed
 
 pytestmark = pytest.mark.gpu
 

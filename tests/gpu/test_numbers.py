@@ -13,7 +13,7 @@ from tests.gpu.kit import on_gpus
 from tests.support.kit import TWO, Line, assert_close, line_flow, on, on_one_and_two_devices, seeded, train
 from tests.support.plain_loop import plain_loop
 from tests.train.test_shared_gradient_memory import first_step
-from towerflow.towers import accumulation
+from towerflow.comm import accumulation
 
 pytestmark = pytest.mark.gpu
 DATA = list(line_flow(shuffle=False))

@@ -15,10 +15,10 @@ import types
 from multiprocessing import forkserver, reduction
 from unittest import mock
 
-from towerflow.towers import group
+from towerflow.device import worker
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch._dynamo", group.__name__, "tests.support.kit"])
+_context.set_forkserver_preload(["torch._dynamo", worker.__name__, "tests.support.kit"])
 
 
 @functools.cache
@@ -41,7 +41,7 @@ def _receive(duplicate):
 
 
 def _run(start, fds, environment):
-    from towerflow.utils import process
+    from towerflow.processes import process
 
     signal.pthread_sigmask(signal.SIG_BLOCK, [*process.STOP_SIGNALS, signal.SIGRTMIN])
     os.environ.clear()

@@ -8,7 +8,7 @@ import pytest
 import sweep
 from sweeping.case import ONE_ROW, ROWS_EACH
 from sweeping.compare import Comparison, compare
-from towerflow.towers import audit, layout
+from towerflow.channels_last import audit, layout
 
 SAMPLE = {
     "plain": "torch/cyclegan torch/wgan-gp torch/unet torch/rgb-residual-block torch/lstm torch/transformer "

@@ -16,7 +16,7 @@ from torchvision import tv_tensors
 
 import towerflow as tf
 from tests.support.kit import Fetch, assert_close, on, on_one_and_two_devices, sync, train
-from towerflow.towers import inputs
+from towerflow.device import inputs
 
 Pair = collections.namedtuple("Pair", "x y")
 

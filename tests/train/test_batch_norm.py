@@ -10,7 +10,7 @@ from torch import nn
 import towerflow as tf
 from tests.support.kit import assert_close, sync, train
 from tests.support.plain_loop import plain_loop
-from towerflow.towers import batch_norm
+from towerflow.device import batch_norm
 
 
 def by_formula(x):

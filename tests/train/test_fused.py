@@ -8,7 +8,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tests.support.kit import assert_same_bits
-from towerflow.towers import fused
+from towerflow.device import fused
 
 
 def random_settings(rng, kind):

@@ -10,7 +10,7 @@ import torch
 
 import towerflow as tf
 from tests.support.kit import Crash, assert_same_bits, checkpoints_in, crash_at, on, stats_in, train
-from towerflow.utils import files
+from towerflow.folders import files
 
 
 def resume(*callbacks, **fields):

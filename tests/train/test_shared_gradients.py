@@ -22,6 +22,7 @@ from tests.support.kit import (
 from tests.support.other_loops import sharing_loop
 from tests.support.plain_loop import plain_loop
 from tests.train.test_averaging import Plain, uneven
+from towerflow.checkpoint import encoding
 from towerflow.sharing import messages
 
 DECAY = 0.5 ** (1 / 20)
@@ -114,8 +115,8 @@ def test_in_a_run_the_weights_and_the_residuals_account_for_every_update(devices
     trainer = sharing(2, devices, threshold_algorithm=tf.FixedThresholdAlgorithm(0.03), average=False)
     trainer.add_hook(Updates())
     train(tf.ModelSaver(), model=seeded(Line), trainer=trainer, steps_per_epoch=12)
-    saved = tf.storable.decode(torch.load(logdir / "model-12.pt")["trainer"])["sharing"]["towers"]
-    unsent = sum(tf.storable.decode(tower["accumulators"])[0][2]["residual"][-1].item() for tower in saved)
+    saved = encoding.decode(torch.load(logdir / "model-12.pt")["trainer"])["sharing"]["towers"]
+    unsent = sum(encoding.decode(tower["accumulators"])[0][2]["residual"][-1].item() for tower in saved)
     made = sum(value for tower in (0, 1) for _, value in trainer.monitors.get_history(f"update/tower{tower}"))
     moved = (trainer.model.linear.bias - seeded(Line).linear.bias).item()
     assert moved + unsent == pytest.approx(made, abs=1e-5) and abs(moved) > 0.02 and abs(unsent) > 1e-3

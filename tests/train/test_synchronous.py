@@ -31,7 +31,7 @@ from tests.support.kit import (
     train,
 )
 from tests.support.plain_loop import mean_loss, plain_loop
-from towerflow.towers import distributed
+from towerflow.comm import distributed
 
 slow = pytest.mark.slow
 

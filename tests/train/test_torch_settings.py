@@ -8,7 +8,7 @@ from tests.support.kit import run_script
 SCRIPT = """
 from tests.support import warm_start
 from tests.support.kit import *
-from towerflow.utils import process
+from towerflow.processes import process
 
 def settings():
     cuda, cudnn, mkldnn = torch.backends.cuda, torch.backends.cudnn, torch.backends.mkldnn

@@ -9,9 +9,9 @@ import torch
 
 import towerflow as tf
 from tests.support.kit import Line, assert_same_bits, line_data, on, seeded, sync, train
-from towerflow.utils import memory_maps
-from towerflow.utils.parcel import Parcel
-from towerflow.utils.user_globals import WithUserGlobals
+from towerflow.processes import memory_maps
+from towerflow.processes.serialization import Serialized
+from towerflow.processes.user_globals import WithUserGlobals
 
 ROWS = np.arange(512 * 1024, dtype=np.float32).reshape(512, 1024)
 
@@ -40,11 +40,11 @@ def raw_file():
 @pytest.fixture(autouse=True)
 def without_settings(monkeypatch):
     """They would be most of each parcel."""
-    monkeypatch.setattr("towerflow.utils.user_globals._read_modules", dict)
+    monkeypatch.setattr("towerflow.processes.user_globals._read_modules", dict)
 
 
 def packed(value):
-    parcel = Parcel.pack(WithUserGlobals(value))
+    parcel = Serialized.pack(WithUserGlobals(value))
     assert not parcel.blocks and parcel.size < ROWS.nbytes / 16
     return parcel
 
@@ -117,7 +117,7 @@ def test_a_file_that_nothing_can_open_any_more_is_copied_only_if_small(capsys, m
     sent = loaded_by_torch()  # torch closes the file
     os.remove("rows.pt")
     torch.save({"before": torch.ones(3), "rows": -sent}, "rows.pt")
-    assert torch.equal(Parcel.pack(WithUserGlobals(sent)).open(), torch.from_numpy(ROWS))
+    assert torch.equal(Serialized.pack(WithUserGlobals(sent)).open(), torch.from_numpy(ROWS))
     assert "rows.pt (it was deleted or replaced)" in capsys.readouterr().out
     monkeypatch.setattr(memory_maps, "_MOST_COPIED_BYTES", ROWS.nbytes // 2)
     flow = tf.MultiProcessRunner(tf.DataFromArrays(sent, shuffle=False), 2, 1)
@@ -128,7 +128,7 @@ def test_a_file_that_nothing_can_open_any_more_is_copied_only_if_small(capsys, m
 def test_datapoints_and_weights_travel_by_value():
     rows, model = mapped("r+"), torch.nn.BatchNorm1d(1024)
     model.weight.data, model.running_mean = tensor_of(rows[1]), tensor_of(rows[2])
-    parcels = Parcel.pack([rows[:4]]), Parcel.pack(WithUserGlobals(model))
+    parcels = Serialized.pack([rows[:4]]), Serialized.pack(WithUserGlobals(model))
     rows[:] = 0
     (datapoint,), model = (parcel.open() for parcel in parcels)
     assert (datapoint == ROWS[:4]).all() and model.weight[0] == ROWS[1, 0] and model.running_mean[0] == ROWS[2, 0]

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import towerflow as tf
-from towerflow.utils.channel import Channel, PeerLost
-from towerflow.utils.parcel import Parcel
+from towerflow.processes.channel import Channel, PeerLost
+from towerflow.processes.serialization import Serialized
 
 
 @pytest.mark.parametrize("rows", [0, 3, 100_000])
@@ -27,7 +27,7 @@ def test_arrays_and_tensors_cross_a_channel_whole(rows):
 
 
 def test_a_large_array_is_shared_until_it_is_written_to():
-    parcel = Parcel.pack(np.zeros(1_000_000))
+    parcel = Serialized.pack(np.zeros(1_000_000))
     first, second = parcel.open(share=True), parcel.open(share=True)
     first[0] = 1
     assert len(parcel.payload) < 1000 and second[0] == 0 and not first.flags.owndata

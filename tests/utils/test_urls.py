@@ -10,7 +10,7 @@ import towerflow as tf
 from tests.support.kit import ROOT, line_data, train
 from towerflow import cli
 from towerflow.estimator import Estimator, create_config
-from towerflow.utils import files
+from towerflow.folders import files
 
 
 def estimator(**config):

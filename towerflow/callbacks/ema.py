@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 
-from towerflow import checkpoint, storable
+from towerflow import checkpoint
 from towerflow.callbacks.base import RunContext, RunValues, innermost
 from towerflow.callbacks.saver import Folder, Saver
-from towerflow.utils import checks, logger, private_torch, tensors
+from towerflow.checkpoint import encoding
+from towerflow.torch_utils import private_torch, tensors
+from towerflow.utils import checks, logger
 
 Tensors = dict[str, torch.Tensor]
 
@@ -97,7 +99,7 @@ class WeightEMA(Saver):
             state = self.trainer.model.state_dict()
             state.update({name: value.to(state[name].dtype) for name, value in self.average.items() if name in state})
             self._make_room_for(self.filename)
-            self._write(checkpoint.of_weights(self.global_step, storable.plain(state, "The average")), self.filename)
+            self._write(checkpoint.of_weights(self.global_step, encoding.plain(state, "The average")), self.filename)
 
     def state_dict(self) -> Any:
         return {"average": self.average, "updates": self._updates, "copied": self._copied}

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 
 from towerflow.callbacks.monitors import MonitorBase
-from towerflow.utils import checks, claims, files, logger
+from towerflow.folders import files, locks
+from towerflow.utils import checks, logger
 
 
 class TFEventWriter(MonitorBase):
@@ -80,7 +81,7 @@ class TFEventWriter(MonitorBase):
             events, self._waiting, self._flushed_at = self._waiting, [], time.monotonic()
             if self._folder and events:
                 try:
-                    self._append(claims.renewed(self._folder), events)
+                    self._append(locks.renewed(self._folder), events)
                 except OSError as error:
                     self._path = None  # a reader stops at half a record
                     self.trainer.warn_once(f"Some TensorBoard events were lost: {error}. stats.json has the scalars.")

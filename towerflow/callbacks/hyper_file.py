@@ -10,7 +10,8 @@ from typing import Any
 
 from towerflow.callbacks.base import innermost
 from towerflow.callbacks.param import HyperParam, HyperParamSetter
-from towerflow.utils import checks, files, text
+from towerflow.folders import files
+from towerflow.utils import checks, text
 
 _LONGEST_SETTING = 300
 _MOST_LINES = 10_000

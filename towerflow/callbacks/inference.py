@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 from towerflow.callbacks.base import Callback, RunContext, RunValues, innermost
 from towerflow.callbacks.ema import WeightEMA
 from towerflow.callbacks.inferencers import Inferencer
+from towerflow.chief.evaluation import Evaluation, ShardEvaluation
 from towerflow.dataflow.base import length_of, separate_copy, stages
 from towerflow.dataflow.combine import Interleaved
 from towerflow.dataflow.dataset.classes import check_validation
@@ -16,8 +17,7 @@ from towerflow.dataflow.lifecycle import release
 from towerflow.dataflow.shards import PerTowerInput
 from towerflow.dataflow.stage import as_dataflow, can_rewind, is_builtin
 from towerflow.dataflow.transforms import BatchData
-from towerflow.towers.evaluation import Evaluation, ShardEvaluation
-from towerflow.towers.placement import count_towers
+from towerflow.placement import count_towers
 from towerflow.utils import checks, logger
 from towerflow.utils.hook_names import check_hooks
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from towerflow.callbacks.base import Callback
-from towerflow.towers.group import Group
+from towerflow.device.worker import Group
 from towerflow.utils import checks, linux, logger
 
 

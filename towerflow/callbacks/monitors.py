@@ -15,7 +15,8 @@ from tabulate import tabulate
 
 from towerflow.callbacks.base import Callback
 from towerflow.callbacks.stats_file import StatsFile, read_records, set_aside
-from towerflow.utils import checks, claims, logger
+from towerflow.folders import locks
+from towerflow.utils import checks, logger
 
 
 class MonitorBase(Callback):
@@ -154,7 +155,7 @@ class JSONWriter(_Collector):
 
     def _write(self, even_if_empty: bool = False) -> None:
         if self._path and (self._records or even_if_empty):
-            self._path = claims.renewed(self._path.parent) / self._path.name
+            self._path = locks.renewed(self._path.parent) / self._path.name
             try:
                 self._file.write(self._path, self._records)
             except OSError as error:

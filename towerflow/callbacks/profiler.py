@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from towerflow.callbacks.base import Callback, RunContext
-from towerflow.utils import checks, claims, logger
+from towerflow.folders import locks
+from towerflow.utils import checks, logger
 
 
 class ProfilerWindow(Callback):
@@ -48,7 +49,7 @@ class ProfilerWindow(Callback):
             return
         first, self._first = self._first, None
         self._profiler.stop()
-        path = claims.renewed(self._folder) / f"profile-{first}-{self.global_step}.json"
+        path = locks.renewed(self._folder) / f"profile-{first}-{self.global_step}.json"
         self._profiler.export_chrome_trace(str(path))
         order = "self_device_time_total" if self._on_gpu else "self_cpu_time_total"
         logger.info("Wrote %s.\n%s", path, self._profiler.key_averages().table(sort_by=order, row_limit=10))

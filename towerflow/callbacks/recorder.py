@@ -9,7 +9,8 @@ from towerflow import launches
 from towerflow.callbacks import run_settings, time_split
 from towerflow.callbacks.base import Callback, innermost
 from towerflow.callbacks.saver import MinSaver
-from towerflow.utils import claims, environment, logger
+from towerflow.folders import locks
+from towerflow.utils import environment, logger
 
 
 class RunRecorder(Callback):
@@ -110,7 +111,7 @@ class RunRecorder(Callback):
         if folder := logger.get_logger_dir():
             try:
                 launches.append(
-                    claims.renewed(Path(folder)), kind, epoch=self.epoch_num, step=self.global_step, **fields
+                    locks.renewed(Path(folder)), kind, epoch=self.epoch_num, step=self.global_step, **fields
                 )
             except OSError as error:
                 self.trainer.warn_once(f"Could not write {launches.FILENAME}, so reports will have gaps: {error}")

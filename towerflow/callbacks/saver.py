@@ -10,13 +10,17 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from towerflow import checkpoint, storable
+from towerflow import checkpoint
 from towerflow.callbacks.base import Callback, innermost, is_unscheduled
 from towerflow.callbacks.trigger import warn_of_unseen_stat
-from towerflow.history_file import HistoryFile
-from towerflow.utils import checks, claims, files, logger
-from towerflow.utils.errors import CheckpointError
-from towerflow.utils.tensors import is_finite
+from towerflow.checkpoint import encoding
+from towerflow.checkpoint.file import saved_at
+from towerflow.checkpoint.history_file import HistoryFile
+from towerflow.errors import CheckpointError
+from towerflow.folders import files, locks
+from towerflow.folders.pointer import numbered_in
+from towerflow.torch_utils.tensors import is_finite
+from towerflow.utils import checks, logger
 
 Folder = str | os.PathLike[str] | None
 _WRITE_ATTEMPTS = 3  # as the folder may be deleted during one
@@ -41,7 +45,7 @@ class Saver(Callback):
         if self._writes_files():
             self._folder = self.folder()
             self._folder.mkdir(parents=True, exist_ok=True)
-            self._losses = claims.losses(self._folder)
+            self._losses = locks.losses(self._folder)
         self._earlier: list[str] = []  # files of an earlier run, which are never overwritten or deleted
         self._start_afresh(trainer)
         super().setup_graph(trainer)
@@ -56,12 +60,12 @@ class Saver(Callback):
         """Take stock if the folder was deleted, moved or replaced since the last look."""
         if not self._writes_files():
             return
-        self._folder = claims.renewed(self._folder)
+        self._folder = locks.renewed(self._folder)
         if was_gone := not self._folder.is_dir():  # only the log's and a ModelSaver's are claimed
             logger.warning("%s was deleted or moved during the run, so %s makes it again.", self._folder, self)
             self._folder.mkdir(parents=True, exist_ok=True)
-        if was_gone or self._losses != claims.losses(self._folder):
-            self._losses = claims.losses(self._folder)
+        if was_gone or self._losses != locks.losses(self._folder):
+            self._losses = locks.losses(self._folder)
             self.trainer.writer.wait()
             self._take_stock()
 
@@ -100,7 +104,7 @@ class Saver(Callback):
                     "for an operation with an infinite gradient."
                 )
             for attempts_left in reversed(range(_WRITE_ATTEMPTS)):
-                path = claims.renewed(folder) / name
+                path = locks.renewed(folder) / name
                 path.parent.mkdir(parents=True, exist_ok=True)
                 try:
                     checkpoint.write(abridge(path.parent) if abridge else state, path, point_to=is_newest)
@@ -108,7 +112,7 @@ class Saver(Callback):
                 except CheckpointError as error:
                     if not attempts_left or not isinstance(error.__cause__, FileNotFoundError):
                         raise
-            for old in outdated if claims.losses(folder) == losses else ():
+            for old in outdated if locks.losses(folder) == losses else ():
                 path.with_name(old).unlink(missing_ok=True)
             logger.info("Saved %s.", path)
 
@@ -140,7 +144,7 @@ class ModelSaver(Saver):
         self.checkpoint_dir = checkpoint_dir
 
     def _start_afresh(self, trainer: Any) -> None:
-        self._earlier = [path.name for path in checkpoint.numbered_in(self._folder).values()]
+        self._earlier = [path.name for path in numbered_in(self._folder).values()]
         self._kept: list[tuple[str, float]] = []  # names and times, oldest first
         self._outdated: list[str] = []
         self._spared: list[str] = []
@@ -149,8 +153,8 @@ class ModelSaver(Saver):
 
     def _take_stock(self) -> None:
         own = {(name, moment) for saver in self._in_same_folder() for name, moment in saver._kept}
-        present = checkpoint.numbered_in(self._folder).values()
-        self._earlier = [path.name for path in present if (path.name, checkpoint.saved_at(path)) not in own]
+        present = numbered_in(self._folder).values()
+        self._earlier = [path.name for path in present if (path.name, saved_at(path)) not in own]
         self._kept, self._outdated = [entry for entry in self._kept if entry[0] not in self._earlier], []
 
     def _in_same_folder(self) -> list["ModelSaver"]:
@@ -188,9 +192,9 @@ class ModelSaver(Saver):
         # Named in the checkpoint until they are gone, as a kill may come between the write and their deletion.
         self._outdated = [old for old in self._outdated if old != name and (self._folder / old).exists()]
         while 0 < self._max_to_keep < len(self._kept):
-            old, saved_at = self._kept.pop(0)
-            if saved_at - self._last_spared >= self._spare_every:
-                self._last_spared = saved_at
+            old, moment = self._kept.pop(0)
+            if moment - self._last_spared >= self._spare_every:
+                self._last_spared = moment
                 self._spared.append(old)
             elif not any(saver._keeps(self._folder / old) for saver in savers_among(self.trainer.callbacks)):
                 self._outdated.append(old)
@@ -203,7 +207,7 @@ class ModelSaver(Saver):
                 abridge = functools.partial(self._in_same_folder()[0]._history_file.abridge, state, fields)
         else:
             checks.instance(f"What {self}._get_weights returns", weights, Mapping, "a module's state_dict()")
-            state = checkpoint.of_weights(self.global_step, storable.plain(weights, f"{self}._get_weights()"))
+            state = checkpoint.of_weights(self.global_step, encoding.plain(weights, f"{self}._get_weights()"))
         self._write(state, name, is_newest=True, outdated=list(self._outdated), abridge=abridge)
 
     def _keeps(self, path: Path) -> bool:

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from towerflow.utils import files, logger
+from towerflow.folders import files
+from towerflow.utils import logger
 
 _START, _END = b"[\n", b"\n]\n"
 

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from towerflow.callbacks.base import Callback, RunContext, RunValues
-from towerflow.utils import checks, files, logger
+from towerflow.folders import files
+from towerflow.utils import checks, logger
 
 
 class _Fetcher(Callback):

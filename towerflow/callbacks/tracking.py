@@ -12,8 +12,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from towerflow.callbacks.events import named_pictures
 from towerflow.callbacks.monitors import MonitorBase
+from towerflow.errors import Interrupted, StopTraining
 from towerflow.utils import checks, logger
-from towerflow.utils.errors import Interrupted, StopTraining
 
 Outcome = Literal["finished", "failed", "killed"]
 

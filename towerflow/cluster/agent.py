@@ -7,9 +7,9 @@ from typing import Any
 
 from towerflow.cluster import rank as rank_process
 from towerflow.cluster.base import Shards
-from towerflow.utils import process
-from towerflow.utils.channel import Channel, PeerLost
-from towerflow.utils.network import Invitation
+from towerflow.processes import process
+from towerflow.processes.channel import Channel, PeerLost
+from towerflow.processes.network import Endpoint
 
 
 class _Relayed(process.Child):
@@ -24,7 +24,7 @@ class _Relayed(process.Child):
             self._driver.post(kind, detail)
 
 
-def run(invitation: Invitation, rank: int, gpu: int | None, cores: int, fetch_shards: Callable[[], Shards]) -> None:
+def run(invitation: Endpoint, rank: int, gpu: int | None, cores: int, fetch_shards: Callable[[], Shards]) -> None:
     """Returns when the driver hangs up or is lost. The rank's process does not outlive that."""
     with contextlib.closing(invitation.accept(rank)) as driver:
         driver.expect_answers(invitation.link_timeout)

@@ -15,10 +15,11 @@ from typing import Any
 from towerflow.cluster import agent
 from towerflow.cluster.base import Cluster, Offer
 from towerflow.cluster.rank import Briefing
-from towerflow.utils import checks, logger, network
-from towerflow.utils.channel import PeerLost
-from towerflow.utils.errors import Interrupted, TowerError
-from towerflow.utils.parcel import Parcel
+from towerflow.errors import Interrupted, TowerError
+from towerflow.processes import network
+from towerflow.processes.channel import PeerLost
+from towerflow.processes.serialization import Serialized
+from towerflow.utils import checks, logger
 
 _TICK_SECONDS = 0.1
 _ARRIVAL_SECONDS = 600  # once there is room; the engine may still have an environment to install
@@ -34,13 +35,13 @@ class Attempt:
     """`own_signal` gives the stop signal that the caller has had, if any."""
 
     def __init__(
-        self, job: Parcel, own_signal: Callable[[], int | None], on_stat: Callable[[int, str, float], None]
+        self, job: Serialized, own_signal: Callable[[], int | None], on_stat: Callable[[int, str, float], None]
     ) -> None:
         self._job, self._own_signal, self._on_stat = job, own_signal, on_stat
         self._agents: dict[int, network.NetworkChannel] = {}
         self._inbox: queue.SimpleQueue[tuple[int, str, Any]] = queue.SimpleQueue()
         self._ready: set[int] = set()
-        self._invitation: network.Invitation | None = None
+        self._invitation: network.Endpoint | None = None
         self._started = self._told_to_stop = False
         self._loss: tuple[bool, str] | None = None  # whether it is an account at first hand, and the account
         self._give_up_at = float("inf")
@@ -49,7 +50,7 @@ class Attempt:
     def run(self, cluster: Cluster, offer: Offer) -> Any:
         """Returns what the job does."""
         with contextlib.ExitStack() as stack:
-            door = stack.enter_context(contextlib.closing(network.Door(offer.listen_on)))
+            door = stack.enter_context(contextlib.closing(network.Listener(offer.listen_on)))
             task = functools.partial(agent.run, door.invitation(offer.reach_at))
             engine_failure = stack.enter_context(cluster.running(offer, task))
             stack.callback(self._hang_up)
@@ -60,7 +61,7 @@ class Attempt:
             self._briefing = Briefing(cluster.name, offer.count, os.getcwd(), path, network.link_timeout(), None)
             return self._listen(engine_failure)
 
-    def _admit(self, door: network.Door, offer: Offer, engine_failure: Callable[[], str | None]) -> None:
+    def _admit(self, door: network.Listener, offer: Offer, engine_failure: Callable[[], str | None]) -> None:
         deadline = time.monotonic() + _ARRIVAL_SECONDS
         while len(self._agents) < offer.count:
             for rank, channel in door.admit(_TICK_SECONDS).items():
@@ -149,7 +150,7 @@ class Attempt:
             channel.close()
 
 
-def _unpack_error(packed: Parcel | None, trace: str) -> BaseException:
+def _unpack_error(packed: Serialized | None, trace: str) -> BaseException:
     """The chief's own exception if it can be had, with the chief's traceback as its cause."""
     remote = TowerError(f"In the chief:\n{trace}")
     with contextlib.suppress(Exception):

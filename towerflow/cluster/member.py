@@ -9,12 +9,13 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any
 
-from towerflow.cluster.team import Seat, describe_loss, guest_numbers
-from towerflow.towers.distributed import drop_process_group
-from towerflow.towers.group import serve
-from towerflow.utils import logger, network, process
-from towerflow.utils.channel import PeerLost
-from towerflow.utils.network import Invitation
+from towerflow.cluster.team import WorkerInfo, describe_loss, guest_numbers
+from towerflow.comm.distributed import drop_process_group
+from towerflow.device.worker import serve
+from towerflow.processes import network, process
+from towerflow.processes.channel import PeerLost
+from towerflow.processes.network import Endpoint
+from towerflow.utils import logger
 
 _GRACE_SECONDS = 5
 
@@ -22,7 +23,7 @@ _GRACE_SECONDS = 5
 class Membership:
     """`on_exit(status, message)` is called before the process is ended from another thread."""
 
-    def __init__(self, invitation: Invitation, rank: int, seat: Seat, on_exit: Callable[[int, str], None]) -> None:
+    def __init__(self, invitation: Endpoint, rank: int, seat: WorkerInfo, on_exit: Callable[[int, str], None]) -> None:
         """Raises PeerLost if the chief is not there."""
         self._rank, self._on_exit = rank, on_exit
         self._channel, self._events = (invitation.accept(number) for number in guest_numbers(rank))

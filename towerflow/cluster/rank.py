@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from towerflow.cluster.base import Shards
-from towerflow.utils import network, process
-from towerflow.utils.channel import Channel, PeerLost
-from towerflow.utils.errors import TowerError
-from towerflow.utils.parcel import Parcel
+from towerflow.errors import TowerError
+from towerflow.processes import network, process
+from towerflow.processes.channel import Channel, PeerLost
+from towerflow.processes.serialization import Serialized
 
 own_shards: Shards = {}  # what the engine has dealt to this process
 
@@ -36,7 +36,7 @@ class Briefing:
     folder: str
     path: list[str]
     link_timeout: float
-    job: Parcel | None
+    job: Serialized | None
 
 
 def main(channel: Channel) -> None:
@@ -49,7 +49,7 @@ def main(channel: Channel) -> None:
     os.environ[network.LINK_TIMEOUT_VARIABLE] = str(briefing.link_timeout)
     with contextlib.suppress(OSError):  # this machine may not have it
         os.chdir(briefing.folder)
-    seat = team.Seat.here(station.gpu, station.cores)
+    seat = team.WorkerInfo.here(station.gpu, station.cores)
     if station.rank:
         try:
             membership = member.Membership(channel.receive(), station.rank, seat, _say_goodbye)
@@ -57,21 +57,21 @@ def main(channel: Channel) -> None:
             raise TowerError(f"Rank {station.rank} cannot reach the chief. {error}. Check the firewall.") from None
         membership.work()
     else:
-        door, crew = network.Door(station.address), None
+        door, crew = network.Listener(station.address), None
         process.tell_parent("invitation", door.invitation(station.address))
         try:
             job = unpack(briefing.job)
             with team.assembled(door, briefing.size, seat, briefing.launcher, process.START_SECONDS) as crew:
                 process.tell_parent("started", None)
                 result = job(crew, channel)
-            process.tell_parent("result", Parcel.pack(result))
+            process.tell_parent("result", Serialized.pack(result))
         except BaseException as error:
             lost = crew is not None and any(worker.is_lost for worker in crew.members)
             process.tell_parent("error", (_pack_error(error), traceback.format_exc(), lost))
     _say_goodbye()
 
 
-def unpack(parcel: Parcel, known: Any = ()) -> Any:
+def unpack(parcel: Serialized, known: Any = ()) -> Any:
     try:
         return parcel.open(known)
     except (ImportError, AttributeError) as error:
@@ -81,9 +81,9 @@ def unpack(parcel: Parcel, known: Any = ()) -> Any:
         ) from error
 
 
-def _pack_error(error: BaseException) -> Parcel | None:
+def _pack_error(error: BaseException) -> Serialized | None:
     with contextlib.suppress(Exception):
-        return Parcel.pack(error)
+        return Serialized.pack(error)
     return None
 
 

@@ -9,7 +9,8 @@ from typing import Any
 from unittest import mock
 
 from towerflow.cluster.base import BUSY_SECONDS, Cluster, Offer, Request, Shards, Task
-from towerflow.utils import checks, network
+from towerflow.processes import network
+from towerflow.utils import checks
 
 
 class RayCluster(Cluster):

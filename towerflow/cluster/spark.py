@@ -12,7 +12,8 @@ from typing import Any
 from unittest import mock
 
 from towerflow.cluster.base import BUSY_SECONDS, Cluster, Offer, Request, Shards, Task
-from towerflow.utils import checks, logger, network
+from towerflow.processes import network
+from towerflow.utils import checks, logger
 
 _REGISTER_SECONDS = 5  # a new session's executors arrive one by one
 

@@ -11,18 +11,19 @@ from typing import Any
 
 import torch
 
-from towerflow.towers.placement import Placement, default_threads
-from towerflow.utils import checks, logger, network, process
-from towerflow.utils.channel import PeerLost
-from towerflow.utils.errors import TowerError
-from towerflow.utils.joining import join_briefly
-from towerflow.utils.network import Door, NetworkChannel
+from towerflow.errors import TowerError
+from towerflow.placement import Placement, default_threads
+from towerflow.processes import network, process
+from towerflow.processes.channel import PeerLost
+from towerflow.processes.network import Listener, NetworkChannel
+from towerflow.utils import checks, logger
+from towerflow.utils.concurrency import join_briefly
 
 _REMIND_SECONDS = 30
 
 
 @dataclass(frozen=True)
-class Seat:
+class WorkerInfo:
     """What one process offers to the run."""
 
     host: str
@@ -31,7 +32,7 @@ class Seat:
     cores: int
 
     @classmethod
-    def here(cls, gpu: int | None, cores: int) -> "Seat":
+    def here(cls, gpu: int | None, cores: int) -> "WorkerInfo":
         if gpu is None:
             return cls(socket.gethostname(), torch.device("cpu"), "", cores)
         card = str(torch.cuda.get_device_properties(gpu).uuid)
@@ -52,7 +53,7 @@ class Member:
         self._answers: queue.SimpleQueue[tuple[str, str]] = queue.SimpleQueue()
         self._watcher = threading.Thread(target=self._watch, name="towerflow-member", daemon=True)
         events.expect_answers(network.link_timeout())
-        self.seat: Seat = events.receive()
+        self.seat: WorkerInfo = events.receive()
 
     def start_watching(self, name: str) -> None:
         self.name = name
@@ -110,7 +111,7 @@ def describe_loss(error: PeerLost) -> str:
 
 
 class Team:
-    def __init__(self, seat: Seat, members: list[Member], launcher: str) -> None:
+    def __init__(self, seat: WorkerInfo, members: list[Member], launcher: str) -> None:
         self.members, self._launcher = members, launcher
         self._seats = [seat, *(member.seat for member in members)]
 
@@ -137,7 +138,7 @@ class Team:
 
 
 @contextlib.contextmanager
-def assembled(door: Door, size: int, seat: Seat, launcher: str, seconds: float | None) -> Iterator[Team]:
+def assembled(door: Listener, size: int, seat: WorkerInfo, launcher: str, seconds: float | None) -> Iterator[Team]:
     """Waits for ranks 1 and up. Afterwards they leave, with the chief's own exit status."""
     guests: dict[int, NetworkChannel] = {}
     members: list[Member] = []
@@ -164,7 +165,7 @@ def assembled(door: Door, size: int, seat: Seat, launcher: str, seconds: float |
             member.close()
 
 
-def _admit_all(door: Door, size: int, guests: dict[int, NetworkChannel], seconds: float | None) -> None:
+def _admit_all(door: Listener, size: int, guests: dict[int, NetworkChannel], seconds: float | None) -> None:
     def missing() -> str:
         return checks.abridge(str(rank) for rank in range(1, size) if not guests.keys() >= {*guest_numbers(rank)})
 

@@ -14,10 +14,11 @@ import torch
 import torch.distributed as dist
 
 from towerflow.cluster.member import Membership
-from towerflow.cluster.team import Seat, Team, assembled
-from towerflow.utils import launcher, linux, logger, network, process
-from towerflow.utils.channel import PeerLost
-from towerflow.utils.errors import TowerError
+from towerflow.cluster.team import Team, WorkerInfo, assembled
+from towerflow.errors import TowerError
+from towerflow.processes import network, process
+from towerflow.processes.channel import PeerLost
+from towerflow.utils import linux, logger, torchrun_env
 
 _KEY = "towerflow/invitation"
 
@@ -25,22 +26,22 @@ _KEY = "towerflow/invitation"
 @contextlib.contextmanager
 def joined(devices: int | list[torch.device] | None, timeout: float | None) -> Iterator[Team | None]:
     """Yields the team to rank 0, and None without torchrun. The other ranks exit in here."""
-    rank = launcher.torchrun_rank()
+    rank = torchrun_env.torchrun_rank()
     if rank is None:
-        if launcher.ranks_have_left() and os.environ.get("WORLD_SIZE", "1") != "1":
+        if torchrun_env.ranks_have_left() and os.environ.get("WORLD_SIZE", "1") != "1":
             logger.warning("torchrun's other ranks left after the first launch, so this one uses only this machine.")
         yield None
         return
     size, here = int(os.environ["WORLD_SIZE"]), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if size > 1 and not linux.is_linux():
         raise RuntimeError("Several processes need Linux. Run the script with plain python.")
-    seat = Seat.here(_own_gpu(devices, here), max(linux.usable_cores() // here, 1))
+    seat = WorkerInfo.here(_own_gpu(devices, here), max(linux.usable_cores() // here, 1))
     seconds = None if timeout is None else max(timeout, process.START_SECONDS)
     store = _open_store(seconds)
     if rank:
         _work(store, rank, seat, seconds)
-    launcher.spend_ranks()
-    door = network.Door(network.LOOPBACK if size == here else None)
+    torchrun_env.spend_ranks()
+    door = network.Listener(network.LOOPBACK if size == here else None)
     invitation = door.invitation(network.LOOPBACK if size == here else os.environ["MASTER_ADDR"])
     store.set(_KEY, json.dumps({**dataclasses.asdict(invitation), "token": invitation.token.hex()}))
     with assembled(door, size, seat, "torchrun", seconds) as team:
@@ -59,13 +60,13 @@ def _open_store(seconds: float | None) -> Any:
     return next(dist.rendezvous("env://", timeout=datetime.timedelta(seconds=seconds or 1e7)))[0]
 
 
-def _work(store: Any, rank: int, seat: Seat, seconds: float | None) -> NoReturn:
+def _work(store: Any, rank: int, seat: WorkerInfo, seconds: float | None) -> NoReturn:
     deadline, problem = time.monotonic() + (seconds or 1e7), "It has not got as far as the launch"
     while time.monotonic() < deadline:
         try:  # after a restart, the store may still hold the last chief's invitation
             if store.check([_KEY]):
                 fields = json.loads(store.get(_KEY))
-                invitation = network.Invitation(**{**fields, "token": bytes.fromhex(fields["token"])})
+                invitation = network.Endpoint(**{**fields, "token": bytes.fromhex(fields["token"])})
                 membership = Membership(invitation, rank, seat, _say_why)
                 break
         except PeerLost as error:

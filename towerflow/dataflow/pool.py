@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from towerflow.dataflow.threads import ReadAhead, in_order
-from towerflow.utils import linux, logger, process
-from towerflow.utils.channel import Channel, PeerLost
-from towerflow.utils.parcel import Allocate, Parcel
-from towerflow.utils.user_globals import WithUserGlobals
+from towerflow.processes import process
+from towerflow.processes.channel import Channel, PeerLost
+from towerflow.processes.serialization import Allocate, Serialized
+from towerflow.processes.user_globals import WithUserGlobals
+from towerflow.utils import linux, logger
 
 # Each message in flight may hold a file descriptor.
 MOST_AHEAD_PER_PROCESS = 64
@@ -44,11 +45,11 @@ def send_quietly(child: process.Child, message: Any) -> None:
         child.channel.send(message)
 
 
-def pack_flow(flow: Any) -> Parcel:
-    return Parcel.pack(WithUserGlobals(flow))
+def pack_flow(flow: Any) -> Serialized:
+    return Serialized.pack(WithUserGlobals(flow))
 
 
-def open_flow(parcel: Parcel) -> Any:
+def open_flow(parcel: Serialized) -> Any:
     """In a data process, where each process should keep to one core."""
     flow = parcel.open(share=True)
     if torch := sys.modules.get("torch"):
@@ -70,7 +71,7 @@ class ReaderPool:
     """
 
     def __init__(
-        self, parcel: Parcel, processes: int, ahead: int, sharers: int = 1, allocate: Allocate | None = None
+        self, parcel: Serialized, processes: int, ahead: int, sharers: int = 1, allocate: Allocate | None = None
     ) -> None:
         processes, ahead = _within_open_files(-(-processes // sharers), ahead, sharers)
         self._children: list[process.Child] = []
@@ -125,7 +126,7 @@ def _serve(channel: Channel) -> None:
     with linux.keeping_freed_memory():
         for request in incoming(channel):
             try:
-                reply = Parcel.pack(flow._answer(request))
+                reply = Serialized.pack(flow._answer(request))
             except Exception:
-                reply = Parcel.pack(Failure.current())
+                reply = Serialized.pack(Failure.current())
             channel.send_parcel(reply)

@@ -10,9 +10,10 @@ from towerflow.dataflow.base import DataFlow, inputs_of, place_of, restart, stag
 from towerflow.dataflow.position import Position, position_of, same_stages, seek
 from towerflow.dataflow.stage import is_addressable, one_pass, pack_for_processes, skip_records
 from towerflow.dataflow.threads import ReadAhead, Threads
-from towerflow.utils import logger, process
-from towerflow.utils.channel import Channel
-from towerflow.utils.parcel import Allocate, Parcel
+from towerflow.processes import process
+from towerflow.processes.channel import Channel
+from towerflow.processes.serialization import Allocate, Serialized
+from towerflow.utils import logger
 
 # Whether the pass has ended; the datapoint or, if it has, the files skipped; and the flow's position.
 Item = tuple[bool, Any, Position]
@@ -76,7 +77,9 @@ class ThreadProducer:
 class ProcessProducer:
     """With `helpers`, that many more processes compute each of the flow's `slow_parts`."""
 
-    def __init__(self, parcel: Parcel, seed: int, ahead: int, helpers: int, allocate: Allocate | None = None) -> None:
+    def __init__(
+        self, parcel: Serialized, seed: int, ahead: int, helpers: int, allocate: Allocate | None = None
+    ) -> None:
         self._child = process.Child("The data process", _serve)
         self._child.channel.allocate = allocate
         self.close = weakref.finalize(self, self._child.stop)
@@ -123,9 +126,9 @@ def _serve(channel: Channel) -> None:
             channel.send(_BEGUN)
             continue
         try:
-            reply = failure or Parcel.pack(producer.take())
+            reply = failure or Serialized.pack(producer.take())
         except StopIteration:
             continue
         except Exception:
-            reply = failure = Parcel.pack(pool.Failure.current())
+            reply = failure = Serialized.pack(pool.Failure.current())
         channel.send_parcel(reply)

@@ -24,8 +24,8 @@ from towerflow.dataflow.base import (
 from towerflow.dataflow.pool import ReaderPool, pack_flow
 from towerflow.dataflow.rows import mark_collated
 from towerflow.dataflow.threads import ReadAhead, Threads
+from towerflow.processes.serialization import Allocate, Serialized
 from towerflow.utils import linux, logger, seeding
-from towerflow.utils.parcel import Allocate, Parcel
 
 # Pass, index and, for a batch that is split, which parts of how many.
 Request = tuple[int, int] | tuple[int, int, range, int]
@@ -278,7 +278,7 @@ def read(flow: Stage, requests: Iterable[Request], sharers: int = 1, staging: St
     return (flow._answer(request) for request in requests)  # `map` would end quietly at a user's StopIteration
 
 
-def pack_for_processes(stage: DataFlow, work: Any) -> Parcel | None:
+def pack_for_processes(stage: DataFlow, work: Any) -> Serialized | None:
     """What the stage's data processes need, or None if the stage must do that work itself."""
     cache = place_of(stage).cache
     if "stays here" not in cache:

@@ -9,8 +9,9 @@ from towerflow.dataflow.base import DataFlow, place_of, set_seed, stages
 from towerflow.dataflow.epochs import Epochs
 from towerflow.dataflow.position import can_seek, may_hide_state, position_of, same_stages, seek, starts_passes_afresh
 from towerflow.dataflow.stage import MOST_EMPTY_PASSES, can_rewind, one_pass
-from towerflow.utils import logger, process, seeding
-from towerflow.utils.errors import START_ANEW, CheckpointError, StopTraining
+from towerflow.errors import START_ANEW, CheckpointError, StopTraining
+from towerflow.processes import process
+from towerflow.utils import logger, seeding
 
 # Replaying every pass also rebuilds what a flow carries from pass to pass, so it is done while it is cheap.
 REPLAY_ALL_SECONDS = 10.0

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from typing import Any
 
-from towerflow.utils.joining import GRACE_SECONDS, join_briefly
+from towerflow.utils.concurrency import GRACE_SECONDS, join_briefly
 
 
 def in_order(

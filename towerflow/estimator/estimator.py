@@ -8,19 +8,21 @@ from typing import Any
 
 import torch
 
-from towerflow import checkpoint, storable
+from towerflow import checkpoint
 from towerflow.callbacks import Callback, InferenceRunner, ModelSaver
+from towerflow.checkpoint import encoding
 from towerflow.cluster import RayCluster, SparkCluster
 from towerflow.cluster.base import Cluster
 from towerflow.config import TrainConfig
 from towerflow.estimator import prediction, settings
 from towerflow.estimator.data import Columns, Source, engine_of
 from towerflow.estimator.learner import Fitting, Learner, inferencers, metrics_from
+from towerflow.folders import files
 from towerflow.sessinit import read_weights
+from towerflow.strategies.synchronous import SyncMultiGPUTrainerParameterServer
+from towerflow.torch_utils.model_tensors import deep_copy
 from towerflow.train import SyncMultiGPUTrainer, SyncMultiGPUTrainerReplicated, launch_train_with_config
-from towerflow.train.synchronous import SyncMultiGPUTrainerParameterServer
-from towerflow.utils import checks, files, logger, seeding
-from towerflow.utils.model_tensors import deep_copy
+from towerflow.utils import checks, logger, seeding
 
 Creator = Callable[[dict[str, Any]], Any]
 Names = str | Sequence[str] | None
@@ -188,7 +190,7 @@ class Estimator:
         loss = self._learner.loss.state_dict() if isinstance(self._learner.loss, torch.nn.Module) else {}
         state |= {"optimizer": self._optimizer_state, "epoch": self._epochs, "loss": loss}
         (file := files.local_path(path)).parent.mkdir(parents=True, exist_ok=True)
-        checkpoint.write(storable.plain(state, "The Estimator's state"), file)
+        checkpoint.write(encoding.plain(state, "The Estimator's state"), file)
         return str(file)
 
     def load(self, path: str | os.PathLike[str]) -> None:

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from towerflow import checkpoint, storable
+from towerflow import checkpoint
 from towerflow.callbacks.base import Callback, RunContext, RunValues
 from towerflow.callbacks.inferencers import Inferencer, ScalarStats, TorchMetric
+from towerflow.checkpoint import encoding
 from towerflow.dataflow.datapoints import count_rows
 from towerflow.model import ModelDesc
 from towerflow.utils import checks, logger
@@ -177,7 +178,7 @@ class Fitting(Callback):
         for name, value in stats.items():
             self.trainer.monitors.put_scalar(name, value)
         if self._prefix:
-            weights = storable.plain(self.trainer.model.net.state_dict(), "The model's state")
+            weights = encoding.plain(self.trainer.model.net.state_dict(), "The model's state")
             path = self._prefix.with_name(f"{self._prefix.name}-{self.epoch_num:04d}.pt")
             path.parent.mkdir(parents=True, exist_ok=True)
             state = checkpoint.of_weights(self.global_step, weights)

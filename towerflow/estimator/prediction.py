@@ -11,12 +11,12 @@ from towerflow.cluster.ray import in_order
 from towerflow.dataflow import datapoints
 from towerflow.dataflow.sources import DataFromDataset
 from towerflow.dataflow.transforms import BatchData
+from towerflow.device import outputs
+from towerflow.device.inputs import casts_for, tensors_on
 from towerflow.estimator import rows
 from towerflow.estimator.data import KV, Columns, engine_of, is_dataset, is_shard_list, is_table
 from towerflow.estimator.learner import call
-from towerflow.towers import outputs
-from towerflow.towers.inputs import casts_for, tensors_on
-from towerflow.utils.model_tensors import deep_copy
+from towerflow.torch_utils.model_tensors import deep_copy
 from towerflow.utils.nested import map_leaves
 
 KEY = "prediction"

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from towerflow.folders import files
 from towerflow.sessinit import SmartInit
-from towerflow.utils import checks, files
+from towerflow.utils import checks
 
 _OPTIMIZERS: dict[str, Any] = {
     **{

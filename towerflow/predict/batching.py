@@ -11,7 +11,7 @@ import numpy as np
 
 from towerflow.dataflow import datapoints
 from towerflow.utils import checks
-from towerflow.utils.joining import join_briefly
+from towerflow.utils.concurrency import join_briefly
 from towerflow.utils.nested import map_values
 
 Task = tuple[list[Any], "Future[list[Any]]"]

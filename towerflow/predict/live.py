@@ -8,9 +8,9 @@ import torch
 
 from towerflow.model import ModelDesc
 from towerflow.predict.predictor import Names, Predictor
-from towerflow.towers.snapshot import snapshot
+from towerflow.torch_utils.moving import move
+from towerflow.torch_utils.snapshot import snapshot
 from towerflow.utils import checks
-from towerflow.utils.moving import move
 
 
 class LivePredictors:

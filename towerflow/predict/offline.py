@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 
+from towerflow.device.runner import PRECISIONS
 from towerflow.model import ModelDesc
+from towerflow.placement import check_devices, place
 from towerflow.predict.predictor import Names, Predictor
 from towerflow.sesscreate import NewSessionCreator
 from towerflow.sessinit import SessionInit
-from towerflow.towers.placement import check_devices, place
-from towerflow.towers.replica import PRECISIONS
-from towerflow.towers.snapshot import snapshot
+from towerflow.torch_utils.moving import move
+from towerflow.torch_utils.snapshot import snapshot
 from towerflow.utils import checks
-from towerflow.utils.moving import move
 
 
 @dataclass(eq=False, repr=False)

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from towerflow.device import outputs
+from towerflow.device.inputs import casts_for, tensors_on
+from towerflow.device.runner import autocast
 from towerflow.model import ModelDesc
-from towerflow.towers import outputs
-from towerflow.towers.inputs import casts_for, tensors_on
-from towerflow.towers.replica import autocast
 from towerflow.utils import checks
 
 Names = str | Sequence[str]

@@ -5,11 +5,12 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from towerflow.folders import files
 from towerflow.report import charts, sections
 from towerflow.report.markup import Markup, note, tag
 from towerflow.report.runs import Run, read_runs
 from towerflow.report.style import CSS
-from towerflow.utils import checks, files
+from towerflow.utils import checks
 
 _META = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from towerflow import launches
-from towerflow.utils import checks, files, pointer
+from towerflow.folders import files, pointer
+from towerflow.utils import checks
 
 
 class Curve(NamedTuple):

@@ -5,11 +5,11 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from towerflow.towers.buffers import Values
-from towerflow.towers.copies import Copies, MakeOptimizer, differing
-from towerflow.towers.group import Group
-from towerflow.towers.replica import Order, StepResult
-from towerflow.towers.turns import Turns
+from towerflow.device.runner import Order, StepResult
+from towerflow.device.worker import Group
+from towerflow.strategies.local_sgd import Copies, MakeOptimizer, differing
+from towerflow.strategies.per_tower_optimizer import Turns
+from towerflow.torch_utils.buffers import Values
 from towerflow.train.turn_taking import TurnTakingTrainer
 from towerflow.utils import checks
 from towerflow.utils.means import Means

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
+from towerflow.chief.feed import copied_stages
 from towerflow.dataflow.base import DataFlow
-from towerflow.towers.feed import copied_stages
-from towerflow.towers.group import Group
+from towerflow.device.worker import Group
+from towerflow.processes.serialization import is_copied_with
 from towerflow.utils import checks
 from towerflow.utils.nested import is_simple
-from towerflow.utils.parcel import is_copied_with
 
 
 class HyperParameters:

@@ -1,9 +1,9 @@
 """The entry point."""
 
 from towerflow.config import TrainConfig
-from towerflow.train.remote import launch_on_cluster
-from towerflow.train.set_up import launched
-from towerflow.train.tower_trainer import TowerTrainer
+from towerflow.train.cluster_launch import launch_on_cluster
+from towerflow.train.session import launched
+from towerflow.train.trainers import TowerTrainer
 
 
 def launch_train_with_config(config: TrainConfig, trainer: TowerTrainer) -> None:

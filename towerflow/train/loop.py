@@ -19,11 +19,11 @@ from towerflow.callbacks.base import (
 from towerflow.callbacks.defaults import DEFAULT_CALLBACKS, DEFAULT_MONITORS
 from towerflow.callbacks.monitors import MonitorBase, Monitors
 from towerflow.callbacks.trigger import PeriodicTrigger
+from towerflow.errors import Interrupted, StopTraining
 from towerflow.train.clock import CallbackClock
 from towerflow.train.run_folders import RunFolders
 from towerflow.train.signals import StopSignals
-from towerflow.utils import checks, launcher, logger
-from towerflow.utils.errors import Interrupted, StopTraining
+from towerflow.utils import checks, logger, torchrun_env
 from towerflow.utils.hook_names import check_hooks
 
 Listed = Sequence[Any] | None
@@ -95,7 +95,7 @@ class Trainer:
             for callback in self.callbacks:
                 if innermost(callback)._needs_towers:
                     raise TypeError(f"{callback} needs a trainer with towers. {fix}")
-            if not launcher.is_follower():  # under torchrun, every rank runs this loop
+            if not torchrun_env.is_follower():  # under torchrun, every rank runs this loop
                 stack.enter_context(self._folders.claiming([]))
             for callback in self.callbacks:
                 callback.setup_graph(self)

@@ -11,8 +11,8 @@ import torch
 
 from towerflow.config import TrainConfig
 from towerflow.dataflow import datapoints
-from towerflow.towers.group import Group
-from towerflow.train.set_up import launched
+from towerflow.device.worker import Group
+from towerflow.train.session import launched
 from towerflow.utils import checks
 from towerflow.utils.means import Means
 

@@ -6,14 +6,16 @@ from typing import Any
 
 import torch
 
-from towerflow import checkpoint, storable
 from towerflow.callbacks.base import innermost
 from towerflow.callbacks.monitors import JSONWriter
-from towerflow.towers import optimizer_state
+from towerflow.checkpoint import encoding
+from towerflow.checkpoint.file import FORMAT_VERSION
+from towerflow.device import optimizer_state
+from towerflow.errors import START_ANEW, CheckpointError
+from towerflow.torch_utils import model_tensors
 from towerflow.train.loop import Progress
-from towerflow.train.model_extras import fit_shapes, kinds_of, structure_of, was_launched
-from towerflow.utils import checks, logger, model_tensors, seeding
-from towerflow.utils.errors import START_ANEW, CheckpointError
+from towerflow.train.model_state import fit_shapes, kinds_of, structure_of, was_launched
+from towerflow.utils import checks, logger, seeding
 from towerflow.utils.nested import is_simple
 
 _FIXES = {
@@ -97,13 +99,13 @@ def capture(trainer: Any) -> dict[str, Any]:
     }
     pairs = zip(trainer.callback_keys, trainer.callbacks, strict=True)
     return {
-        "format_version": checkpoint.FORMAT_VERSION,
+        "format_version": FORMAT_VERSION,
         "global_step": trainer.global_step,
         **state,
-        "run": storable.encode(run, "The run's state"),
-        "data": storable.encode(trainer.feed and trainer.feed.state_dict(), "The dataflow's state"),
-        "trainer": storable.encode({_kind_of(trainer): trainer._own_state()}, "The trainer's state"),
-        "callbacks": {key: storable.encode(cb.state_dict(), f"{key}.state_dict()") for key, cb in pairs},
+        "run": encoding.encode(run, "The run's state"),
+        "data": encoding.encode(trainer.feed and trainer.feed.state_dict(), "The dataflow's state"),
+        "trainer": encoding.encode({_kind_of(trainer): trainer._own_state()}, "The trainer's state"),
+        "callbacks": {key: encoding.encode(cb.state_dict(), f"{key}.state_dict()") for key, cb in pairs},
     }
 
 
@@ -111,7 +113,7 @@ class SavedRun:
     def __init__(self, path: Path, state: dict[str, Any]) -> None:
         self.path = path
         self._state = state
-        self._run = storable.decode(state["run"])
+        self._run = encoding.decode(state["run"])
         self.seed: int = self._run["seed"]
         self.threads: int | None = self._run["threads"]
         self.channels_last: bool | None = self._run["channels_last"]
@@ -161,7 +163,7 @@ class SavedRun:
         for key, callback in zip(trainer.callback_keys, trainer.callbacks, strict=True):
             if isinstance(callback, JSONWriter) and key in self._state["callbacks"]:
                 callback.setup_graph(trainer)
-                callback.rewrite_if_missing(storable.decode(self._state["callbacks"][key]))
+                callback.rewrite_if_missing(encoding.decode(self._state["callbacks"][key]))
 
     def load_weights(self, model: torch.nn.Module, strict: bool = False) -> None:
         """Only after the callbacks have had their say must the model have every saved name."""
@@ -183,7 +185,7 @@ class SavedRun:
         self._warn_of_changes(trainer)
         self.load_weights(trainer.model)
         if trainer.feed:
-            trainer.feed.load_state_dict(storable.decode(self._state["data"]))
+            trainer.feed.load_state_dict(encoding.decode(self._state["data"]))
         trainer.resuming = True
         trainer.steps_per_epoch = run.get("steps_this_epoch", trainer.steps_per_epoch)
         trainer.global_step, trainer.minimize_calls = self._state["global_step"], run["minimize_calls"]
@@ -213,7 +215,7 @@ class SavedRun:
             logger.info("New since the checkpoint, and so starting afresh: %s.", ", ".join(new))
 
     def restore(self, trainer: Any) -> None:
-        run, updater = storable.decode(self._state["run"]), trainer.group.updater
+        run, updater = encoding.decode(self._state["run"]), trainer.group.updater
         device = trainer.placement.devices[0]
         trainer.epoch_num, trainer.local_step = run["epoch_num"], run["local_step"]
         trainer.progress = Progress(**run["progress"])
@@ -222,7 +224,7 @@ class SavedRun:
         trainer.monitors.load_state_dict(run["history"])
         for key, callback in zip(trainer.callback_keys, trainer.callbacks, strict=True):
             if key in self._state["callbacks"]:
-                callback.load_state_dict(storable.decode(self._state["callbacks"][key]))
+                callback.load_state_dict(encoding.decode(self._state["callbacks"][key]))
         for name, scheduler in _schedulers(trainer).items():
             if name in run["schedulers"]:
                 scheduler.load_state_dict(run["schedulers"][name])
@@ -238,7 +240,7 @@ class SavedRun:
         if run["arithmetic"]["precision"] == trainer.config.precision:
             trainer.devices.run(optimizer_state.set_loss_scale, *run["loss_scale"])
         if own := self._state.get("trainer", {}).get(_kind_of(trainer)):
-            trainer._load_own_state(storable.decode(own))
+            trainer._load_own_state(encoding.decode(own))
         trainer.broadcast()
         seeding.set_global_states(run["random"])
         if run["gpu_random"] is not None and device.type == "cuda":

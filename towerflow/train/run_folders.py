@@ -7,22 +7,23 @@ from pathlib import Path
 
 from towerflow.callbacks.base import Callback, innermost
 from towerflow.callbacks.saver import Saver
-from towerflow.utils import claims, logger
-from towerflow.utils.errors import CheckpointError
+from towerflow.errors import CheckpointError
+from towerflow.folders import locks
+from towerflow.utils import logger
 
 _SECONDS_BETWEEN_CHECKS = 1  # within an epoch, as a network file system is slow to answer
 
 
 class RunFolders:
     def __init__(self) -> None:
-        self._losses: dict[claims.Claim, int] = {}
+        self._losses: dict[locks.Claim, int] = {}
         self._next_check = 0.0
 
     @contextlib.contextmanager
     def claiming(self, folders: Sequence[Path]) -> Iterator[None]:
         """Lock these and the log folder."""
         log_dir = logger.get_logger_dir()
-        with claims.claiming([*([Path(log_dir)] if log_dir else []), *folders]) as own:
+        with locks.claiming([*([Path(log_dir)] if log_dir else []), *folders]) as own:
             logger.keep_log_file()
             self._losses = {claim: claim.losses for claim in own}
             for folder in (claim.folder for claim in own if not claim.lock.works):

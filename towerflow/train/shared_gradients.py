@@ -4,15 +4,15 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from towerflow.device.worker import Group
 from towerflow.sharing import (
     EncodedGradientsAccumulator,
     GradientsAccumulator,
     ResidualPostProcessor,
     ThresholdAlgorithm,
 )
-from towerflow.towers.group import Group
-from towerflow.towers.sharers import Sharers
-from towerflow.towers.turns import Turns
+from towerflow.strategies.compressed_updates import Sharers
+from towerflow.strategies.per_tower_optimizer import Turns
 from towerflow.train.turn_taking import TurnTakingTrainer
 from towerflow.utils import checks
 from towerflow.utils.hook_names import check_hooks

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from towerflow.utils import process
-from towerflow.utils.errors import Interrupted
+from towerflow.errors import Interrupted
+from towerflow.processes import process
 
 
 class StopSignals:

@@ -3,7 +3,7 @@
 import statistics
 from typing import Any
 
-from towerflow.towers.placement import Placement
+from towerflow.placement import Placement
 
 
 def summarise(readings: list[dict[str, Any]], placement: Placement, own_seconds: dict[str, float]) -> dict[str, Any]:

@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from towerflow.towers.distributed import Distributed
-from towerflow.towers.group import Group, Share
-from towerflow.towers.replica import Order, StepResult
-from towerflow.towers.turns import Turns
-from towerflow.train.tower_trainer import Choice, TowerTrainer
-from towerflow.utils.user_globals import WithUserGlobals
+from towerflow.comm.distributed import Distributed
+from towerflow.device.runner import Order, StepResult
+from towerflow.device.worker import Group, Share
+from towerflow.processes.user_globals import WithUserGlobals
+from towerflow.strategies.per_tower_optimizer import Turns
+from towerflow.train.trainers import Choice, TowerTrainer
 
 
 class TurnTakingTrainer(TowerTrainer):

@@ -8,11 +8,15 @@ import multiprocessing.util  # its exit handler waits for every child, so ours m
 import os
 import queue
 import signal
+import sys
 import threading
+import time
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 JOIN_SECONDS = 5
+GRACE_SECONDS = 1
 _POLL_SECONDS = 0.1
 
 
@@ -89,3 +93,11 @@ def _run_while_parent_lives(process: multiprocessing.process.BaseProcess) -> Non
 
     threading.Thread(target=watch, daemon=True).start()
     type(process).run(process)
+
+
+def join_briefly(threads: Iterable[threading.Thread]) -> None:
+    """Gives up after a moment, as one may be stuck in a user's code or on a live queue. Safe in a finaliser."""
+    deadline = time.monotonic() + GRACE_SECONDS
+    for thread in threads:
+        if thread is not threading.current_thread() and not sys.is_finalizing():
+            thread.join(max(deadline - time.monotonic(), 0))

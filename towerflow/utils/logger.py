@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from towerflow.utils import checks, claims, console, files, launcher
-from towerflow.utils.errors import CheckpointError
+from towerflow.errors import CheckpointError
+from towerflow.folders import files, locks
+from towerflow.utils import checks, console, torchrun_env
 
 _WEIGHT_SUFFIXES = {".pt", ".pth", ".npz", ".npy", ".safetensors"}
 
@@ -56,12 +57,12 @@ class _LogFolder:
         if not self.path or not self._has_file:
             return
         with self._lock, contextlib.suppress(OSError, CheckpointError):  # the loop reports a folder that stays away
-            losses, self.path = claims.losses(self.path), claims.renewed(self.path)
+            losses, self.path = locks.losses(self.path), locks.renewed(self.path)
             if not files.is_still_at(old := self._file, self.path / "log.log"):
                 close_old = self._close
                 self._open(self.path)
-                if claims.losses(self.path) == losses:
-                    claims.note_loss(self.path)
+                if locks.losses(self.path) == losses:
+                    locks.note_loss(self.path)
                 if not self._file.seek(0, os.SEEK_END):
                     old.seek(0)
                     shutil.copyfileobj(old, self._file)
@@ -223,7 +224,7 @@ def set_logger_dir(dirname: str | os.PathLike[str] | None, action: str | None = 
     """
     checks.one_of("action", action, (None, "k", "d", "b", "n"))
     folder = None if dirname is None else files.local_path(dirname)
-    if folder is None or launcher.is_follower():
+    if folder is None or torchrun_env.is_follower():
         _choose(_LogFolder(folder, has_file=False))
         return
     console.plug_closed_descriptors()

@@ -21,7 +21,7 @@ def _simulating_gpus(module):
 
 
 if "TOWERFLOW_TEST_SIMULATES_GPUS" in os.environ:  # only once torch is imported, which most data processes never do
-    from towerflow.utils.import_watcher import ImportWatcher
+    from towerflow.processes.import_watcher import ImportWatcher
 
     sys.path.append(os.path.abspath(os.path.join(__file__, *[os.pardir] * 4)))
     ImportWatcher(_simulating_gpus).watch("torch")

@@ -7,7 +7,8 @@ import zlib
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
-from towerflow.utils import files, logger
+from towerflow.folders import files
+from towerflow.utils import logger
 
 _TIMEOUT_SECONDS = 30
 

@@ -11,7 +11,8 @@ from typing import Any
 from towerflow.dataflow.base import length_of
 from towerflow.dataflow.serialize import codec
 from towerflow.dataflow.strings import ByteStrings
-from towerflow.utils import checks, files
+from towerflow.folders import files
+from towerflow.utils import checks
 
 _KEYS = b"__keys__"
 _FIRST_MAP_BYTES = 1 << 26

@@ -11,7 +11,7 @@ from towerflow.dataflow.datapoints import copy_arrays
 from towerflow.dataflow.lifecycle import fresh_pass
 from towerflow.dataflow.serialize import codec
 from towerflow.dataflow.sources import DataFromList
-from towerflow.utils import files
+from towerflow.folders import files
 
 _MEMBER = "buffer.npy"
 

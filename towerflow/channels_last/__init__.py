@@ -1,0 +1,1 @@
+"""Training convolutions in the channels_last memory format, wherever that gives the plain result."""

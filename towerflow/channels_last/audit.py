@@ -1,0 +1,253 @@
+"""Trying the first step in row order and in channels_last, to see whether the two agree.
+
+Each trial runs on the live model and is rolled back, so hooks and closures over the model take part in it.
+"""
+
+import contextlib
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+from towerflow.channels_last import layout, rollback
+from towerflow.channels_last.unreached_views import Views
+from towerflow.dataflow import datapoints, rows
+from towerflow.device.parameters import ParameterStore
+from towerflow.device.runner import PRECISIONS, TowerRunner
+from towerflow.torch_utils import tensors
+
+Results = dict[str, torch.Tensor]  # by a description of each
+
+_ROUNDING = 1e-4  # of a result's norm
+_NEGLIGIBLE = 1e-6  # of all results' norm: a gradient that should be zero is nothing but rounding
+_NUDGE = 1e-5  # a relative change of the weights, some tens of times what another order of summation does
+_MOST_GAP = {"fp32": 0.02, "bf16": 0.25, "fp16": 0.1}  # beyond this, noise could be hiding a fault
+_UPDATES = 3  # some optimizers only prepare in their first
+
+
+class Doubt(Exception):
+    """A reason not to use channels_last."""
+
+
+def audit(updater: ParameterStore, datapoint: Any) -> None:
+    """Raises a Doubt unless the model, which is in row order and is left so, trains alike in channels_last."""
+    replica, views = updater.replica, Views()
+    with views:
+        plain = _in_row_order(lambda: _tower(replica, datapoint))
+    _compare_towers(replica, datapoint, plain, _MOST_GAP[replica.settings.precision])
+    if not updater.is_elementwise():
+        _compare_updates(updater, plain)
+    del plain
+    # Other calls that the run may make. One that fails in row order too is not this audit's concern.
+    if (row := _first_row(datapoint)) is not None and (plain := _if_it_runs(lambda: _tower(replica, row))):
+        _compare_towers(replica, row, plain, math.inf)
+    with views:
+        plain = _if_it_runs(lambda: _forward(replica, datapoint, training=False))
+    if plain is not None:
+        _compare_in_eval_mode(replica, datapoint, plain)
+    check_code(replica)
+    if place := views.first_unreached(replica.model):
+        raise Doubt(f"a view() that the first step does not reach could fail in it ({place})")
+
+
+def check_code(replica: TowerRunner) -> None:
+    """Raises a Doubt if a branch that the first step does not take could make the call that is silently wrong."""
+    functions = rollback.functions_reached_from(replica.model)
+    if any("instance_norm" in rollback.names_in(function.__code__) for function in functions):
+        raise Doubt(f"the model's code may call {layout.INSTANCE_NORM}")
+
+
+def check_calls(replica: TowerRunner, datapoint: Any) -> None:
+    """Raises a Doubt if `forward` makes a hazardous call outside the layers that are spared."""
+    _if_it_runs(lambda: _forward(replica, datapoint, training=True))
+    check_code(replica)
+
+
+def _first_row(datapoint: Any) -> Any:
+    """An epoch's last batch may have one row, and kernels treat that shape apart."""
+    with contextlib.suppress(ValueError):  # it cannot be split
+        count = rows.count_rows(datapoint, quietly=True)
+        return rows.split(datapoint, range(1), count, quietly=True)[0] if count > 1 else None
+    return None
+
+
+def _if_it_runs(trial: Callable[[], Any]) -> Any:
+    try:
+        return trial()
+    except Doubt:
+        raise
+    except Exception:
+        return None
+
+
+def _or_doubt(trial: Callable[[], Any], complaint: str) -> Any:
+    try:
+        return trial()
+    except Doubt:
+        raise
+    except Exception as error:
+        summary = f"{type(error).__name__}: {next(iter(str(error).splitlines()), ''):.80}"
+    raise Doubt(f"{complaint} ({summary})")
+
+
+def _in_row_order(trial: Callable[[], Any]) -> Any:
+    return _or_doubt(trial, "a trial step to compare it with fails")
+
+
+def _in_channels_last(replica: TowerRunner, trial: Callable[[], Any]) -> Any:
+    moved, viewed = layout.to_channels_last(replica.model)
+    try:
+        if viewed:
+            raise Doubt(f"another tensor is a view of {viewed[0]}")
+        return _or_doubt(trial, "a trial step fails in it")
+    finally:
+        layout.restore(moved)
+
+
+class _Hazards(TorchFunctionMode):
+    """Stops at the functional forms of the layers that `layout` knows, as a trial might not survive them."""
+
+    spared = 0  # how many guarded layers are running
+
+    def __torch_function__(self, function: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not self.spared and function in (F.instance_norm, torch.instance_norm):
+            if (args[0] if args else kwargs["input"]).ndim > 3:
+                raise Doubt(f"forward calls {layout.INSTANCE_NORM}")
+        elif not self.spared and function in (torch.conv2d, torch.conv_transpose2d, torch.convolution):
+            given = {"stride": 1, **dict(zip(("input", "weight", "bias", "stride"), args, strict=False)), **kwargs}
+            if layout.is_narrow_convolution(given["weight"].shape[2:], given["stride"], given["weight"].shape[1]):
+                raise Doubt(f"forward calls {layout.NARROW_CONVOLUTION}")
+        return function(*args, **kwargs)
+
+    def count(self, change: int) -> Callable[..., None]:
+        return lambda *_: setattr(self, "spared", self.spared + change)
+
+
+@contextlib.contextmanager
+def _trial(replica: TowerRunner, *more: Any) -> Iterator[TorchFunctionMode]:
+    with rollback.trial([replica.model, *more], replica.device) as mode, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the real step will give them
+        replica.clear_gradients()
+        replica.seed("audit")
+        yield mode
+
+
+def _run_forward(replica: TowerRunner, datapoint: Any) -> Any:
+    inputs, hazards = replica.stager.to_host(datapoints.copy_arrays(datapoint)), _Hazards()
+    with contextlib.ExitStack() as stack:
+        for module in layout.spared_layers(replica.model):
+            stack.enter_context(module.register_forward_pre_hook(hazards.count(+1)))
+            stack.enter_context(module.register_forward_hook(hazards.count(-1)))
+        with hazards:
+            return replica.forward(inputs, replica.model)
+
+
+def _forward(replica: TowerRunner, datapoint: Any, training: bool) -> Results:
+    with _trial(replica) as guarded, guarded, torch.set_grad_enabled(training):
+        if not training:
+            replica.model.eval()
+        named = _run_forward(replica, datapoint).items()
+        dense = (
+            (name, value) for name, value in named if isinstance(value, torch.Tensor) and tensors.is_strided(value)
+        )
+        return {name: value.detach().clone() for name, value in dense if value.is_floating_point()}
+
+
+def _tower(replica: TowerRunner, datapoint: Any, nudge: float = 0) -> Results:
+    """The scalar outputs, and the gradient of their sum, which takes in the losses of every phase."""
+    with _trial(replica) as guarded:
+        _stir(replica, nudge)
+        with guarded:
+            named = _run_forward(replica, datapoint)
+        losses = {n: v for n, v in named.items() if isinstance(v, torch.Tensor) and v.requires_grad and v.numel() == 1}
+        del named
+        torch.stack([loss.reshape(()).float() for loss in losses.values()]).sum().backward()
+        pairs = zip(replica.parameter_names(), replica.parameters, strict=True)
+        results = {f"the output {name!r}": loss.detach().clone() for name, loss in losses.items()}
+        return results | {f"the gradient of {name}": p.grad for name, p in pairs if p.grad is not None}
+
+
+@torch.no_grad()
+def _stir(replica: TowerRunner, nudge: float) -> None:
+    """Weights that start at zero would hide the layers before them, so they get values."""
+    filling, nudging = torch.Generator().manual_seed(0), torch.Generator().manual_seed(1)
+    for parameter in replica.parameters:
+        if parameter.requires_grad and tensors.is_dense(parameter):
+            if not parameter.any():
+                parameter.copy_(0.02 * torch.randn(parameter.shape, generator=filling, device="cpu"))
+            if nudge:
+                noise = torch.randn(parameter.shape, generator=nudging, device="cpu")
+                parameter.mul_(noise.mul_(nudge).add_(1).to(parameter.device))
+
+
+def _compare_towers(replica: TowerRunner, datapoint: Any, plain: Results, most_gap: float) -> None:
+    """Rounding alone can flip a ReLU, which deep networks amplify. Nudging the weights shows by how much."""
+    gaps = _gaps(_in_channels_last(replica, lambda: _tower(replica, datapoint)), plain)
+    sizes = {name: _norm(value) for name, value in plain.items()}
+    whole = math.hypot(*(size for name, size in sizes.items() if "gradient" in name))
+    allowed = {name: _ROUNDING * size + _NEGLIGIBLE * whole for name, size in sizes.items()}
+    if all(gaps[name] <= allowed[name] for name in plain):
+        return
+    kinds = [PRECISIONS[replica.settings.precision], *(p.dtype for p in replica.parameters if p.requires_grad)]
+    nudge = max(_NUDGE, *(torch.finfo(kind).eps for kind in kinds if kind), 0)
+    noise = _gaps(_in_row_order(lambda: _tower(replica, datapoint, nudge)), plain)
+    for name in plain:
+        if not gaps[name] <= allowed[name] + 3 * noise[name]:
+            raise Doubt(f"{name} differs in it, by {gaps[name] / (sizes[name] or 1):.2g} of its norm")
+    if not (gap := math.hypot(*(gap for name, gap in gaps.items() if "gradient" in name))) <= most_gap * (whole or 1):
+        raise Doubt(f"rounding alone changes the gradient by {gap / whole:.2g} of its norm, too much to check it")
+
+
+def _compare_in_eval_mode(replica: TowerRunner, datapoint: Any, plain: Results) -> None:
+    """Outputs that change their shape, as detections do when rounding moves a threshold, are passed over."""
+    got = _in_channels_last(replica, lambda: _forward(replica, datapoint, training=False))
+    for name in (name for name in plain if name in got and got[name].shape == plain[name].shape):
+        if _norm(got[name] - plain[name]) > _MOST_GAP[replica.settings.precision] * _norm(plain[name]):
+            raise Doubt(f"the output {name!r} differs in it, in eval mode")
+
+
+def _compare_updates(updater: ParameterStore, gradients: Results) -> None:
+    """On the same gradients, as Adam and its kind would turn their rounding into whole steps."""
+    replica = updater.replica
+    plain = _in_row_order(lambda: _updates(updater, gradients))
+    gaps = _gaps(_in_channels_last(replica, lambda: _updates(updater, gradients)), plain)
+    for (name, change), parameter in zip(plain.items(), _changing(updater).values(), strict=True):
+        if not gaps[name] <= 10 * _ROUNDING * _norm(change) + _NEGLIGIBLE * _norm(parameter):
+            raise Doubt(f"{name} differs in it")
+
+
+def _changing(updater: ParameterStore) -> dict[str, torch.nn.Parameter]:
+    pairs = zip(updater.replica.parameter_names(), updater.replica.parameters, strict=True)
+    return {name: p for name, p in pairs if tensors.is_strided(p) and (p.requires_grad or p.ndim == 4)}
+
+
+def _updates(updater: ParameterStore, gradients: Results) -> Results:
+    replica = updater.replica
+    with _trial(replica, updater.optimizers) as guarded:
+        updater.conform_state()
+        before = {name: parameter.detach().clone() for name, parameter in _changing(updater).items()}
+        for _ in range(_UPDATES):
+            for name, parameter in zip(replica.parameter_names(), replica.parameters, strict=True):
+                if (gradient := gradients.get(f"the gradient of {name}")) is not None:
+                    parameter.grad = tensors.laid_out_as(parameter, gradient.clone())
+            with guarded:
+                replica.model.before_update()
+                for optimizer in updater.optimizers.values():
+                    optimizer.step()
+        return {f"the update of {name}": before[name].sub_(p.detach()) for name, p in _changing(updater).items()}
+
+
+def _gaps(got: Results, wanted: Results) -> dict[str, float]:
+    if got.keys() != wanted.keys():
+        raise Doubt("other parameters get gradients in it")
+    return {name: _norm(got[name] - wanted[name]) for name in wanted}
+
+
+def _norm(tensor: torch.Tensor) -> float:
+    values = tensors.stored_values(tensor.detach())
+    return float(torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float32)))

@@ -1,0 +1,170 @@
+"""Checkpoint files: written whole or not at all, sealed with a digest, and found again."""
+
+import contextlib
+import hashlib
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import torch
+
+from towerflow.errors import CheckpointError
+from towerflow.folders import files
+from towerflow.folders.pointer import POINTER, named_by_pointer, numbered_in
+from towerflow.utils import logger
+
+FORMAT_VERSION = 1  # a file has the lowest version whose readers understand it
+NEWEST_FORMAT_VERSION = 2  # for a checkpoint with part of its history in another file
+# The seal is the zip archive's comment, which torch ignores: this prefix and a digest of all before it.
+_SEAL_PREFIX = b"towerflow-sha256:"
+_SEAL_BYTES = len(_SEAL_PREFIX) + 64
+
+
+class DamagedCheckpoint(CheckpointError):
+    pass
+
+
+def name_for(global_step: int) -> str:
+    return f"model-{global_step}.pt"
+
+
+def of_weights(global_step: int, weights: Any) -> dict[str, Any]:
+    """The keys that every file has."""
+    return {"format_version": FORMAT_VERSION, "global_step": global_step, "model": weights}
+
+
+def _seal(file: IO[bytes], size: int) -> bytes:
+    digest = hashlib.sha256()
+    file.seek(0)
+    while size > 0 and (chunk := file.read(min(size, 1 << 22))):
+        digest.update(chunk)
+        size -= len(chunk)
+    return _SEAL_PREFIX + digest.hexdigest().encode()
+
+
+def write(state: dict[str, Any], path: Path, point_to: bool = False) -> None:
+    with explaining_failure(path):
+        with files.replacing(path) as file:
+            torch.save(state, file)
+            size = file.seek(-2, 2) + file.write(_SEAL_BYTES.to_bytes(2, "little"))  # the comment's length
+            seal = _seal(file, size)
+            file.seek(size)
+            file.write(seal)
+        if point_to:
+            with files.replacing(path.with_name(POINTER)) as file:
+                file.write(f"{path.name}\n".encode())
+
+
+@contextlib.contextmanager
+def explaining_failure(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        # torch hides a failed write behind a complaint about its position in the file.
+        cause = (
+            error.__context__ if isinstance(error.__context__, OSError) and isinstance(error, RuntimeError) else error
+        )
+        raise CheckpointError(
+            f"Could not write {path}: {cause}. Earlier checkpoints are intact. "
+            "Free some space or repair the folder, then run again."
+        ) from error
+
+
+def read(path: Path, need_seal: bool = True) -> Any:
+    """Load a file without running code from it. Without `need_seal`, plain weight files are welcome too."""
+    with open(path, "rb") as file:
+        size = max(file.seek(0, 2) - _SEAL_BYTES, 0)
+        file.seek(size)
+        seal = file.read()
+        sealed = seal.startswith(_SEAL_PREFIX)
+        if sealed and seal != _seal(file, size):
+            raise DamagedCheckpoint(f"{path} was altered after it was written: its checksum does not match.")
+        file.seek(0)
+        try:
+            state = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:
+            if sealed:  # whole, so an older one would be the wrong answer
+                raise CheckpointError(f"{path} is whole, but torch could not load it: {error}") from error
+            raise DamagedCheckpoint(
+                f"{path} is cut short, is no torch file, or holds objects that only running its code could load "
+                f"({type(error).__name__}). Use a file that holds only tensors and plain values."
+            ) from error
+    version = state.get("format_version") if isinstance(state, dict) else None
+    if isinstance(version, int) and version > NEWEST_FORMAT_VERSION:
+        raise CheckpointError(
+            f"{path} has format version {version}, and this towerflow reads up to {NEWEST_FORMAT_VERSION}. "
+            "Upgrade towerflow."
+        )
+    if need_seal and not sealed:
+        raise DamagedCheckpoint(f"{path} has no checksum, so it was cut short or saved by another program.")
+    return state
+
+
+def saved_at(path: Path) -> float | None:
+    """The time that the ModelSaver noted in it, which copying does not change. The weights are not read."""
+    with contextlib.suppress(Exception):  # it is damaged, or holds only weights
+        states = torch.load(path, map_location="cpu", weights_only=True, mmap=True)["callbacks"].values()
+        kept = (entry for state in states if isinstance(state, dict) for entry in state.get("kept", ()))
+        return max(entry[1] for entry in kept if isinstance(entry, (list, tuple)) and entry[0] == path.name)
+    return None
+
+
+def _newest_first(found: dict[int, Path]) -> list[int]:
+    """By when they were saved, as an earlier run in the same folder may have got further."""
+    order, moment = [], -math.inf
+    for step in sorted(found):
+        moment = saved_at(found[step]) or moment
+        order.append((moment, step))
+    return [step for _, step in sorted(order, reverse=True)]
+
+
+class Newest(NamedTuple):
+    path: Path
+    state: dict[str, Any]
+    skipped_newer: bool  # because it was damaged or missing
+
+
+def find_newest(folder: Path) -> Newest | None:
+    """The checkpoint that the pointer names or, failing that, the whole one that was saved last."""
+    found, named = numbered_in(folder), named_by_pointer(folder)
+    problems: dict[int, str] = {}
+
+    def candidates() -> Iterator[int]:
+        yield from () if named is None else (named,)
+        yield from (step for step in _newest_first(found) if step != named)
+
+    for step in candidates():
+        path = found.get(step, folder / name_for(step))
+        try:
+            state = read(path)
+        except (DamagedCheckpoint, FileNotFoundError) as error:
+            problems[step] = str(error) if path.exists() else f"{path} is missing."
+            continue
+        if problems:
+            logger.warning("%s %s is loaded instead.", " ".join(problems.values()), path.name)
+        if step == named and step < max(found):
+            _warn_of_newer(path, {later: found[later] for later in found if later >= step})
+        return Newest(path, state, any(skipped > step for skipped in problems))
+    if not problems:
+        return None
+    raise CheckpointError(
+        f"No checkpoint in {folder} can be loaded. {' '.join(problems.values())} "
+        f"Restore one from a backup, or remove them and the file {POINTER!r} to start again."
+    )
+
+
+def _warn_of_newer(named: Path, found: dict[int, Path]) -> None:
+    """The pointer holds, as editing it is the way to go back to an older checkpoint."""
+    if (newest := found[_newest_first(found)[0]]) != named:
+        logger.warning(
+            "%s names %s, so that is loaded although %s is newer. To load the newest, delete that pointer file.",
+            named.with_name(POINTER),
+            named.name,
+            newest.name,
+        )
+
+
+def read_newest(folder: Path) -> tuple[Path, dict[str, Any]] | None:
+    newest = find_newest(folder)
+    return newest[:2] if newest else None

@@ -1,0 +1,58 @@
+"""Small host-side messages among the devices, passed through the chief."""
+
+from typing import Any
+
+from towerflow.meter import Meter
+from towerflow.processes.channel import Channel
+from towerflow.processes.error_context import error_context
+from towerflow.processes.serialization import Serialized
+
+SPIN_SECONDS = 0.005
+
+
+class ControlChannel:
+    def __init__(self, rank: int, size: int, channels: list[Channel]) -> None:
+        """The chief has a channel to each worker; a worker has one, to the chief."""
+        self.rank = rank
+        self.size = size
+        self.channels = channels
+        self.meter = Meter()  # the group puts its device's in its place
+
+    def receive_all(self) -> list[Any]:
+        if not self.channels:
+            return []
+        with error_context(""), self.meter.during("waiting"):
+            return [channel.receive(SPIN_SECONDS) for channel in self.channels]
+
+    def send_all(self, value: Any) -> None:
+        parcel = Serialized.pack(value)
+        with error_context(""):
+            for channel in self.channels:
+                channel.send_parcel(parcel)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every device's value, in rank order, on every device. It is also a barrier."""
+        if self.size == 1:
+            return [value]
+        if self.size == 2 and self.rank == 0:  # nothing to pass on, so there is no need to wait first
+            parcel = Serialized.pack([value, None])
+            if parcel.size < 32768:  # fits the socket's buffer, so both sides can send at once
+                self.channels[0].send_parcel(parcel)
+                return [value, *self.receive_all()]
+        if self.rank == 0:
+            values = [value, *self.receive_all()]
+            self.send_all(values)
+        else:
+            self.send_all(value)
+            values = self.receive_all()[0]
+            values[self.rank] = value
+        return values
+
+    def broadcast(self, value: Any, source: int = 0) -> Any:
+        if source != 0:
+            return self.gather(value if self.rank == source else None)[source]
+        if self.rank != 0:
+            return self.receive_all()[0]
+        if self.size > 1:
+            self.send_all(value)
+        return value

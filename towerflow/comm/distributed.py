@@ -1,0 +1,374 @@
+"""The transport on torch.distributed: NCCL between GPUs, gloo between CPUs."""
+
+import contextlib
+import ctypes
+import datetime
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from towerflow.comm.base import Transport
+from towerflow.comm.rendezvous import Rendezvous
+from towerflow.processes.channel import PeerLost
+from towerflow.processes.error_context import error_context
+from towerflow.torch_utils import private_torch, tensors
+
+BUCKET_BYTES = 25 << 20
+_MOST_PLANS = 4  # sets of buckets kept: one for each phase of a step
+# The chief's watchdog, which can name the device at fault, must always come first.
+_NEVER = datetime.timedelta(days=365)
+_WAIT_SLICE = datetime.timedelta(seconds=0.5)
+_ABORT_SECONDS = 30
+# Or NCCL's watchdog ends the chief when a peer is lost, perhaps in the middle of a save. torchrun turns it on.
+_NO_WATCHDOG = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
+_SAME_SIZE_INTEGER = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@dataclass
+class _Bucket:
+    """Parameters whose gradients travel together, in one flat tensor."""
+
+    numbers: list[int]
+    owner: int | None
+    flat: torch.Tensor
+    views: list[torch.Tensor]
+
+
+@contextlib.contextmanager
+def _collective() -> Iterator[None]:
+    with error_context(""):
+        try:
+            yield
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise PeerLost(f"torch.distributed failed: {error}") from error
+
+
+@contextlib.contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    """Other threads are running, so no variable but these is touched."""
+    before = {name: os.environ[name] for name in variables.keys() & os.environ.keys()}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def _ends_soon(work: Any) -> bool:
+    """gloo would wait for ever on a link that is cut, and hear no signal meanwhile."""
+    with contextlib.suppress(RuntimeError):  # a time-out leaves the work running; an error is raised again later
+        work.wait(_WAIT_SLICE)
+    return work.is_completed()
+
+
+class Distributed(Transport):
+    """Bytes are counted as a ring sends them."""
+
+    _gradients_travel_as: torch.dtype | None = None
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        if dist.is_initialized():
+            raise RuntimeError(
+                "torch.distributed is already initialised in this process. The trainer connects its devices itself, "
+                "under torchrun too, so leave init_process_group out."
+            )
+        self._nccl = self.placement.has_distinct_gpus  # it refuses two ranks on one card
+        self.description = f"torch.distributed ({'NCCL' if self._nccl else 'gloo'})"
+        self._meeting = Rendezvous(self.link, self.placement.address)
+        self._plans: dict[tuple[int, ...], list[_Bucket]] = {}
+        self._hooks: dict[int, Any] = {}
+        self._on_ready: Callable[[int], None] | None = None
+        self._world: Any = None
+        self._last_wait: Any = None
+        self._aborting, self._ending = False, threading.RLock()
+        try:
+            self.link.gather(None)  # a device that fails in its set-up must not leave a thread waiting for it
+            self._join()
+            self._world = dist.GroupMember.WORLD
+        except BaseException:
+            dist.distributed_c10d._world.group_count = 0  # it names the next group, which new workers must find
+            self.close()
+            raise
+
+    def _join(self) -> None:
+        joined: Future[None] = Future()
+
+        def join() -> None:
+            try:
+                dist.init_process_group(
+                    "nccl" if self._nccl else "gloo",
+                    store=self._meeting.store(),
+                    rank=self.link.rank,
+                    world_size=self.link.size,
+                    timeout=_NEVER,
+                    device_id=self.replica.device if self._nccl else None,
+                )
+                joined.set_result(None)
+            except Exception as error:
+                joined.set_exception(error)
+
+        with _environment(self._meeting.interface_variables() | _NO_WATCHDOG):
+            # In a thread, because no signal ends this wait if a peer dies before it arrives.
+            (thread := threading.Thread(target=join, daemon=True)).start()
+            with _collective():
+                joined.result()
+            thread.join()
+
+    def _buckets(self, numbers: list[int]) -> list[_Bucket]:
+        """In about the order in which backward finishes them: last parameters first."""
+        if tuple(numbers) not in self._plans:
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            self._plans[tuple(numbers)] = [self._bucket(g, self._gradients_travel_as) for g in self._group(numbers)]
+        return self._plans[tuple(numbers)]
+
+    def _group(self, numbers: Sequence[int]) -> list[list[int]]:
+        groups: list[list[int]] = []
+        filling: dict[Any, tuple[list[int], int]] = {}
+        for number in (number for number in reversed(numbers) if number not in self.irregular):
+            parameter = self.parameters[number]
+            kind = (parameter.dtype, self.owners and self.owners[number])
+            group, size = filling.get(kind, ([], BUCKET_BYTES))
+            if size + parameter.nbytes > BUCKET_BYTES or not group:
+                group, size = [], 0
+                groups.append(group)
+            group.append(number)
+            filling[kind] = group, size + parameter.nbytes
+        return sorted(groups, key=lambda group: -group[-1])
+
+    def _bucket(self, numbers: list[int], dtype: torch.dtype | None = None) -> _Bucket:
+        likes = [self.parameters[number] for number in numbers]
+        sizes = [like.numel() for like in likes]
+        flat = likes[0].new_empty(sum(sizes), dtype=None if likes[0].is_complex() else dtype)
+        pieces = zip(likes, flat.split(sizes), strict=True)
+        views = [piece.as_strided(like.shape, tensors.dense_strides(like)) for like, piece in pieces]
+        return _Bucket(numbers, self.owners[numbers[0]] if self.owners else None, flat, views)
+
+    def _launch(self, bucket: _Bucket) -> Any:
+        pairs = zip(bucket.views, (self.parameters[number].grad for number in bucket.numbers), strict=True)
+        dense = [
+            (view, gradient) for view, gradient in pairs if gradient is not None and gradient.layout is torch.strided
+        ]
+        if len(dense) < len(bucket.views):
+            bucket.flat.zero_()
+        private_torch.copy_each([view for view, _ in dense], [gradient for _, gradient in dense])
+        if bucket.owner is None or (bucket.flat.is_cuda and not self._nccl):  # gloo cannot `reduce` on GPUs
+            return self._start_all_reduce(bucket.flat)
+        self.link.meter.count_sent(0 if bucket.owner == self.link.rank else bucket.flat.nbytes)
+        with _collective():
+            return dist.reduce(bucket.flat, bucket.owner, async_op=True)
+
+    def _start_all_reduce(self, flat: torch.Tensor) -> Any:
+        self.link.meter.count_sent(2 * flat.nbytes * (self.link.size - 1) / self.link.size)
+        with _collective():
+            return dist.all_reduce(flat, async_op=True)
+
+    def _start_broadcast(self, flat: torch.Tensor, source: int) -> Any:
+        self.link.meter.count_sent(flat.nbytes * (self.link.size - 1) if source == self.link.rank else 0)
+        with _collective():
+            return dist.broadcast(flat.view(torch.uint8), source, async_op=True)  # as bytes, which every back end takes
+
+    def _ready(self, number: int, parameter: torch.Tensor) -> None:
+        if self._on_ready:
+            self._on_ready(number)
+
+    def sum_gradients(self, numbers: list[int], towers: Sequence[int], backward: Callable[[int], None]) -> bool:
+        buckets = self._buckets(numbers)
+        for number in numbers:
+            if number not in self._hooks:
+                hook = private_torch.EngineHook(self._ready, number)
+                self._hooks[number] = self.parameters[number].register_post_accumulate_grad_hook(hook)
+        bucket_of = {number: index for index, bucket in enumerate(buckets) for number in bucket.numbers}
+        awaited = [set(bucket.numbers) for bucket in buckets]
+        works: list[Any] = []
+        sums = self._new_sums(numbers, towers)
+        early: set[int] = set()  # sent before their last contribution, as re-entrant checkpointing can cause
+
+        def on_ready(number: int) -> None:
+            if (index := bucket_of.get(number)) is None:
+                return
+            if index < len(works):
+                early.add(index)
+            awaited[index].discard(number)
+            while len(works) < len(buckets) and not awaited[len(works)]:
+                sums.put_back(buckets[len(works)].numbers)
+                works.append(self._launch(buckets[len(works)]))
+
+        for tower in towers:
+            sums.set_aside()
+            self._on_ready = on_ready if tower == towers[-1] else None
+            backward(tower)
+        self._on_ready = None
+        sums.put_back(numbers)
+        works.extend([self._launch(bucket) for bucket in buckets[len(works) :]])
+        # Only the exceptions are told, as every device hears from every other.
+        own = ((number, self.mark(number, self.parameters[number].grad)) for number in numbers)
+        reports = self.link.gather((early, {number: told for number, told in own if told is not True}))
+        unusual = {number for report in reports for number in report[1]}
+        self._wait(works)
+        self._wait([self._launch(buckets[index]) for index in sorted(set().union(*(r[0] for r in reports)))])
+        sparse = False
+        views = {n: view for bucket in buckets for n, view in zip(bucket.numbers, self._received(bucket), strict=True)}
+        for number in numbers:
+            parameter = self.parameters[number]
+            marks = [report[1].get(number, True) for report in reports] if number in unusual else [True]
+            parts = [told.to(parameter.device) for told in marks if isinstance(told, torch.Tensor)]
+            sparse = sparse or bool(parts)
+            dense = views[number] if any(told is True for told in marks) else None
+            parameter.grad = functools.reduce(tensors.add, parts, dense) if self.owns(number) else None
+        return sparse
+
+    def _received(self, bucket: _Bucket) -> list[torch.Tensor]:
+        """The bucket's gradients, in their parameters' type."""
+        flat = bucket.flat.to(self.parameters[bucket.numbers[0]].dtype)
+        if flat is bucket.flat:
+            return bucket.views
+        return [flat.as_strided(view.shape, view.stride(), view.storage_offset()) for view in bucket.views]
+
+    def _wait(self, works: list[Any]) -> None:
+        with _collective():
+            for work in works:
+                while not self._nccl and not _ends_soon(work):
+                    if self._aborting:
+                        raise PeerLost
+                work.wait()
+            if self._nccl and works:  # it has only made the GPU wait, and calls a work that has failed completed
+                (passed := torch.cuda.Event()).record(torch.cuda.current_stream(self.replica.device))
+                self._last_wait = passed
+
+    def merge(self, vector: torch.Tensor) -> torch.Tensor:
+        if self.owners:
+            self._wait([self._start_all_reduce(vector)])
+        return vector
+
+    def sum_everywhere(self, values: list[torch.Tensor]) -> None:
+        for dtype in dict.fromkeys(tensor.dtype for tensor in values):
+            alike = [tensor.view(-1) for tensor in values if tensor.dtype == dtype]
+            self._wait([self._start_all_reduce(flat := torch.cat(alike))])
+            private_torch.copy_each(alike, flat.split([len(tensor) for tensor in alike]))
+
+    def share_messages(self, own: list[torch.Tensor]) -> list[torch.Tensor]:
+        device, messages, works = self.replica.device, [], []
+        for rank, kinds in enumerate(self.link.gather([(tuple(message.shape), message.dtype) for message in own])):
+            for index, (shape, dtype) in enumerate(kinds):
+                messages.append(message := torch.empty(shape, dtype=dtype, device=device))
+                if rank == self.link.rank:
+                    message.copy_(own[index])
+                if message.numel():
+                    works.append(self._start_broadcast(message.view(-1), rank))
+        self._wait(works)
+        return messages
+
+    @torch.no_grad()
+    def _broadcast(self, bucket: _Bucket, source: int) -> None:
+        parameters = [self.parameters[number].data for number in bucket.numbers]
+        if self.link.rank == source:
+            private_torch.copy_each(bucket.views, parameters)
+        self._wait([self._start_broadcast(bucket.flat, source)])
+        if self.link.rank != source:
+            tensors.write_each(parameters, bucket.views)
+
+    def share_updates(self, numbers: list[int]) -> None:
+        for bucket in self._buckets(numbers):
+            if bucket.owner is not None:
+                self._broadcast(bucket, bucket.owner)
+        self._share_irregular(numbers if self.owners else ())
+
+    def share_weights(self) -> None:
+        self._take_chiefs_strides()
+        self._share_irregular(self.irregular, source=0)
+        self._plans.clear()
+        for group in self._group(range(len(self.parameters))):
+            self._broadcast(self._bucket(group), 0)
+
+    def share_buffers(self, source: int) -> None:
+        buffers = self.replica.buffers
+        if not buffers:
+            return
+
+        def broadcast(flat: torch.Tensor) -> torch.Tensor:
+            self._wait([self._start_broadcast(flat, source)])
+            return flat
+
+        layout = self.link.broadcast(buffers.layout(), source)
+        if self.link.rank == source:
+            for flat in buffers.flatten().values():
+                broadcast(flat)
+        else:
+            device = self.replica.device
+            buffers.assign_flat(layout, lambda dtype, size: broadcast(torch.empty(size, dtype=dtype, device=device)))
+
+    def drifted(self) -> list[int]:
+        # A sum of integers is exact in any order, so only the weights can make it differ.
+        stored = (tensors.stored_values(parameter.data) for parameter in self.parameters)
+        as_real = (torch.view_as_real(data) if data.is_complex() else data for data in stored)
+        sums = torch.stack([data.view(_SAME_SIZE_INTEGER[data.element_size()]).sum() for data in as_real]).tolist()
+        return [n for n, seen in enumerate(zip(*self.link.gather(sums), strict=True)) if len(set(seen)) > 1]
+
+    def set_idle(self, idle: bool) -> None:
+        """Callbacks see no process group. torchmetrics, for one, would wait for ever for the workers to join in."""
+        if self._world is not None:
+            dist.GroupMember.WORLD = None if idle and not self._aborting else self._world
+
+    def queued_work(self) -> object:
+        event = self._last_wait
+        with contextlib.suppress(RuntimeError):  # the card has failed, and so will never get there
+            return None if event is None or event.query() else event
+        return event
+
+    def leave(self) -> None:
+        """Destroying NCCL's group is a collective, which also waits for those in the queue."""
+        if self._nccl:
+            self.set_idle(False)
+            self._world = self._last_wait = None
+            with _collective():
+                dist.destroy_process_group()
+
+    def abort(self) -> None:
+        with self._ending:
+            was_aborting, self._aborting = self._aborting, True
+            self.set_idle(False)
+            if self._nccl and not was_aborting:
+                self._world = self._last_wait = None
+                drop_process_group()
+
+    def close(self) -> None:
+        for hook in self._hooks.values():
+            hook.remove()
+        if self._nccl:
+            self.abort()
+        else:
+            self.set_idle(False)
+            if self._aborting and self._world is not None and self.placement.is_networked:
+                # Freeing a gloo group waits for its work, which never ends if a machine has vanished.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._world))
+            self._world = None
+            drop_process_group()
+        self._meeting.close()
+
+
+class DistributedInBf16(Distributed):
+    _gradients_travel_as = torch.bfloat16
+
+
+def drop_process_group() -> None:
+    """End this process's group, if it has one, without waiting for the other ranks."""
+    if dist.is_initialized() and dist.get_backend() == "gloo":
+        dist.destroy_process_group()
+    elif dist.is_initialized():
+        # In a thread, as even aborting has been known to hang.
+        abort = getattr(dist.distributed_c10d, "_abort_process_group", dist.destroy_process_group)
+        (thread := threading.Thread(target=abort, daemon=True)).start()
+        thread.join(_ABORT_SECONDS)

@@ -1,0 +1,207 @@
+"""From a datapoint to the arguments of `forward` on a device."""
+
+import contextlib
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from towerflow.dataflow import rows
+from towerflow.dataflow.datapoints import copy_arrays, loses_whole_units
+from towerflow.dataflow.input_source import StagingInput
+from towerflow.dataflow.stage import Staging
+from towerflow.device.pinned import allocate_pinned, as_received
+from towerflow.model import ModelDesc
+from towerflow.utils import nested, notices
+from towerflow.utils.nested import is_opaque, map_leaves
+
+Casts = dict[torch.dtype, torch.dtype]
+_STEPS_STAGED = 2
+
+
+def casts_for(model: torch.nn.Module, cast_inputs: bool = True) -> Casts:
+    """The types that inputs arrive as. A lone float64 number among float32 weights does not make a float64 model."""
+    if not cast_inputs:
+        return {}
+    weights = [parameter for parameter in model.parameters() if parameter.is_floating_point() or parameter.is_complex()]
+    weights = [parameter for parameter in weights if parameter.numel() > 1] or weights
+    is_double = any(parameter.dtype in (torch.float64, torch.complex128) for parameter in weights)
+    return {torch.int32: torch.int64} | ({} if is_double else {torch.float64: torch.float32})
+
+
+@dataclass
+class Inputs:
+    """One tower's components, as tensors on the host."""
+
+    args: list[Any]
+    kwargs: dict[str, Any]
+    names: list[str]  # of `args`
+    is_flat: bool = False  # whether every component is known to be a tensor
+
+    def by_name(self) -> dict[str, Any]:
+        return {**dict(zip(self.names, self.args, strict=True)), **self.kwargs}
+
+    def is_empty(self) -> bool:
+        """Whether no component has a row. An empty one among others, such as no boxes, is still data."""
+        for value in (*self.args, *self.kwargs.values()):  # noqa: SIM110  (faster than a generator)
+            if not rows.has_no_rows(value):
+                return False
+        return True
+
+
+def _fresh_tensor(leaf: Any, pinned: bool, casts: Casts) -> Any:
+    """A copy, as alignment and strides change bits and `forward` may write to its inputs. An upload is one too."""
+    if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
+        try:
+            leaf = torch.from_numpy(leaf if leaf.flags.writeable else leaf.copy())
+        except ValueError:  # torch takes neither negative strides nor another byte order
+            leaf = torch.from_numpy(np.array(leaf, leaf.dtype.newbyteorder("="), order="C"))
+    elif not isinstance(leaf, torch.Tensor):
+        return copy_arrays(leaf) if is_opaque(leaf) else leaf
+    elif leaf.layout is not torch.strided or leaf.is_nested:
+        return leaf
+    elif leaf.requires_grad:
+        return _fresh_tensor(leaf.detach(), pinned, casts).requires_grad_()
+    dtype = casts.get(leaf.dtype)
+    if dtype is torch.float32 and loses_whole_units(leaf):
+        notices.warn_once(
+            "A float64 input has values that are off by whole units in float32, as Unix times are. "
+            "To keep every input's type, set cast_inputs=False."
+        )
+    if pinned and type(leaf) is torch.Tensor and leaf.is_cpu:
+        if not dtype and (received := as_received(leaf)) is not None:
+            return received
+        return torch.empty(leaf.shape, dtype=dtype or leaf.dtype, device="cpu", pin_memory=True).copy_(leaf)
+    if dtype:
+        return leaf.to(dtype, memory_format=torch.contiguous_format)
+    return leaf.clone(memory_format=torch.contiguous_format)
+
+
+def _moves_itself(value: Any) -> bool:
+    """A PackedSequence, for one, keeps its lengths on the host."""
+    return not isinstance(value, Mapping) and callable(getattr(type(value), "to", None))
+
+
+def _move(value: Any, device: torch.device) -> Any:
+    if device.type == "cpu" and not isinstance(value, torch.Tensor):
+        return value
+    moved = value.to(device) if _moves_itself(value) else None
+    return value if moved is None else moved  # some objects move in place
+
+
+def tensors_on(device: torch.device, datapoint: Any, casts: Casts) -> Any:
+    """The plain way to a device, for work outside the steps."""
+    own = map_leaves(lambda leaf: _fresh_tensor(leaf, False, casts), rows.unmarked(datapoint), is_opaque)
+    return map_leaves(lambda leaf: _move(leaf, device), own, _moves_itself)
+
+
+def staging_for(flow: Any, device: torch.device | None, per_step: int) -> Staging | None:
+    """How a flow is read ahead, if a step takes `per_step` datapoints. `device` runs them all, if one does."""
+    allocate = functools.partial(allocate_pinned, device) if device and device.type == "cuda" else None
+    if isinstance(flow, StagingInput):
+        prepare = functools.partial(_stage, device) if device else copy_arrays
+        return Staging(flow.nr_stage * per_step, allocate, prepare)
+    return Staging(_STEPS_STAGED * per_step, allocate) if allocate else None
+
+
+def _stage(device: torch.device, datapoint: Any) -> Any:
+    """Make the copies that `to_host` would, in any thread and ahead of time. Casts are left to it."""
+
+    def stage(leaf: Any) -> Any:
+        if (tensor := _fresh_tensor(leaf, device.type == "cuda", {})) is leaf:
+            return copy_arrays(leaf)
+        if isinstance(tensor, torch.Tensor):
+            tensor._is_staged = True  # type: ignore[attr-defined]
+        return tensor
+
+    # A new thread would pin memory through GPU 0.
+    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        return map_leaves(stage, datapoint, is_opaque)
+
+
+class Stager:
+    def __init__(self, model: ModelDesc, device: torch.device, cast_inputs: bool) -> None:
+        self._signature = model._input_signature()
+        self._device, self._casts = device, casts_for(model, cast_inputs)
+        self._names: dict[Any, list[str]] = {}
+        self._copy_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def to_host(self, datapoint: Any) -> Inputs:
+        components: Any = datapoint if type(datapoint) is list else self._components(datapoint)
+        named = not isinstance(components, (list, tuple))
+        layout = tuple(components) if named else len(components)
+        if layout not in self._names:
+            self._names[layout] = self._bind(layout)
+        if named:
+            return Inputs([], {name: self._own(value) for name, value in components.items()}, [])
+        own = list(map(self._own, components))
+        return Inputs(own, {}, self._names[layout], set(map(type, own)) == {torch.Tensor})
+
+    def _components(self, datapoint: Any) -> Any:
+        """A dataclass or a named tuple goes to `forward` whole or field by field, whichever that takes."""
+        if nested.is_record(datapoint):
+            fields = nested.children(datapoint) or {}
+            is_wanted = next(iter(self._signature.parameters), None) in fields and self._takes(**fields)
+            return fields if is_wanted or (self._takes(**fields) and not self._takes(datapoint)) else [datapoint]
+        if hasattr(datapoint, "_fields") and not self._takes(*datapoint) and self._takes(datapoint):
+            return [datapoint]
+        return rows.as_components(datapoint)
+
+    def _takes(self, /, *args: Any, **kwargs: Any) -> bool:
+        with contextlib.suppress(TypeError):
+            return self._signature.bind(*args, **kwargs) is not None
+        return False
+
+    def _own(self, component: Any) -> Any:
+        if type(component) is np.ndarray:  # the common case, which needs no walking
+            return _fresh_tensor(component, self._copy_stream is not None, self._casts)
+        return map_leaves(self._own_tensor, component, is_opaque)
+
+    def _bind(self, layout: Any) -> list[str]:
+        try:
+            if not isinstance(layout, int):
+                self._signature.bind(**dict.fromkeys(layout))
+                return []
+            bound = self._signature.bind(*range(layout)).arguments
+        except TypeError as error:
+            given = f"{layout} component(s)" if isinstance(layout, int) else f"the components {list(layout)}"
+            raise TypeError(
+                f"A datapoint with {given} does not fit forward{self._signature}: {error}. Make them agree: "
+                "a list is passed by position and a dict by name. MapData can add or drop components."
+            ) from None
+        names = (
+            [f"{name}[{i}]" for i in range(len(v))] if isinstance(v, tuple) else [name] for name, v in bound.items()
+        )
+        return [name for group in names for name in group]
+
+    def _own_tensor(self, leaf: Any) -> Any:
+        pinned = self._copy_stream is not None
+        if isinstance(leaf, torch.Tensor):
+            whole = leaf._base if pinned and leaf._base is not None else leaf  # uploading a part copies it anyway
+            if getattr(whole, "_is_staged", False) and leaf.dtype not in self._casts:
+                return leaf
+        return _fresh_tensor(leaf, pinned, self._casts)
+
+    def to_device(self, inputs: Inputs) -> tuple[list[Any], dict[str, Any]]:
+        arguments = rows.unmarked((inputs.args, inputs.kwargs))
+        if self._device.type == "cpu":
+            return arguments
+        if self._copy_stream is None:
+            return map_leaves(self._upload, arguments, _moves_itself)
+        # The host runs ahead of the GPU, so on a stream of its own this copy overlaps the step before.
+        compute = torch.cuda.current_stream(self._device)
+        result = map_leaves(self._upload, arguments, _moves_itself)
+        compute.wait_stream(self._copy_stream)
+        return result
+
+    def _upload(self, leaf: Any) -> Any:
+        is_plain = isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided
+        if self._copy_stream is None or not is_plain or not leaf.is_pinned():
+            return _move(leaf, self._device)
+        with torch.cuda.stream(self._copy_stream):
+            tensor = leaf.to(self._device, non_blocking=True)
+        tensor.record_stream(torch.cuda.current_stream(self._device))
+        return tensor

@@ -1,0 +1,1 @@
+"""Starting other Python processes, and sending them messages, code and settings."""

@@ -1,0 +1,45 @@
+"""Naming the tower at fault when something raises, dies or hangs."""
+
+import traceback
+from types import TracebackType
+
+import torch
+
+from towerflow.errors import CheckpointError, StopTraining, TowerError
+from towerflow.processes import process
+from towerflow.processes.channel import PeerLost
+
+_PASSES_THROUGH = (TowerError, CheckpointError, StopTraining, PeerLost)
+
+
+class error_context:
+    """`with error_context("running tower 3 at step 7"):` turns an exception into a TowerError that says so."""
+
+    def __init__(self, activity: str) -> None:
+        self._activity = activity
+
+    def __enter__(self) -> None:
+        self._outer = process.set_activity(self._activity)
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        process.set_activity(self._outer)
+        if isinstance(error, Exception) and not isinstance(error, _PASSES_THROUGH):
+            original = "".join(traceback.format_exception(error))
+            summary = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
+            raise TowerError(f"Failed while {self._activity}. {summary}{advice_on(error)}\n\n{original}") from error
+
+
+def advice_on(error: Exception) -> str:
+    text = str(error)
+    if isinstance(error, (MemoryError, torch.OutOfMemoryError)) or any(
+        phrase in text for phrase in ("out of memory", "can't allocate memory")
+    ):
+        return (
+            "\nThe device is out of memory. Use more towers: with split_batch=True they share the same batch "
+            "and take turns, so each needs less."
+        )
+    if "more than 1 value per channel" in text:
+        return "\nBatchNorm sees only its own tower's rows. Use fewer towers, or a larger batch."
+    if "view size is not compatible" in text:
+        return "\nIf the model is in channels_last format, use reshape() for view(), or set channels_last=False."
+    return ""

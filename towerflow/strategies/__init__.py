@@ -1,0 +1,1 @@
+"""The ways in which the towers' work is combined into one model."""
