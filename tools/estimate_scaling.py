@@ -15,6 +15,7 @@ from tabulate import tabulate
 
 import towerflow as tf
 from peers.work import NETS, OPTIMIZERS, loss_of
+from towerflow.comm import control_channel
 
 TRAINERS: dict[str, Callable[..., Any]] = {
     "replicated": tf.SyncMultiGPUTrainerReplicated,
