@@ -90,7 +90,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(damage, logdir, capsys
 def test_the_pointer_may_be_edited_by_hand(text, logdir):
     resume(max_epoch=2)
     (logdir / "checkpoint").write_bytes(text)
-    assert checkpoint.read_newest(logdir)[1]["global_step"] == (5 if text else 10)
+    assert checkpoint.find_newest(logdir).state["global_step"] == (5 if text else 10)
 
 
 def test_if_all_are_damaged_the_run_does_not_silently_start_again(logdir):
@@ -175,7 +175,7 @@ def test_a_full_disk_is_reported_and_the_earlier_checkpoint_stays(last_epoch, lo
     with pytest.raises(tf.CheckpointError, match=r"model-10\.pt.*No space left on device.*Free some space"):
         train(tf.ModelSaver(max_to_keep=1), max_epoch=last_epoch, trainer=(trainer := sync()))
     assert trainer.epoch_num < 6 and checkpoints_in(logdir) == [5] and not list(logdir.glob(".*.partial"))
-    assert checkpoint.read_newest(logdir)[1]["global_step"] == 5
+    assert checkpoint.find_newest(logdir).state["global_step"] == 5
 
 
 @pytest.mark.slow

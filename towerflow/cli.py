@@ -53,7 +53,10 @@ def _env(options: argparse.Namespace) -> None:
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser whose errors take one line."""
+
     def error(self, message: str) -> NoReturn:
+        """Print `message` with a pointer to --help, and exit with status 2."""
         self.exit(2, f"towerflow: {message}. See {self.prog} --help.\n")
 
 
@@ -89,6 +92,7 @@ def _complain(message: object) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command with `arguments`, by default those of the process, and return its exit status."""
     options = parsers()["towerflow"].parse_args(arguments)
     try:
         with logger.redirected(lambda level, text: _complain(text)):

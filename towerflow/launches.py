@@ -16,6 +16,8 @@ Event = dict[str, Any]
 
 @dataclasses.dataclass
 class Launch:
+    """The events that one launch recorded: its start, its latest, each epoch's end, and its best checkpoints."""
+
     start: Event
     latest: Event
     epochs: list[Event] = dataclasses.field(default_factory=list)
@@ -23,7 +25,7 @@ class Launch:
 
 
 def append(folder: Path, kind: str, **fields: Any) -> None:
-    """Lines are only ever added, so a kill or a full disk can cut none but the last."""
+    """Append an event of this `kind` to the folder's file. A kill or a full disk can cut only the last line."""
     version = {"format_version": FORMAT_VERSION} if kind == "start" else {}
     line = json.dumps({"event": kind, **version, "time": round(time.time(), 3), **fields}, separators=(",", ":"))
     with open(folder / FILENAME, "a+b") as file:
@@ -33,7 +35,7 @@ def append(folder: Path, kind: str, **fields: Any) -> None:
 
 
 def read(folder: Path) -> list[Launch]:
-    """The launches of the folder's newest run: the last that began anew, and those that resumed it."""
+    """Return the launches of the folder's newest run: the last that began anew, and those that resumed it."""
     path = folder / FILENAME
     launches: list[Launch] = []
     for line in path.read_bytes().splitlines() if path.exists() else ():

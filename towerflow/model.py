@@ -1,4 +1,4 @@
-"""The model's side of the contract."""
+"""ModelDesc, which tells a trainer a model's loss and optimizer, and helpers that track a model's attributes."""
 
 import copy
 import inspect
@@ -15,6 +15,7 @@ from towerflow.utils.nested import is_simple
 
 Optimizers = torch.optim.Optimizer | dict[str, torch.optim.Optimizer]
 Attributes = dict[tuple[str, str], Any]  # by the module's name and the attribute's
+_Function = Callable[..., Any]
 _MODULE_MACHINERY = vars(torch.nn.Module()).keys() - {"training"}
 
 
@@ -25,18 +26,18 @@ class ModelDesc(torch.nn.Module):
     """
 
     def optimizer(self) -> Optimizers:
-        """Build the optimizer, or a dict of them, which all step on the one loss. Each device calls this once."""
+        """Return a new optimizer, or a dict of them, which all step on the one loss. Each device calls it once."""
         raise NotImplementedError(
             f"{type(self).__name__} must define optimizer(), returning for example "
             "torch.optim.SGD(self.parameters(), lr=0.1)."
         )
 
     def batch_weight(self, *args: Any, **kwargs: Any) -> float:
-        """This batch's weight in the mean over towers. Called like `forward`, on the host's batch."""
+        """Return a batch's weight in the mean over towers. It takes `forward`'s arguments, still on the CPU."""
         return count_rows([*args, *kwargs.values()])
 
     def before_update(self) -> None:
-        """Runs once an update, before clipping, with the combined gradients in `.grad`."""
+        """Override this to act on the combined gradients in `.grad`. It runs once an update, before clipping."""
 
     def _input_signature(self) -> inspect.Signature:
         return inspect.signature(self.forward)
@@ -48,7 +49,7 @@ class ModelDesc(torch.nn.Module):
         optimizer: Callable[[Iterator[torch.nn.Parameter]], Optimizers],
         batch_weight: Callable[..., float] | None = None,
     ) -> "ModelDesc":
-        """Train an unchanged module.
+        """Return a ModelDesc that trains an unchanged `module`.
 
         `loss(module, *inputs)` returns what `forward` would, `optimizer(parameters)` builds the
         optimizer, and `batch_weight(*inputs)` weighs a batch. The weights keep their names.
@@ -57,11 +58,13 @@ class ModelDesc(torch.nn.Module):
 
 
 class _Wrapped(ModelDesc):
-    """Shows the wrapped module's names, weights and attributes as its own."""
+    """The result of `ModelDesc.wrap`. It shows the wrapped module's names, weights and attributes as its own."""
 
     module: torch.nn.Module
 
-    def __init__(self, module: torch.nn.Module, loss: Any, optimizer: Any, batch_weight: Any) -> None:
+    def __init__(
+        self, module: torch.nn.Module, loss: _Function, optimizer: _Function, batch_weight: _Function | None
+    ) -> None:
         super().__init__()
         if not isinstance(module, torch.nn.Module):
             raise TypeError(f"ModelDesc.wrap takes a torch.nn.Module, not {type(module).__name__}.")
@@ -70,16 +73,19 @@ class _Wrapped(ModelDesc):
                 "ModelDesc.wrap takes functions: loss=lambda module, x, y: ..., and "
                 "optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0.1)."
             )
-        self._functions = {"loss": loss, "optimizer": optimizer, "batch_weight": batch_weight}
+        self._functions: dict[str, Any] = {"loss": loss, "optimizer": optimizer, "batch_weight": batch_weight}
         self._modules["module"] = module
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Return the result of the user's loss function for the module and these inputs."""
         return self._functions["loss"](self._modules["module"], *args, **kwargs)
 
     def optimizer(self) -> Optimizers:
+        """Return the result of the user's optimizer function for the module's parameters."""
         return self._functions["optimizer"](self.module.parameters())
 
     def batch_weight(self, *args: Any, **kwargs: Any) -> float:
+        """Return the batch's weight by the user's function, or else its number of rows."""
         return (self._functions["batch_weight"] or super().batch_weight)(*args, **kwargs)
 
     def _input_signature(self) -> inspect.Signature:
@@ -89,16 +95,19 @@ class _Wrapped(ModelDesc):
         return signature.replace(parameters=parameters[1:]) if takes_module_alone else signature
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        """Return the wrapped module's `named_modules`, which leaves this wrapper out."""
         return self.module.named_modules(*args, **kwargs)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Return the wrapped module's `state_dict`, whose names have no prefix."""
         return self.module.state_dict(*args, **kwargs)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Load a `state_dict` into the wrapped module, and return its result."""
         return self.module.load_state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        """Inside another module, torch loads by the children's true names."""
+        """Add the prefix `module.`, as torch loads by the children's true names when this is in another module."""
         own = {key: state_dict.pop(key) for key in list(state_dict) if key.startswith(prefix)}
         state_dict.update({f"{prefix}module.{key.removeprefix(prefix)}": value for key, value in own.items()})
 
@@ -117,16 +126,17 @@ class _Wrapped(ModelDesc):
 
 
 def all_modules(model: torch.nn.Module) -> list[torch.nn.Module]:
-    """`model.modules()`, and the wrapper, which leaves itself out."""
+    """Return `model.modules()`, and also the wrapper of `ModelDesc.wrap`, which that leaves out."""
     return list({id(module): module for module in (model, *model.modules())}.values())
 
 
 def overrides_before_update(model: ModelDesc) -> bool:
+    """Return whether the model has a `before_update` of its own."""
     return getattr(model.before_update, "__func__", None) is not ModelDesc.before_update
 
 
 def plain_attributes(model: torch.nn.Module) -> Attributes:
-    """Modes, numbers, strings, containers of them, and arrays that are neither parameters nor buffers."""
+    """Return the modules' modes, numbers, strings, containers of those, and arrays outside the `state_dict`."""
     return {
         (path, name): value
         for path, module in model.named_modules()
@@ -140,11 +150,13 @@ def _is_plain_array(value: Any) -> bool:
 
 
 def copy_attributes(attributes: Attributes) -> Attributes:
-    """deepcopy would refuse some sparse tensors, and copy the whole storage of a view."""
+    """Return a deep copy. Tensors are cloned, as deepcopy refuses some sparse ones and copies a view's storage."""
     return {key: v.clone() if isinstance(v, torch.Tensor) else copy.deepcopy(v) for key, v in attributes.items()}
 
 
 def changed_attributes(before: Attributes, now: Attributes) -> Attributes:
+    """Return the attributes in `now` that are new or have another value than in `before`."""
+
     def differ(one: Any, other: Any) -> bool:
         if type(one) is not type(other):
             return True

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from towerflow import checkpoint
+from towerflow.checkpoint.file import Newest
 from towerflow.folders import files
 from towerflow.folders.pointer import POINTER, numbered_in
 from towerflow.torch_utils.model_tensors import load_state
@@ -19,23 +20,24 @@ __all__ = ["ChainInit", "DictRestore", "SaverRestore", "SessionInit", "SmartInit
 
 
 class SessionInit:
-    """Subclasses override `_run_init(sess)`, where `sess` is the model."""
+    """The base class of what loads a new run's weights. Override `_run_init(sess)`, where `sess` is the model."""
 
     _hook_names = ("_setup_graph", "_run_init")
 
     def init(self, sess: torch.nn.Module) -> None:
+        """Load the weights into the model `sess`."""
         check_hooks(self)
         self._setup_graph()
         self._run_init(sess)
 
     def _setup_graph(self) -> None:
-        pass
+        """Prepare for `_run_init`, which follows at once."""
 
     def _run_init(self, sess: torch.nn.Module) -> None:
-        pass
+        """Change the weights of the model `sess` in place."""
 
     def _files(self) -> list[Path]:
-        """What it reads, which the launch must not delete."""
+        """Return the files that it reads, which the launch must not delete."""
         return []
 
     def __bool__(self) -> bool:
@@ -64,7 +66,7 @@ class DictRestore(SessionInit):
         self.ignore_mismatch = ignore_mismatch
 
     def _run_init(self, sess: torch.nn.Module) -> None:
-        _load_by_name(sess, _unwrap(self.weights), "the dict", self.ignore_mismatch)
+        _load_by_name(sess, weights_in(self.weights), "the dict", self.ignore_mismatch)
 
 
 class SaverRestore(SessionInit):
@@ -79,7 +81,7 @@ class SaverRestore(SessionInit):
         self, model_path: str | os.PathLike[str], prefix: str | None = None, ignore: Sequence[str] = ()
     ) -> None:
         # Only the chief loads it.
-        self.path = files.local_path(model_path) if torchrun_env.is_follower() else _find(model_path)
+        self.path = files.local_path(model_path) if torchrun_env.is_follower() else find_path(model_path)
         self.prefix = f"{prefix.rstrip('./')}." if prefix else ""
         self.ignore = {ignore} if isinstance(ignore, str) else set(ignore)
 
@@ -95,7 +97,10 @@ class SaverRestore(SessionInit):
 
 
 def SmartInit(obj: Any, *, ignore_mismatch: bool = False) -> SessionInit:
-    """The initialiser for a path, a dict of weights, a list of these, or nothing."""
+    """Return the initialiser for `obj`, which is a path, a dict of weights, a list of these, or nothing.
+
+    With `ignore_mismatch`, weights whose shapes do not fit the model are skipped with a warning.
+    """
     if isinstance(obj, SessionInit):
         return obj
     if isinstance(obj, (str, os.PathLike)) and obj:
@@ -114,7 +119,8 @@ def SmartInit(obj: Any, *, ignore_mismatch: bool = False) -> SessionInit:
 get_model_loader = SmartInit
 
 
-def _find(name: str | os.PathLike[str]) -> Path:
+def find_path(name: str | os.PathLike[str]) -> Path:
+    """Return the existing path that `name` stands for, which may lack its `.pt`, or raise a FileNotFoundError."""
     path = files.local_path(name)
     for candidate in (path, Path(f"{path}.pt")):
         if candidate.exists():
@@ -129,16 +135,23 @@ def read_weights(path: str | os.PathLike[str], model: torch.nn.Module | None = N
 
     Given a `model`, the names are matched to its own, despite prefixes from DistributedDataParallel or torch.compile.
     """
-    saved = _unwrap(_read_file(_find(path)))
+    saved = weights_in(read_file(find_path(path)))
     return saved if model is None else without_wrappers(saved, model.state_dict())
 
 
-def _read_file(path: Path) -> Any:
-    if path.is_dir() or path.name == POINTER:
-        newest = checkpoint.read_newest(path if path.is_dir() else path.parent)
-        if newest is None:
-            raise FileNotFoundError(f"{path} holds no checkpoint. Name the file of weights itself.")
-        return newest[1]
+def newest_checkpoint(path: Path) -> Newest | None:
+    """Load the newest checkpoint if `path` is a log folder or its pointer file. For any other file, return None."""
+    if not path.is_dir() and path.name != POINTER:
+        return None
+    if newest := checkpoint.find_newest(folder := path if path.is_dir() else path.parent):
+        return newest
+    raise FileNotFoundError(f"{folder} holds no checkpoint. Name a run's log folder, or the file of weights itself.")
+
+
+def read_file(path: Path) -> Any:
+    """Return the content of a file of weights or of a log folder's newest checkpoint, running no code from it."""
+    if newest := newest_checkpoint(path):
+        return newest.state
     try:
         if path.suffix.lower() == ".safetensors":
             return checks.import_extra("safetensors.torch", "safetensors").load_file(path)
@@ -155,8 +168,8 @@ def _read_file(path: Path) -> Any:
     return checkpoint.read(path, need_seal=False)
 
 
-def _unwrap(saved: Any) -> Mapping[str, Any]:
-    """Checkpoints keep the weights under a key; which one depends on who wrote them."""
+def weights_in(saved: Any) -> Mapping[str, Any]:
+    """Return the weights by name in a file's content. Checkpoints keep them under a key that varies by program."""
     if not isinstance(saved, Mapping):
         raise TypeError(f"Expected a dict of weights by name, not a {type(saved).__name__}. Save a state_dict.")
     keys = ("model", "state_dict", "model_state_dict")
@@ -164,7 +177,7 @@ def _unwrap(saved: Any) -> Mapping[str, Any]:
 
 
 def without_wrappers(saved: Mapping[str, Any], own: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The saved names as the model has them, whatever DistributedDataParallel and torch.compile added to either."""
+    """Return `saved` with its names matched to `own`, whatever DistributedDataParallel or torch.compile added."""
     own_names = {name.replace("_orig_mod.", ""): name for name in own}
     bare = {name.replace("_orig_mod.", ""): value for name, value in saved.items()}
     if not own_names.keys() & bare.keys():
@@ -173,7 +186,7 @@ def without_wrappers(saved: Mapping[str, Any], own: Mapping[str, Any]) -> Mappin
 
 
 def _fits_itself(model: torch.nn.Module, name: str) -> bool:
-    """torch's quantisation modules resize their buffers in `forward`, and so when they are loaded too."""
+    """Return whether `name` is a buffer of one of torch's quantisation modules, which resize those on loading."""
     path, _, last = name.rpartition(".")
     module = dict(model.named_modules()).get(path)
     kinds = (kind.__module__ for kind in type(module).__mro__)

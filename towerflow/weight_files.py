@@ -14,7 +14,7 @@ from towerflow import checkpoint, sessinit
 from towerflow.checkpoint import encoding
 from towerflow.errors import CheckpointError
 from towerflow.folders import files
-from towerflow.folders.pointer import POINTER, numbered_in
+from towerflow.folders.pointer import numbered_in
 from towerflow.utils import checks
 
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
@@ -22,6 +22,8 @@ _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
 
 @dataclass
 class WeightFile:
+    """A loaded checkpoint or file of weights. It is sealed if it carries towerflow's checksum."""
+
     path: Path
     content: Mapping[str, Any]
     is_sealed: bool = True
@@ -29,29 +31,23 @@ class WeightFile:
 
     @classmethod
     def read(cls, name: str | os.PathLike[str]) -> "WeightFile":
-        """Takes the paths that SmartInit takes. Raises unless the file is whole, as far as can be known."""
-        path = sessinit._find(name)
-        if path.is_dir() or path.name == POINTER:
-            return cls._read_newest(path if path.is_dir() else path.parent)
+        """Load any path that SmartInit takes. It raises if the file shows any sign of damage."""
+        path = sessinit.find_path(name)
+        if newest := sessinit.newest_checkpoint(path):
+            return cls(newest.path, newest.state, skipped_newer=newest.skipped_newer)
         try:
             return cls(path, checkpoint.read(path))
         except checkpoint.DamagedCheckpoint:
-            content = sessinit._read_file(path)
+            content = sessinit.read_file(path)
             if not isinstance(content, Mapping):
                 raise ValueError(f"{path} holds a {type(content).__name__}, not weights by name.") from None
             if "format_version" in content:  # towerflow wrote it, and so had sealed it
                 raise
             return cls(path, content, is_sealed=False)
 
-    @classmethod
-    def _read_newest(cls, folder: Path) -> "WeightFile":
-        newest = checkpoint.find_newest(folder)
-        if newest is None:
-            raise FileNotFoundError(f"{folder} holds no checkpoint. Name a run's log folder, or the file itself.")
-        return cls(newest.path, newest.state, skipped_newer=newest.skipped_newer)
-
     def weights(self) -> Mapping[str, Any]:
-        weights = sessinit._unwrap(self.content)
+        """Return the file's weights by name, with arrays turned into tensors."""
+        weights = sessinit.weights_in(self.content)
         if any(isinstance(value, np.ndarray) for value in weights.values()):
             weights = encoding.plain(weights, str(self.path))
         if not any(isinstance(value, torch.Tensor) for value in weights.values()):
@@ -59,6 +55,7 @@ class WeightFile:
         return weights
 
     def describe(self) -> str:
+        """Return the text that `towerflow inspect` prints: facts about the file, and a table of its tensors."""
         tensors = {name: value for name, value in self.weights().items() if isinstance(value, torch.Tensor)}
         facts = {
             "file": f"{self.path} ({self.path.stat().st_size:,} bytes)",
@@ -87,7 +84,7 @@ class WeightFile:
         }
 
     def export(self, name: str | os.PathLike[str]) -> Path:
-        """Write the plain `state_dict`, whole or not at all, in the format that the suffix names."""
+        """Write the plain `state_dict` atomically, in the format of the suffix of `name`, and return the path."""
         target, weights = files.local_path(name), self.weights()
         if target.suffix.lower() not in _SUFFIXES or target.is_dir():
             raise ValueError(f"Cannot export to {target}. Name a file that ends in one of {', '.join(_SUFFIXES)}.")

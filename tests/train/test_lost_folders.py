@@ -10,7 +10,7 @@ import torch
 
 import towerflow as tf
 from tests.support.kit import Crash, assert_same_bits, checkpoints_in, crash_at, on, stats_in, train
-from towerflow.folders import files
+from towerflow.folders import locks
 
 
 def resume(*callbacks, **fields):
@@ -28,7 +28,7 @@ def at(step, action, hook="trigger_step"):
 
 def is_locked(folder):
     try:
-        with files.locking(Path(folder)):
+        with contextlib.closing(locks.FolderLock(Path(folder))):
             return False
     except RuntimeError:
         return True
@@ -117,7 +117,7 @@ def test_if_a_live_run_takes_its_place_it_saves_beside_it_and_stops(logdir):
 
         def take_over():
             ACCIDENTS["made anew"](logdir)
-            other_run.enter_context(files.locking(logdir))
+            other_run.enter_context(contextlib.closing(locks.FolderLock(logdir)))
 
         with pytest.raises(tf.CheckpointError, match="This run has stopped, and its files are in") as error:
             resume(tf.ModelSaver(), at(7, take_over))

@@ -1,4 +1,4 @@
-"""Trying the first step in row order and in channels_last, to see whether the two agree.
+"""Trying the first step in row order (torch's contiguous format) and in channels_last, to see whether they agree.
 
 Each trial runs on the live model and is rolled back, so hooks and closures over the model take part in it.
 """
@@ -14,11 +14,12 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from towerflow.channels_last import layout, rollback
-from towerflow.channels_last.unreached_views import Views
+from towerflow.channels_last.unreached_views import ViewCalls
 from towerflow.dataflow import datapoints, rows
 from towerflow.device.parameters import ParameterStore
 from towerflow.device.runner import PRECISIONS, TowerRunner
 from towerflow.torch_utils import tensors
+from towerflow.utils import bytecode
 
 Results = dict[str, torch.Tensor]  # by a description of each
 
@@ -34,8 +35,8 @@ class Doubt(Exception):
 
 
 def audit(updater: ParameterStore, datapoint: Any) -> None:
-    """Raises a Doubt unless the model, which is in row order and is left so, trains alike in channels_last."""
-    replica, views = updater.replica, Views()
+    """Raise a Doubt unless the model trains alike on `datapoint` in both formats. It is left in row order."""
+    replica, views = updater.replica, ViewCalls()
     with views:
         plain = _in_row_order(lambda: _tower(replica, datapoint))
     _compare_towers(replica, datapoint, plain, _MOST_GAP[replica.settings.precision])
@@ -43,59 +44,53 @@ def audit(updater: ParameterStore, datapoint: Any) -> None:
         _compare_updates(updater, plain)
     del plain
     # Other calls that the run may make. One that fails in row order too is not this audit's concern.
-    if (row := _first_row(datapoint)) is not None and (plain := _if_it_runs(lambda: _tower(replica, row))):
+    if (row := _first_row(datapoint)) is not None and (plain := _attempt(lambda: _tower(replica, row))):
         _compare_towers(replica, row, plain, math.inf)
     with views:
-        plain = _if_it_runs(lambda: _forward(replica, datapoint, training=False))
+        plain = _attempt(lambda: _forward(replica, datapoint, training=False))
     if plain is not None:
         _compare_in_eval_mode(replica, datapoint, plain)
-    check_code(replica)
+    _check_code(replica)
     if place := views.first_unreached(replica.model):
         raise Doubt(f"a view() that the first step does not reach could fail in it ({place})")
 
 
-def check_code(replica: TowerRunner) -> None:
-    """Raises a Doubt if a branch that the first step does not take could make the call that is silently wrong."""
+def _check_code(replica: TowerRunner) -> None:
+    """Raise a Doubt if a branch that the first step does not take could make the call that is silently wrong."""
     functions = rollback.functions_reached_from(replica.model)
-    if any("instance_norm" in rollback.names_in(function.__code__) for function in functions):
+    if any("instance_norm" in bytecode.names_in(function.__code__) for function in functions):
         raise Doubt(f"the model's code may call {layout.INSTANCE_NORM}")
 
 
 def check_calls(replica: TowerRunner, datapoint: Any) -> None:
-    """Raises a Doubt if `forward` makes a hazardous call outside the layers that are spared."""
-    _if_it_runs(lambda: _forward(replica, datapoint, training=True))
-    check_code(replica)
+    """Raise a Doubt if `forward` on `datapoint` makes a hazardous call outside the layers that stay in row order."""
+    _attempt(lambda: _forward(replica, datapoint, training=True))
+    _check_code(replica)
 
 
 def _first_row(datapoint: Any) -> Any:
-    """An epoch's last batch may have one row, and kernels treat that shape apart."""
+    """Return a batch of one row, or None. An epoch's last batch may have that shape, which kernels treat apart."""
     with contextlib.suppress(ValueError):  # it cannot be split
         count = rows.count_rows(datapoint, quietly=True)
         return rows.split(datapoint, range(1), count, quietly=True)[0] if count > 1 else None
     return None
 
 
-def _if_it_runs(trial: Callable[[], Any]) -> Any:
-    try:
-        return trial()
-    except Doubt:
-        raise
-    except Exception:
-        return None
-
-
-def _or_doubt(trial: Callable[[], Any], complaint: str) -> Any:
+def _attempt(trial: Callable[[], Any], complaint: str | None = None) -> Any:
+    """Return the trial's result. If it fails, raise a Doubt with `complaint`, or without one return None."""
     try:
         return trial()
     except Doubt:
         raise
     except Exception as error:
         summary = f"{type(error).__name__}: {next(iter(str(error).splitlines()), ''):.80}"
-    raise Doubt(f"{complaint} ({summary})")
+    if complaint:
+        raise Doubt(f"{complaint} ({summary})")
+    return None
 
 
 def _in_row_order(trial: Callable[[], Any]) -> Any:
-    return _or_doubt(trial, "a trial step to compare it with fails")
+    return _attempt(trial, "a trial step to compare it with fails")
 
 
 def _in_channels_last(replica: TowerRunner, trial: Callable[[], Any]) -> Any:
@@ -103,13 +98,13 @@ def _in_channels_last(replica: TowerRunner, trial: Callable[[], Any]) -> Any:
     try:
         if viewed:
             raise Doubt(f"another tensor is a view of {viewed[0]}")
-        return _or_doubt(trial, "a trial step fails in it")
+        return _attempt(trial, "a trial step fails in it")
     finally:
         layout.restore(moved)
 
 
 class _Hazards(TorchFunctionMode):
-    """Stops at the functional forms of the layers that `layout` knows, as a trial might not survive them."""
+    """Raises a Doubt at the functional forms of the hazardous layers, as a trial might not survive them."""
 
     spared = 0  # how many guarded layers are running
 
@@ -125,6 +120,7 @@ class _Hazards(TorchFunctionMode):
         return function(*args, **kwargs)
 
     def count(self, change: int) -> Callable[..., None]:
+        """Return a module hook that adds `change` to the number of guarded layers that are running."""
         return lambda *_: setattr(self, "spared", self.spared + change)
 
 
@@ -159,7 +155,7 @@ def _forward(replica: TowerRunner, datapoint: Any, training: bool) -> Results:
 
 
 def _tower(replica: TowerRunner, datapoint: Any, nudge: float = 0) -> Results:
-    """The scalar outputs, and the gradient of their sum, which takes in the losses of every phase."""
+    """Return the scalar outputs of a trial, and the gradient of their sum, which covers every phase's loss."""
     with _trial(replica) as guarded:
         _stir(replica, nudge)
         with guarded:
@@ -174,7 +170,7 @@ def _tower(replica: TowerRunner, datapoint: Any, nudge: float = 0) -> Results:
 
 @torch.no_grad()
 def _stir(replica: TowerRunner, nudge: float) -> None:
-    """Weights that start at zero would hide the layers before them, so they get values."""
+    """Fill all-zero weights, which would hide the layers before them, and perturb each by a relative `nudge`."""
     filling, nudging = torch.Generator().manual_seed(0), torch.Generator().manual_seed(1)
     for parameter in replica.parameters:
         if parameter.requires_grad and tensors.is_dense(parameter):
@@ -186,7 +182,7 @@ def _stir(replica: TowerRunner, nudge: float) -> None:
 
 
 def _compare_towers(replica: TowerRunner, datapoint: Any, plain: Results, most_gap: float) -> None:
-    """Rounding alone can flip a ReLU, which deep networks amplify. Nudging the weights shows by how much."""
+    """Compare the two formats. Rounding can flip a ReLU, so nudged weights show how large a gap is only noise."""
     gaps = _gaps(_in_channels_last(replica, lambda: _tower(replica, datapoint)), plain)
     sizes = {name: _norm(value) for name, value in plain.items()}
     whole = math.hypot(*(size for name, size in sizes.items() if "gradient" in name))
@@ -204,7 +200,7 @@ def _compare_towers(replica: TowerRunner, datapoint: Any, plain: Results, most_g
 
 
 def _compare_in_eval_mode(replica: TowerRunner, datapoint: Any, plain: Results) -> None:
-    """Outputs that change their shape, as detections do when rounding moves a threshold, are passed over."""
+    """Compare the outputs, but for those that change shape, as detections do when rounding moves a threshold."""
     got = _in_channels_last(replica, lambda: _forward(replica, datapoint, training=False))
     for name in (name for name in plain if name in got and got[name].shape == plain[name].shape):
         if _norm(got[name] - plain[name]) > _MOST_GAP[replica.settings.precision] * _norm(plain[name]):
@@ -212,7 +208,7 @@ def _compare_in_eval_mode(replica: TowerRunner, datapoint: Any, plain: Results) 
 
 
 def _compare_updates(updater: ParameterStore, gradients: Results) -> None:
-    """On the same gradients, as Adam and its kind would turn their rounding into whole steps."""
+    """Compare the updates from the same gradients, as Adam and its kind would turn rounding into whole steps."""
     replica = updater.replica
     plain = _in_row_order(lambda: _updates(updater, gradients))
     gaps = _gaps(_in_channels_last(replica, lambda: _updates(updater, gradients)), plain)

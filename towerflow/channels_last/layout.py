@@ -20,11 +20,12 @@ Strides = list[tuple[torch.Tensor, tuple[int, ...]]]
 
 
 def has_convolutions(model: nn.Module) -> bool:
+    """Return whether the model has a 2-D convolution, without which channels_last gains nothing."""
     return any(isinstance(module, _CONVOLUTIONS) for module in model.modules())
 
 
-def is_narrow_convolution(kernel: Sequence[int], stride: Any, input_channels: int) -> bool:
-    """Whether oneDNN overruns its buffers, or races, when this convolution runs in channels_last."""
+def is_narrow_convolution(kernel: Sequence[int], stride: int | Sequence[int], input_channels: int) -> bool:
+    """Return whether oneDNN overruns its buffers, or races, when such a convolution runs in channels_last."""
     strides = stride if isinstance(stride, Sequence) else [stride]
     return tuple(kernel) == (1, 1) and max(strides, default=1) > 1 and input_channels < _WIDEST_VECTOR
 
@@ -38,7 +39,7 @@ def _hazard_of(module: nn.Module) -> str | None:
 
 
 def known_hazard(model: nn.Module) -> str | None:
-    """Why channels_last is not safe for one of the model's layers, if that is known without running it."""
+    """Return why channels_last is unsafe for one of the model's layers, or None if only a trial could tell."""
     for name, module in model.named_modules():
         if hazard := _hazard_of(module):
             return f"{name or 'the model'} is {hazard}"
@@ -54,9 +55,9 @@ def _weights(model: nn.Module, hazardous: bool) -> dict[str, nn.Parameter]:
 
 
 def to_channels_last(model: nn.Module) -> tuple[Strides, list[str]]:
-    """Convolutions follow their weights' format, so the inputs need no change.
+    """Put the convolutions' weights in channels_last. The kernels follow them, so the inputs need no change.
 
-    Returns what `restore` takes to undo it, and the weights that stay because something has a view of them.
+    Returns what `restore` takes to undo it, and the names of the weights that stay because something views them.
     """
     moved, viewed = [], []
     for name, weight in _weights(model, hazardous=False).items():
@@ -70,17 +71,18 @@ def to_channels_last(model: nn.Module) -> tuple[Strides, list[str]]:
 
 
 def moved_shapes(model: nn.Module) -> set[torch.Size]:
-    """Those of the weights that `to_channels_last` has taken out of row order."""
+    """Return the shapes of the weights that `to_channels_last` has taken out of row order."""
     return {weight.shape for weight in _weights(model, hazardous=False).values() if not weight.is_contiguous()}
 
 
 def restore(moved: Strides) -> None:
+    """Give the weights that `to_channels_last` has moved their old strides again."""
     for weight, strides in moved:
         weight.data = tensors.restrided(weight, strides)
 
 
 def _in_row_order(tensor: torch.Tensor) -> torch.Tensor:
-    """Stricter than `contiguous`, which lets an axis of length 1 keep a stride that suggests channels_last."""
+    """Make it contiguous. Unlike `contiguous()`, this also resets the stride of an axis of length 1."""
     return tensor.flatten().view(tensor.shape)
 
 
@@ -92,18 +94,18 @@ def _guard_input(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
 
 
 def _guard_gradient(module: nn.Module, args: Any, output: Any) -> Any:
-    """Backward through these reshapes hands the layer its gradient in row order."""
+    """Reshape the output, so that backward hands the layer its gradient in row order."""
     is_at_risk = isinstance(output, torch.Tensor) and output.requires_grad
     return _in_row_order(output) if is_at_risk else output
 
 
 def spared_layers(model: nn.Module) -> list[nn.Module]:
-    """The layers that run in row order whatever the others do."""
+    """Return the layers that torch gets wrong in channels_last, and that therefore always run in row order."""
     return [module for module in model.modules() if _hazard_of(module)]
 
 
 def _spare_hazards(model: nn.Module, stack: contextlib.ExitStack) -> None:
-    """Also with channels_last off, as `forward` may permute its images into that format itself."""
+    """Keep hazardous layers in row order even with channels_last off, as `forward` may permute images into it."""
     for module in spared_layers(model):
         if _hazard_of(module) == NARROW_CONVOLUTION:
             stack.enter_context(module.register_forward_pre_hook(_guard_input, with_kwargs=True))
@@ -115,7 +117,7 @@ def _spare_hazards(model: nn.Module, stack: contextlib.ExitStack) -> None:
 
 @contextlib.contextmanager
 def borrowed(model: nn.Module) -> Iterator[None]:
-    """Inside, hazardous layers run in row order. Afterwards the model has its first device, strides and hooks."""
+    """Run hazardous layers in row order within the block, then restore the model's device, strides and hooks."""
     strided = [p for p in model.parameters() if tensors.is_strided(p)]
     origins = [(p, p.device, p.shape, p.stride(), p.data_ptr()) for p in strided]
     devices = {parameter.device for parameter in model.parameters()}

@@ -14,7 +14,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from towerflow.torch_utils import tensors
-from towerflow.utils import seeding
+from towerflow.utils import bytecode, seeding
 
 _MOST_ITEMS = 100_000  # a longer container is data
 _MOST_BYTES = 1 << 24  # a larger constant is copied only if something writes to it
@@ -24,7 +24,7 @@ _ATOMS = {type(None), bool, int, float, str, bytes}
 
 @contextlib.contextmanager
 def trial(roots: Iterable[Any], device: torch.device) -> Iterator[TorchFunctionMode]:
-    """Put back the state that can be reached from `roots`, and the generators. Breakpoints are passed over.
+    """When the block ends, restore all state that `roots` reach, and the generators. Breakpoints are skipped.
 
     Frozen weights are not copied. Run the user's code under the mode that this yields, which copies one just
     before it is written to.
@@ -45,27 +45,14 @@ def trial(roots: Iterable[Any], device: torch.device) -> Iterator[TorchFunctionM
 
 
 def functions_reached_from(root: Any) -> list[types.FunctionType]:
-    """The methods of `root` and of what it holds, and the functions that they name, whether they have run or not."""
+    """Return the methods of `root` and of what it holds, and the functions that they name, run or not."""
     record = _Record(copies=False)
     record.visit(root, _DEEPEST)
     return record.functions
 
 
-def code_within(code: types.CodeType) -> Iterator[types.CodeType]:
-    """Itself, and that of its comprehensions and inner functions."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from code_within(constant)
-
-
-def names_in(code: types.CodeType) -> list[str]:
-    """The globals and attributes that it names, in its comprehensions and inner functions too."""
-    return [name for each in code_within(code) for name in each.co_names]
-
-
 class _Record(TorchFunctionMode):
-    """What it takes to put objects back, in place, so that closures and other holders of them see no change."""
+    """A record of objects' state that restores them in place, so that closures and other holders see no change."""
 
     def __init__(self, copies: bool = True) -> None:
         super().__init__()
@@ -76,6 +63,7 @@ class _Record(TorchFunctionMode):
         self._uncopied: dict[int, list[torch.Tensor]] = collections.defaultdict(list)  # by storage
 
     def undo(self) -> None:
+        """Restore every object that was visited, in reverse order."""
         with torch.no_grad():
             while self._steps:
                 self._steps.pop()()
@@ -90,6 +78,7 @@ class _Record(TorchFunctionMode):
         return function(*args, **kwargs)
 
     def visit(self, value: Any, depth: int) -> None:
+        """Record the state of `value`, and of what it holds down to `depth` levels."""
         if type(value) in _ATOMS or id(value) in self._seen or depth < 0:
             return
         self._seen[id(value)] = value
@@ -172,7 +161,7 @@ class _Record(TorchFunctionMode):
         return before
 
     def _keep_function(self, function: types.FunctionType) -> list[Any]:
-        """The variables of its closure, and the globals that it names."""
+        """Record and return the variables of the function's closure, and the globals that it names."""
         held: list[Any] = []
         self.functions.append(function)
         for cell in function.__closure__ or ():
@@ -181,7 +170,7 @@ class _Record(TorchFunctionMode):
                 self._steps.append(functools.partial(setattr, cell, "cell_contents", held[-1]))
         home = function.__globals__
         if not is_library(home.get("__name__", "")):
-            named = {name: home[name] for name in names_in(function.__code__) if name in home}
+            named = {name: home[name] for name in bytecode.names_in(function.__code__) if name in home}
             self._steps.append(functools.partial(home.update, named))
             held += named.values()
         return held
@@ -193,11 +182,12 @@ def _put_back(data: torch.Tensor, values: torch.Tensor) -> None:
 
 
 def is_library(module: str) -> bool:
+    """Return whether the named module belongs to towerflow, torch, NumPy or the standard library."""
     package = module.partition(".")[0]
     return package in ("towerflow", "torch", "numpy") or package in sys.stdlib_module_names
 
 
 def _is_machinery(kind: type) -> bool:
-    """Queues, locks, loggers and the trainer belong to other threads too, so they are never put back."""
+    """Return whether `kind` is like a queue, a lock or the trainer, which other threads use and no trial restores."""
     package = str(kind.__module__).partition(".")[0]
     return issubclass(kind, (type, types.ModuleType)) or package == "towerflow" or package in sys.stdlib_module_names

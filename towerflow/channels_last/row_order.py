@@ -24,7 +24,7 @@ def _is_channels_last(tensor: Any) -> bool:
 
 
 class AsInRowOrder(TorchFunctionMode):
-    """`shapes` are those of the weights in channels_last. Masks and gradients that are made like them count too."""
+    """A mode in which views of channels_last tensors with these `shapes` (weights, masks, gradients) still work."""
 
     def __init__(self, shapes: set[torch.Size]) -> None:
         super().__init__()
@@ -50,7 +50,7 @@ class AsInRowOrder(TorchFunctionMode):
         return result
 
     def _copies_among(self, values: Iterable[Any]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """The source and the whole copy, for each that is a view of one."""
+        """Yield the source and the whole copy for each of `values` that is a view of such a copy."""
         for value in values:
             storage = value.untyped_storage() if isinstance(value, torch.Tensor) and tensors.is_strided(value) else None
             if storage is not None and (source := self._sources.get(storage)) is not None:

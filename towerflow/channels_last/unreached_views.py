@@ -10,17 +10,19 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
 from towerflow.channels_last import rollback
+from towerflow.utils import bytecode
 
 _VIEWS = ("view", "view_as")
 _HOLDERS = {types.CellType: "cell_contents", types.MethodType: "__func__", functools.partial: "func"}
 _MOST_ITEMS = 200  # a longer container is data
 
 
-class Views(TorchFunctionMode):
-    """Records where `view` is called from."""
+class ViewCalls(TorchFunctionMode):
+    """A mode that records from where `view` is called."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -34,8 +36,8 @@ class Views(TorchFunctionMode):
             self._made[caller.f_code, caller.f_lineno].add(caller.f_lasti)
         return function(*args, **(kwargs or {}))
 
-    def first_unreached(self, model: Any) -> str | None:
-        """The function and line of a `view` that `forward` could call, but has not."""
+    def first_unreached(self, model: Module) -> str | None:
+        """Return the function and line of a `view` that `forward` could call but has not, or None."""
         for code in _code_of_forward(model):
             for line, count in collections.Counter(_lines_of_views(code)).items():
                 if len(self._made[code, line]) < count:
@@ -43,9 +45,11 @@ class Views(TorchFunctionMode):
         return None
 
 
-def _code_of_forward(model: Any) -> Iterator[types.CodeType]:
-    """Every `forward`, the functions that the model holds, and what those name in turn. Methods that serve other
-    purposes, such as generating text, are left out."""
+def _code_of_forward(model: Module) -> Iterator[types.CodeType]:
+    """Yield the code of every `forward`, of the functions that the model holds, and of what those name in turn.
+
+    Methods that serve other purposes, such as generating text, are left out.
+    """
     by_name = collections.defaultdict(list)
     for function in rollback.functions_reached_from(model):
         by_name[function.__name__].append(function)
@@ -56,14 +60,14 @@ def _code_of_forward(model: Any) -> Iterator[types.CodeType]:
         function = waiting.pop()
         if function not in seen and not rollback.is_library(function.__module__ or ""):
             seen.add(function)
-            yield from rollback.code_within(function.__code__)
+            yield from bytecode.code_within(function.__code__)
             waiting += _functions_in(function.__closure__)
-            for name in rollback.names_in(function.__code__):
+            for name in bytecode.names_in(function.__code__):
                 waiting += [*by_name.pop(name, ()), *_functions_in(function.__globals__.get(name))]
 
 
 def _functions_in(value: Any, depth: int = 3) -> Iterator[types.FunctionType]:
-    """Itself, or those in a table of functions, a closure's cell, a method or a partial."""
+    """Yield `value` if it is a function, or else those in a container, a closure's cell, a method or a partial."""
     parts: Iterable[Any] = ()
     if type(value) is types.FunctionType:
         yield value
@@ -77,7 +81,7 @@ def _functions_in(value: Any, depth: int = 3) -> Iterator[types.FunctionType]:
 
 
 def _lines_of_views(code: types.CodeType) -> Iterator[int | None]:
-    """Without those that follow `contiguous()`, which cannot fail."""
+    """Yield the line of each call of `view`, but for those that follow `contiguous()`, which cannot fail."""
     if not set(_VIEWS).isdisjoint(code.co_names):
         starts, line, previous = dict(dis.findlinestarts(code)), None, None
         for instruction in dis.get_instructions(code):

@@ -15,16 +15,18 @@ _AS_IS = (type(None), bool, int, float, complex, str, torch.dtype, torch.device,
 
 
 def encode(value: Any, where: str) -> Any:
-    """A deep copy in which types that torch would refuse are tagged, so that `decode` brings them back."""
+    """Return a deep copy in which types that torch refuses are tagged for `decode`. `where` names it in errors."""
     return _Encoder(tagged=True).visit(value, where)
 
 
 def plain(value: Any, where: str) -> Any:
-    """A deep copy without tags, for the parts of a checkpoint that other programs read."""
+    """Return a deep copy of `value` without tags, for the parts of a checkpoint that other programs read."""
     return _Encoder(tagged=False).visit(value, where)
 
 
 class _Encoder:
+    """Makes one deep copy on the CPU, with or without tags."""
+
     def __init__(self, tagged: bool) -> None:
         self._tagged = tagged
         self._copies: dict[Any, torch.Tensor] = {}
@@ -41,6 +43,7 @@ class _Encoder:
         return self._copies[key]
 
     def visit(self, value: Any, where: str) -> Any:
+        """Return the copy of `value`, or raise a CheckpointError that names it as `where`."""
         if type(value) is int and not -(2**2000) < value < 2**2000:
             return self._tag("int", hex(value))
         if type(value) in _AS_IS:
@@ -94,7 +97,7 @@ _FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
 
 
 def decode(value: Any) -> Any:
-    """Undo `encode`. The result shares nothing with `value`, so it can be decoded again."""
+    """Return the value that `encode` was given. It shares nothing with `value`, which can be decoded again."""
     if isinstance(value, dict) and _TAG in value:
         return _untag(value[_TAG], decode(value["value"]), value)
     if isinstance(value, dict):

@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -22,15 +22,16 @@ _SEAL_BYTES = len(_SEAL_PREFIX) + 64
 
 
 class DamagedCheckpoint(CheckpointError):
-    pass
+    """A file is cut short, was altered, or has no checksum, so an older checkpoint may be loaded instead."""
 
 
 def name_for(global_step: int) -> str:
+    """Return the file name of the checkpoint for `global_step`."""
     return f"model-{global_step}.pt"
 
 
-def of_weights(global_step: int, weights: Any) -> dict[str, Any]:
-    """The keys that every file has."""
+def of_weights(global_step: int, weights: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the content of a checkpoint that has only `weights`. Every checkpoint has at least these keys."""
     return {"format_version": FORMAT_VERSION, "global_step": global_step, "model": weights}
 
 
@@ -44,6 +45,7 @@ def _seal(file: IO[bytes], size: int) -> bytes:
 
 
 def write(state: dict[str, Any], path: Path, point_to: bool = False) -> None:
+    """Write `state` to `path` atomically, with a checksum. With `point_to`, the pointer file then names it."""
     with explaining_failure(path):
         with files.replacing(path) as file:
             torch.save(state, file)
@@ -58,13 +60,13 @@ def write(state: dict[str, Any], path: Path, point_to: bool = False) -> None:
 
 @contextlib.contextmanager
 def explaining_failure(path: Path) -> Iterator[None]:
+    """Turn a failure to write `path` within the block into a CheckpointError that names the cause and the fix."""
     try:
         yield
     except (OSError, RuntimeError) as error:
         # torch hides a failed write behind a complaint about its position in the file.
-        cause = (
-            error.__context__ if isinstance(error.__context__, OSError) and isinstance(error, RuntimeError) else error
-        )
+        is_hidden = isinstance(error, RuntimeError) and isinstance(error.__context__, OSError)
+        cause = error.__context__ if is_hidden else error
         raise CheckpointError(
             f"Could not write {path}: {cause}. Earlier checkpoints are intact. "
             "Free some space or repair the folder, then run again."
@@ -72,7 +74,7 @@ def explaining_failure(path: Path) -> Iterator[None]:
 
 
 def read(path: Path, need_seal: bool = True) -> Any:
-    """Load a file without running code from it. Without `need_seal`, plain weight files are welcome too."""
+    """Return a file's content, without running code from it. With `need_seal`, it must have a checksum."""
     with open(path, "rb") as file:
         size = max(file.seek(0, 2) - _SEAL_BYTES, 0)
         file.seek(size)
@@ -102,7 +104,7 @@ def read(path: Path, need_seal: bool = True) -> Any:
 
 
 def saved_at(path: Path) -> float | None:
-    """The time that the ModelSaver noted in it, which copying does not change. The weights are not read."""
+    """Return the time that the ModelSaver noted in the file, which survives copying, or None. No weight is read."""
     with contextlib.suppress(Exception):  # it is damaged, or holds only weights
         states = torch.load(path, map_location="cpu", weights_only=True, mmap=True)["callbacks"].values()
         kept = (entry for state in states if isinstance(state, dict) for entry in state.get("kept", ()))
@@ -111,7 +113,7 @@ def saved_at(path: Path) -> float | None:
 
 
 def _newest_first(found: dict[int, Path]) -> list[int]:
-    """By when they were saved, as an earlier run in the same folder may have got further."""
+    """Return the steps by when they were saved, as an earlier run in the same folder may have got further."""
     order, moment = [], -math.inf
     for step in sorted(found):
         moment = saved_at(found[step]) or moment
@@ -120,13 +122,15 @@ def _newest_first(found: dict[int, Path]) -> list[int]:
 
 
 class Newest(NamedTuple):
+    """The newest checkpoint of a folder that could be loaded."""
+
     path: Path
     state: dict[str, Any]
     skipped_newer: bool  # because it was damaged or missing
 
 
 def find_newest(folder: Path) -> Newest | None:
-    """The checkpoint that the pointer names or, failing that, the whole one that was saved last."""
+    """Load the checkpoint that the pointer names, or else the last whole one. Return None if the folder has none."""
     found, named = numbered_in(folder), named_by_pointer(folder)
     problems: dict[int, str] = {}
 
@@ -155,7 +159,7 @@ def find_newest(folder: Path) -> Newest | None:
 
 
 def _warn_of_newer(named: Path, found: dict[int, Path]) -> None:
-    """The pointer holds, as editing it is the way to go back to an older checkpoint."""
+    """Only warn, as editing the pointer is the way to go back to an older checkpoint."""
     if (newest := found[_newest_first(found)[0]]) != named:
         logger.warning(
             "%s names %s, so that is loaded although %s is newer. To load the newest, delete that pointer file.",
@@ -163,8 +167,3 @@ def _warn_of_newer(named: Path, found: dict[int, Path]) -> None:
             named.name,
             newest.name,
         )
-
-
-def read_newest(folder: Path) -> tuple[Path, dict[str, Any]] | None:
-    newest = find_newest(folder)
-    return newest[:2] if newest else None

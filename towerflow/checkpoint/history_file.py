@@ -10,7 +10,7 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ import torch
 from towerflow.checkpoint import encoding
 from towerflow.checkpoint.file import explaining_failure
 from towerflow.utils import logger
+from towerflow.utils.nested import leaves
 
 FILENAME = "history.jsonl"
 # A checkpoint holds the whole history while that is no larger than this, or than this share of its tensors.
@@ -30,15 +31,18 @@ Fields = Mapping[str, Sequence[str]]  # by callback, the keys of its state that 
 
 
 class HistoryFile:
+    """Writes one folder's `history.jsonl`, and remembers its content so that each save appends only the changes."""
+
     def __init__(self) -> None:
         self._series: Series = {}
         self._digest = hashlib.sha256()
         self._stamp: tuple[int, int, int] | None = None  # of the file as it was left
 
     def abridge(self, state: State, fields: Fields, folder: Path) -> State:
-        """The checkpoint to write in `folder`. A long history goes into the file, and only its end stays."""
+        """Return `state` to save in `folder`. A long history goes into the file, and `state` keeps only its end."""
         series = _series_of(state, fields)
-        room = max(_LEAST_ROOM, _SHARE_OF_TENSORS * _tensor_bytes([state["model"], state["optimizer"]]))
+        tensors = (leaf for leaf in leaves([state["model"], state["optimizer"]]) if isinstance(leaf, torch.Tensor))
+        room = max(_LEAST_ROOM, _SHARE_OF_TENSORS * sum(t.nbytes for t in tensors if t.layout == torch.strided))
         size = sum(map(_size_of, series.values()))
         if size <= room:
             return state
@@ -71,7 +75,7 @@ class HistoryFile:
 
 
 def complete(state: State, path: Path) -> State:
-    """The checkpoint that was read from `path`, with its whole history if that can be had."""
+    """Return the checkpoint `state` that was read from `path`, with its whole history if the file still has it."""
     if (link := state.get("history_file")) is None:
         return state
     content, source = b"", path.resolve().with_name(FILENAME)
@@ -98,7 +102,7 @@ def _replay(content: bytes) -> Series:
 
 
 def _growing(state: State, fields: Fields) -> list[tuple[str, str]]:
-    """A subclass of a callback may have left a key out of its state."""
+    """Return the callback key and the name of each field that `state` has, as a subclass may have left one out."""
     saved = state["callbacks"]
     return [
         (key, field) for key in fields for field in fields[key] if isinstance(saved[key], dict) and field in saved[key]
@@ -142,13 +146,6 @@ def _size_of(items: Any) -> int:
     return sum(len(item) if isinstance(item, str) else _BYTES_OF_AN_ENTRY for item in items)
 
 
-def _tensor_bytes(value: Any) -> int:
-    if isinstance(value, torch.Tensor):
-        return value.nbytes if value.layout == torch.strided else 0
-    parts = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else ()
-    return sum(map(_tensor_bytes, parts))
-
-
-def _stamp_of(file: Any) -> tuple[int, int, int]:
+def _stamp_of(file: IO[bytes]) -> tuple[int, int, int]:
     status = os.fstat(file.fileno())
     return status.st_ino, status.st_size, status.st_mtime_ns

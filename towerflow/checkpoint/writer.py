@@ -19,7 +19,7 @@ class _Write(NamedTuple):
 
 
 class BackgroundWriter:
-    """Runs jobs in order, each in a thread. After one fails, the rest are dropped."""
+    """Runs jobs in order, each in a thread of its own. After one fails, the rest are dropped."""
 
     MOST_PENDING = 2  # each holds a copy of the weights
 

@@ -7,12 +7,13 @@ POINTER = "checkpoint"
 
 
 def numbered_in(folder: Path) -> dict[int, Path]:
+    """Return the paths of the `model-<step>.pt` files in `folder`, by step."""
     matches = ((re.fullmatch(r"model-(\d+)\.pt", path.name), path) for path in folder.glob("model-*.pt"))
     return {int(match[1]): path for match, path in matches if match}
 
 
 def named_by_pointer(folder: Path) -> int | None:
-    """The step that it names, however an editor has saved it."""
+    """Return the step that the folder's pointer file names, in any editor's encoding, or None if it names none."""
     pointer = folder / POINTER
     text = pointer.read_text("utf-8-sig", "replace").replace("\0", "") if pointer.is_file() else ""
     return int(match[1]) if (match := re.search(r"model-(\d{1,20})", text)) else None

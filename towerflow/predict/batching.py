@@ -18,7 +18,7 @@ Task = tuple[list[Any], "Future[list[Any]]"]
 
 
 class MultiThreadAsyncPredictor:
-    """A thread for each predictor takes whatever tasks are waiting, up to `batch_size`, and runs them as one batch."""
+    """Runs single tasks in batches. Each predictor's thread takes up to `batch_size` of those that are waiting."""
 
     def __init__(self, predictors: Sequence[Callable[..., Any]], batch_size: int = 5) -> None:
         if not isinstance(predictors, (list, tuple)) or not predictors or not all(map(callable, predictors)):
@@ -33,6 +33,7 @@ class MultiThreadAsyncPredictor:
         self.threads: list[threading.Thread] = []
 
     def start(self) -> None:
+        """Start a thread for each predictor that has none."""
         with self._lock:
             if self._stopped:
                 self._tasks, self._stopped, self.threads = queue.SimpleQueue(), False, []
@@ -42,7 +43,7 @@ class MultiThreadAsyncPredictor:
                 self.threads[-1].start()
 
     def stop(self) -> None:
-        """Tasks that were already put are still answered. Later ones are cancelled, until the next `start`."""
+        """End the threads once they have answered the waiting tasks. Later tasks are cancelled until `start`."""
         with self._lock:
             self._stopped = True
             self._tasks.put(None)
@@ -51,7 +52,7 @@ class MultiThreadAsyncPredictor:
     def put_task(
         self, dp: Sequence[Any], callback: "Callable[[Future[list[Any]]], Any] | None" = None
     ) -> "Future[list[Any]]":
-        """`dp` has one row of each input. The future gets that row of each output, or the predictor's error."""
+        """Queue `dp`, one row of each input, and return a future of its outputs. `callback` gets that future."""
         if not isinstance(dp, (list, tuple)):
             raise TypeError(f"A task is a list with one row of each input, such as [state], not {dp!r:.40}.")
         future: Future[list[Any]] = Future()

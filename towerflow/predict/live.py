@@ -1,7 +1,6 @@
 """Predictors on a model that is being trained."""
 
 import functools
-import itertools
 import threading
 
 import torch
@@ -14,7 +13,7 @@ from towerflow.utils import checks
 
 
 class LivePredictors:
-    """The training thread publishes copies of the model between steps. Other threads see only whole copies."""
+    """Makes predictors on copies of the model, which the training thread publishes whole between steps."""
 
     def __init__(self, model: ModelDesc, devices: tuple[torch.device, ...], precision: str, cast_inputs: bool) -> None:
         self._model, self._devices, self._precision = model, devices, precision
@@ -23,6 +22,7 @@ class LivePredictors:
         self._copies: dict[torch.device, ModelDesc] = {}
 
     def make(self, input_names: Names, output_names: Names, device: int) -> Predictor:
+        """Return a predictor on the trainer's device number `device`, or on the CPU for -1."""
         index = checks.whole_number("device", device, minimum=-1)
         where = torch.device("cpu") if index == -1 else self._devices[index % len(self._devices)]
         if where not in self._copies and threading.current_thread() is not self._training_thread:
@@ -32,13 +32,13 @@ class LivePredictors:
         )
 
     def publish(self) -> None:
+        """Copy the current weights for each device that has a predictor. Call it in the training thread."""
         for device in self._copies:
             self._refresh(device)
 
     def _refresh(self, device: torch.device) -> None:
         latest = snapshot(self._model)
-        elsewhere = [parameter.device for parameter in itertools.islice(latest.parameters(), 1)] != [device]
-        if elsewhere:
+        if next((parameter.device for parameter in latest.parameters()), None) != device:
             move(latest, device)
         self._copies[device] = latest
 

@@ -18,7 +18,7 @@ from towerflow.utils import checks
 
 @dataclass(eq=False, repr=False)
 class PredictConfig:
-    """The fields are described in docs/prediction.md."""
+    """The model, weights, inputs and outputs of an OfflinePredictor. docs/prediction.md describes the fields."""
 
     model: ModelDesc = None  # type: ignore[assignment]
     tower_func: None = None

@@ -15,7 +15,7 @@ Names = str | Sequence[str]
 
 
 class Predictor:
-    """Call it with a batch of each input, and it returns a list of arrays. Any number of threads may call it."""
+    """A function from a batch of each input to a list of output arrays. Any number of threads may call it."""
 
     def __init__(
         self,

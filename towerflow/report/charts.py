@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from towerflow.utils import checks
-
 COLOURS = 8
 _MOST_POINTS, _MOST_BARS, _MOST_DOTS = 400, 60, 30
 _LARGEST = 1e100  # beyond it, working out an axis can overflow
@@ -31,6 +29,8 @@ _STYLE = {
 
 
 class Line(NamedTuple):
+    """One run's curve in a chart: the run's number, its points, and the steps at which it resumed."""
+
     run: int
     steps: Sequence[int]
     values: Sequence[float]
@@ -38,22 +38,19 @@ class Line(NamedTuple):
 
 
 def look_of(run: int) -> tuple[str, str]:
-    """The variable for its colour, and its line style."""
+    """Return the CSS variable for the colour of run number `run`, and its line style."""
     return f"run{run % COLOURS}", _LINE_STYLES[run // COLOURS % len(_LINE_STYLES)]
 
 
-def check_installed() -> None:
-    checks.import_extra("matplotlib", "matplotlib")
-
-
 def needs_log_scale(lines: Sequence[Line]) -> bool:
-    """Whether a few large values would flatten the rest."""
+    """Return whether a few large values in `lines` would flatten the rest."""
     values = np.concatenate([np.asarray(line.values, float) for line in lines])
     values = values[~np.isnan(values)]
     return bool(len(values) and values.min() > 0 and values.max() / 50 > np.median(values))
 
 
 def curves(lines: Sequence[Line]) -> str:
+    """Return an SVG chart of `lines` against the step."""
     with _axes("step", width=3.5, height=2.5) as axes:
         if needs_log_scale(lines):
             axes.set_yscale("log")
@@ -74,7 +71,7 @@ def curves(lines: Sequence[Line]) -> str:
 
 
 def thin(steps: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Keep the ends, and of each stretch the lowest and highest value, so that spikes stay."""
+    """Return fewer points: the ends, and each stretch's lowest and highest value, so that spikes stay."""
     if len(values) <= _MOST_POINTS:
         return steps, values
     kept = {0, len(values) - 1}
@@ -85,7 +82,7 @@ def thin(steps: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]
 
 
 def epoch_times(seconds: dict[int, dict[str, float]], phases: Sequence[str]) -> str:
-    """Stacked bars. In a long run, each is the mean of several epochs."""
+    """Return an SVG of each epoch's `seconds`, stacked by `phases`. In a long run, a bar averages several epochs."""
     groups = np.array_split(np.array(sorted(seconds)), min(len(seconds), _MOST_BARS))
     middles, widths = [(g[0] + g[-1]) / 2 for g in groups], [0.8 * (g[-1] - g[0] + 1) for g in groups]
     with _axes("epoch", width=6.2, height=1.7) as axes:

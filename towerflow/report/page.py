@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from towerflow.folders import files
-from towerflow.report import charts, sections
+from towerflow.report import sections
 from towerflow.report.markup import Markup, note, tag
 from towerflow.report.runs import Run, read_runs
 from towerflow.report.style import CSS
@@ -23,7 +23,7 @@ def write_report(folders: Sequence[str | os.PathLike[str]], output: str | os.Pat
 
     By default that is `report.html`: in the log folder if there is one, or else in the working directory.
     """
-    charts.check_installed()
+    checks.import_extra("matplotlib", "matplotlib")
     runs = read_runs(folders)
     default = (runs[0].folder if len(runs) == 1 else Path.cwd()) / "report.html"
     path = default if output is None else Path(output).expanduser()

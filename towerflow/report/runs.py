@@ -15,11 +15,15 @@ from towerflow.utils import checks
 
 
 class Curve(NamedTuple):
+    """One stat's values, and the steps at which they were logged."""
+
     steps: list[int]
     values: list[float]  # NaN for whatever was not finite
 
 
 class Checkpoint(NamedTuple):
+    """A checkpoint file, why it is kept, and its step if that is known."""
+
     file: str
     kept_for: str
     step: int | None
@@ -27,6 +31,8 @@ class Checkpoint(NamedTuple):
 
 @dataclasses.dataclass
 class Run:
+    """What a log folder records of a run: its stats, its launches, and how far it has got."""
+
     name: str
     folder: Path
     curves: dict[str, Curve]
@@ -37,7 +43,7 @@ class Run:
     earlier_steps: int
 
     def checkpoints(self) -> list[Checkpoint]:
-        """The best ones and the newest."""
+        """Return the run's best checkpoints and its newest."""
         best = {file: event for launch in self.launches for file, event in launch.best.items()}
         found = [Checkpoint(file, f"{e['stat']} = {float(e['value']):.5g}", e["saved_at"]) for file, e in best.items()]
         for prefix, extreme in (("min-", "lowest"), ("max-", "highest")):
@@ -50,6 +56,7 @@ class Run:
 
 
 def read_runs(folders: Sequence[str | os.PathLike[str]]) -> list[Run]:
+    """Return the run in each of the log `folders`, or raise an error that says why one is no log folder."""
     if isinstance(folders, (str, os.PathLike)):
         raise TypeError(f"folders must be a list, such as [{os.fspath(folders)!r}].")
     paths = [Path(os.path.abspath(files.local_path(folder))) for folder in folders]
@@ -61,7 +68,7 @@ def read_runs(folders: Sequence[str | os.PathLike[str]]) -> list[Run]:
 
 
 def _short_name(path: Path, paths: list[Path]) -> str:
-    """As few of its last parts as tell it from the others."""
+    """Return as few of the last parts of `path` as tell it from the other `paths`."""
     count = 1
     while sum(other.parts[-count:] == path.parts[-count:] for other in paths) > 1:
         count += 1

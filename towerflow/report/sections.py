@@ -2,6 +2,7 @@
 
 import collections
 import datetime
+import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -18,6 +19,7 @@ _NOT_RECORDED = "Not recorded. RunRecorder, one of the default extra_callbacks, 
 
 
 def overview(runs: Sequence[Run]) -> Markup:
+    """Return a table of each run's state, progress, duration and restarts."""
     rows = []
     for number, run in enumerate(runs):
         state, epoch, duration, resumed = "not recorded", str(run.epoch), "", ""
@@ -33,12 +35,14 @@ def overview(runs: Sequence[Run]) -> Markup:
 
 
 def curves(runs: Sequence[Run]) -> Markup:
+    """Return a chart of each stat but the GPUs', with the loss first."""
     names = [name for name in _stat_names(runs) if not name.startswith(_GPU_STATS)]
     names.sort(key=lambda name: next(rank for rank, start in enumerate(_FIRST_STATS) if re.match(start, name, re.I)))
     return _charts(runs, names) if names else note("There are no stats yet.")
 
 
 def gpu_use(runs: Sequence[Run]) -> Markup:
+    """Return a chart of each stat of the GPUs' utilisation and memory."""
     names = [name for name in _stat_names(runs) if name.startswith(_GPU_STATS)]
     missing = "None was logged. On a GPU, GPUUtilizationTracker and GPUMemoryTracker log it."
     return _charts(runs, names) if names else note(missing)
@@ -52,7 +56,7 @@ def _charts(runs: Sequence[Run], names: list[str]) -> Markup:
     parts = [tag("div", *(_chart(runs, name) for name in names[:_MOST_CHARTS]), kind="grid")]
     if rest := names[_MOST_CHARTS:]:
         rows = ((name, *(_latest(run, name) for run in runs)) for name in rest)
-        parts.append(table(("The other stats' latest values", *_labels(runs)), rows))
+        parts.append(table(("The other stats' latest values", *itertools.starmap(_label, enumerate(runs))), rows))
     return joined(parts)
 
 
@@ -79,6 +83,7 @@ def _latest(run: Run, name: str) -> str:
 
 
 def time_split(runs: Sequence[Run]) -> Markup:
+    """Return a card for each run that shows where each device's and each epoch's time went."""
     timed = [(n, run) for n, run in enumerate(runs) if any(launch.epochs for launch in run.launches)]
     if not timed:
         return note("No epoch has ended yet." if any(run.launches for run in runs) else _NOT_RECORDED)
@@ -113,6 +118,7 @@ def _device_bar(name: str, seconds: dict[str, float]) -> Markup:
 
 
 def checkpoints(runs: Sequence[Run]) -> Markup:
+    """Return a table of each run's best and newest checkpoints."""
     rows = []
     for number, run in enumerate(runs):
         for file, kept_for, step in run.checkpoints():
@@ -126,6 +132,7 @@ def checkpoints(runs: Sequence[Run]) -> Markup:
 
 
 def launches(runs: Sequence[Run]) -> Markup:
+    """Return a table of each run's launches, with their steps and how they ended."""
     rows = [row for number, run in enumerate(runs) for row in _launch_rows(_label(number, run), run.launches)]
     headers = ("Run", "Started", "From step", "To step", "Devices", "Time", "End")
     return table(headers, rows) if rows else note(_NOT_RECORDED)
@@ -143,7 +150,7 @@ def _launch_rows(label: Markup, launches: list[Launch]) -> Iterator[Sequence[obj
 
 
 def comparison(runs: Sequence[Run], part: str) -> Markup:
-    """The "config" or the "environment" of each run's last launch, with the differences marked."""
+    """Return a table of the "config" or the "environment" of each run's last launch, with differences marked."""
     known = [(_label(n, run), run.launches[-1].start[part]) for n, run in enumerate(runs) if run.launches]
     rows = []
     for key in dict.fromkeys(key for _, settings in known for key in settings):
@@ -157,10 +164,6 @@ def _label(number: int, run: Run) -> Markup:
     return joined([tag("i", kind="line", style=f"color: var(--{variable}); border-top-style: {style}"), run.name])
 
 
-def _labels(runs: Sequence[Run]) -> list[Markup]:
-    return [_label(number, run) for number, run in enumerate(runs)]
-
-
 def _seconds_of(launch: Launch) -> float:
     return max(launch.latest["time"] - launch.start["time"], 0)
 
@@ -170,4 +173,5 @@ def _duration(seconds: float) -> str:
 
 
 def moment(timestamp: float) -> str:
+    """Return a Unix `timestamp` as the local date and time."""
     return datetime.datetime.fromtimestamp(timestamp).astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")

@@ -1,5 +1,6 @@
 """From a tower's update to its message, and from all messages to the common update."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -16,12 +17,12 @@ _LEAST_THRESHOLD = float(np.finfo(np.float32).tiny)
 
 
 class GradientsAccumulator:
-    """Each tower has its own copy. An update is the change that its optimizer made, as one flat vector."""
+    """Encodes a tower's update, the change that its optimizer made as a flat vector. Each tower has its own copy."""
 
     _hook_names = ("encode", "decode", "stats", "state_dict", "load_state_dict")
 
     def encode(self, update: torch.Tensor, iteration: int, epoch: int) -> torch.Tensor:
-        """The message: a tensor of any shape and type, which every device gets."""
+        """Return the message for `update`: a tensor of any shape and type, which every device gets."""
         raise NotImplementedError(f"{type(self).__name__} must define encode(update, iteration, epoch).")
 
     def decode(self, message: torch.Tensor, total: torch.Tensor) -> None:
@@ -29,17 +30,16 @@ class GradientsAccumulator:
         raise NotImplementedError(f"{type(self).__name__} must define decode(message, total).")
 
     def stats(self) -> Mapping[str, float]:
-        """Numbers about the last message, whose means are logged."""
+        """Return numbers about the last message by name, whose means are logged."""
         return {}
 
     def state_dict(self) -> Any:
-        """By default, the attributes that are tensors or plain values, or lists and dicts of them."""
-        plain = {
-            name: map_leaves(lambda x: 0 if isinstance(x, torch.Tensor) else x, v) for name, v in vars(self).items()
-        }
-        return {name: value for name, value in vars(self).items() if is_simple(plain[name])}
+        """Return the state for checkpoints: by default, the attributes that hold only tensors and plain values."""
+        without_tensors = functools.partial(map_leaves, lambda leaf: 0 if isinstance(leaf, torch.Tensor) else leaf)
+        return {name: value for name, value in vars(self).items() if is_simple(without_tensors(value))}
 
     def load_state_dict(self, state: Any) -> None:
+        """Set the attributes in `state`, which `state_dict` returned."""
         vars(self).update(state)
 
 
@@ -69,6 +69,7 @@ class EncodedGradientsAccumulator(GradientsAccumulator):
         self._last: tuple[Any, Any, Any] = (None, None, None)  # the threshold, whether it was a bitmap, the sparsity
 
     def encode(self, update: torch.Tensor, iteration: int, epoch: int) -> torch.Tensor:
+        """Add `update` to the residual, and take out and return a message of the entries at the threshold."""
         length = len(update)
         if length > messages.MOST_ENTRIES:
             raise ValueError(f"A message can describe {messages.MOST_ENTRIES:,} weights, not {length:,}. Freeze some.")
@@ -92,10 +93,13 @@ class EncodedGradientsAccumulator(GradientsAccumulator):
         return messages.encode(indices, values < 0, length, sent)
 
     def decode(self, message: torch.Tensor, total: torch.Tensor) -> None:
+        """Add the entries of `message` to `total`."""
         messages.add_to(total, message)
 
     def stats(self) -> Mapping[str, float]:
+        """Return the last message's threshold, and the fraction of the entries that reached it."""
         return {"sharing/threshold": self._last[0], "sharing/sparsity": self._last[2]}
 
     def state_dict(self) -> Any:
+        """Return the residual, and what the threshold algorithm is told of the last message."""
         return {"residual": self.residual, "_last": self._last}

@@ -19,15 +19,17 @@ def _bitmap_words(length: int) -> int:
 
 
 def words_for(count: int, length: int) -> int:
+    """Return the length in words of a message with `count` nonzero entries out of `length`."""
     return HEADER_WORDS + min(count, _bitmap_words(length))
 
 
 def is_bitmap(count: int, length: int) -> bool:
+    """Return whether a bitmap is the shorter format for `count` nonzero entries out of `length`."""
     return count > _bitmap_words(length)
 
 
 def encode(indices: torch.Tensor, negative: torch.Tensor, length: int, threshold: float) -> torch.Tensor:
-    """In whichever format is shorter."""
+    """Return the message, in the shorter format, for a vector with `threshold` at `indices`, or its `negative`."""
     dense = is_bitmap(len(indices), length)
     if dense:
         codes = torch.zeros(_bitmap_words(length) * 16, dtype=torch.uint8, device=indices.device)
@@ -41,6 +43,7 @@ def encode(indices: torch.Tensor, negative: torch.Tensor, length: int, threshold
 
 
 def add_to(total: torch.Tensor, message: torch.Tensor) -> None:
+    """Add the vector that `message` stands for to `total`, in place."""
     _, length, bits, kind = message[:HEADER_WORDS].tolist()
     (threshold,), body = struct.unpack("f", struct.pack("i", bits)), message[HEADER_WORDS:]
     if kind == SPARSE:

@@ -8,6 +8,8 @@ _HALF_IN_TWENTY_STEPS = 0.5 ** (1 / 20)
 
 
 class ThresholdAlgorithm:
+    """The base class of the rules that choose how large an entry must be for a tower to send it."""
+
     def calculate_threshold(
         self,
         iteration: int,
@@ -17,15 +19,18 @@ class ThresholdAlgorithm:
         last_sparsity_ratio: float | None,
         updates_plus_residual: torch.Tensor,
     ) -> float:
-        """The sparsity ratio is the fraction of the entries that were sent. At first, the `last` values are None."""
+        """Return this step's threshold. The sparsity ratio is the fraction sent, and `last_*` start as None."""
         raise NotImplementedError(f"{type(self).__name__} must define calculate_threshold(...).")
 
 
 class FixedThresholdAlgorithm(ThresholdAlgorithm):
+    """Uses the same `threshold` at every step."""
+
     def __init__(self, threshold: float) -> None:
         self.threshold = checks.positive_number("threshold", threshold)
 
     def calculate_threshold(self, *_: object) -> float:  # type: ignore[override]
+        """Return the fixed threshold, whatever the arguments."""
         return self.threshold
 
 
@@ -58,6 +63,7 @@ class AdaptiveThresholdAlgorithm(ThresholdAlgorithm):
         last_sparsity_ratio: float | None,
         updates_plus_residual: torch.Tensor,
     ) -> float:
+        """Return the last threshold, moved by one factor of `decay_rate` if the sparsity missed its targets."""
         if last_threshold is None or last_sparsity_ratio is None:
             return self.initial_threshold
         if last_sparsity_ratio > self.most:
@@ -80,6 +86,8 @@ class TargetSparsityThresholdAlgorithm(AdaptiveThresholdAlgorithm):
 
 
 class ResidualPostProcessor:
+    """The base class of the rules that change the residual, which is the part of the updates not yet sent."""
+
     def process_residual(self, iteration: int, epoch: int, last_threshold: float, residual: torch.Tensor) -> None:
         """Change `residual` in place, after a message was taken from it."""
         raise NotImplementedError(f"{type(self).__name__} must define process_residual(...).")
@@ -94,6 +102,7 @@ class ResidualClippingPostProcessor(ResidualPostProcessor):
         self.threshold_multiple, self.frequency = threshold_multiple, checks.whole_number("frequency", frequency)
 
     def process_residual(self, iteration: int, epoch: int, last_threshold: float, residual: torch.Tensor) -> None:
+        """Clamp `residual` in place if `iteration` is a multiple of the frequency."""
         if iteration > 0 and iteration % self.frequency == 0:
             limit = self.threshold_multiple * last_threshold
             residual.clamp_(-limit, limit)

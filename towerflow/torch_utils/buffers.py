@@ -16,7 +16,7 @@ _FOREACH_TYPES = {torch.float64, torch.float32, torch.float16, torch.bfloat16, t
 
 
 class Buffers:
-    """Reads and writes all buffers at once, but for views of parameters, which follow those."""
+    """Reads and writes all of a model's buffers at once. Those that are views of parameters are not written."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._modules = list(model.modules())
@@ -36,7 +36,7 @@ class Buffers:
         return bool(self._slots)
 
     def added(self) -> Added:
-        """Those that were registered since, as on `forward`'s first call. The other methods pass them over."""
+        """Return the buffers registered after this object was made, as by `forward`. Other methods ignore them."""
         if sum(map(len, self._tables)) <= self._count:
             return {}
         known = {(id(buffers), name) for buffers, name in self._slots}
@@ -48,30 +48,32 @@ class Buffers:
         }
 
     def set_added(self, wanted: Added) -> None:
+        """Replace the buffers that `added` would return with those in `wanted`."""
         for index, name in self.added():
             delattr(self._modules[index], name)
         for (index, name), (value, persistent) in wanted.items():
             self._modules[index].register_buffer(name, value, persistent)
 
     def current(self) -> Values:
+        """Return the buffers themselves, in a fixed order."""
         return [buffers[name] for buffers, name in self._slots]
 
     @torch.no_grad()
     def copy(self) -> Values:
+        """Return a clone of each buffer, in the order of `current`."""
         values = self.current()
         together = {index: value for index, value in enumerate(values) if _is_plain(value)} if self._on_gpu else {}
         clones = dict(zip(together, private_torch.clone_each(list(together.values())), strict=True))
-        return [
-            clones[i] if i in clones else value if value is None else value.clone() for i, value in enumerate(values)
-        ]
+        return [clones[index] if index in clones else _clone(value) for index, value in enumerate(values)]
 
     @torch.no_grad()
     def assign(self, values: Values) -> None:
+        """Give the buffers these `values`, in place where the shape and type allow, and else by replacing them."""
         targets, sources = [], []
         for index, ((buffers, name), value) in enumerate(zip(self._slots, values, strict=True)):
             home = self._homes[index]
             if home is None or value is None or home is not buffers[name] or not _fits(home, value):
-                buffers[name] = self._homes[index] = None if value is None else value.clone()
+                buffers[name] = self._homes[index] = _clone(value)
                 self._left_alone.discard(index)
             elif index in self._left_alone or value is home:
                 continue
@@ -83,17 +85,15 @@ class Buffers:
         private_torch.copy_each(targets, sources)
 
     def layout(self) -> Layout:
+        """Return what `assign_flat` needs to cut the tensors of `flatten` back into buffers."""
         return [
-            value
-            if value is None
-            else (value.dtype, tuple(value.shape))
-            if tensors.is_strided(value)
-            else value.clone()
+            (value.dtype, tuple(value.shape)) if value is not None and tensors.is_strided(value) else _clone(value)
             for value in self.current()
         ]
 
     @torch.no_grad()
     def flatten(self) -> dict[torch.dtype, torch.Tensor]:
+        """Return the values of the strided buffers, concatenated into one tensor for each dtype."""
         by_dtype: dict[torch.dtype, list[torch.Tensor]] = {}
         for value in self.current():
             if value is not None and tensors.is_strided(value):
@@ -102,7 +102,7 @@ class Buffers:
         return {dtype: torch.cat(values) for dtype, values in by_dtype.items()}
 
     def assign_flat(self, layout: Layout, receive: Callable[[torch.dtype, int], torch.Tensor]) -> None:
-        """`receive(dtype, size)` gives each tensor of another device's `flatten`, in order."""
+        """Assign another device's buffers from its `layout`. `receive(dtype, size)` returns each flat tensor."""
         sizes: dict[torch.dtype, list[int]] = {}
         for dtype, shape in (entry for entry in layout if isinstance(entry, tuple)):
             sizes.setdefault(dtype, []).append(torch.Size(shape).numel())
@@ -110,25 +110,31 @@ class Buffers:
         self.assign([next(pieces[entry[0]]).view(entry[1]) if isinstance(entry, tuple) else entry for entry in layout])
 
     def pack(self) -> Packed:
-        """A copy in a few tensors, which a message carries far faster than many."""
+        """Return a copy of the buffers in a few tensors, which a message carries far faster than many."""
         return self.layout(), self.flatten()
 
     def unpack(self, packed: Packed) -> None:
+        """Assign the buffers from a result of `pack`."""
         self.assign_flat(packed[0], lambda dtype, size: packed[1][dtype])
 
 
+def _clone(value: torch.Tensor | None) -> torch.Tensor | None:
+    return None if value is None else value.clone()
+
+
 def _is_plain(value: torch.Tensor | None) -> TypeGuard[torch.Tensor]:
-    """Whether it can be copied in one kernel with others."""
+    """Return whether the buffer can be copied in one kernel with others."""
     if type(value) is not torch.Tensor or value.dtype not in _FOREACH_TYPES:
         return False
     return tensors.is_strided(value) and value.is_contiguous() and not value.is_inference()
 
 
 def _fits(home: torch.Tensor, value: torch.Tensor) -> bool:
-    """Whether the value can be written into it. Sparse tensors are replaced instead."""
+    """Return whether `value` can be written into `home`. Sparse tensors are replaced instead."""
     is_plain = home.layout is value.layout is torch.strided and not home.is_nested
     return is_plain and home.shape == value.shape and home.dtype is value.dtype
 
 
 def packed_size(packed: Packed) -> int:
+    """Return the number of bytes in the flat tensors of a result of `Buffers.pack`."""
     return sum(flat.nbytes for flat in packed[1].values())

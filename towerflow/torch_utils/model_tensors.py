@@ -9,7 +9,7 @@ import copy
 import itertools
 import mmap
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,6 +20,8 @@ from towerflow.torch_utils import private_torch, tensors
 
 Model = TypeVar("Model", bound=Module)
 Recipe = tuple[Callable[..., Any], tuple[Any, ...]]  # as `__reduce__` returns
+_Kind = tuple[bool, bool, dict[str, Any]]  # whether it is a parameter, whether it requires grad, and its attributes
+_Sizes = Sequence[int]
 _MACHINERY = frozenset(vars(Module()))
 _ATOMS = {type(None), bool, int, float, str, type, types.ModuleType, types.FunctionType}
 _MOST_ITEMS = 1000  # a longer container is data
@@ -28,14 +30,14 @@ _ALIGNMENT = 64  # it selects kernels, so a copy keeps it
 
 
 def tensors_of(model: Module) -> list[torch.Tensor]:
-    """The parameters, then the buffers, then the tensors in attributes and in their containers and helper objects."""
+    """Return the parameters, then the buffers, then the tensors in attributes, containers and helper objects."""
     attributes = map(tensor_behind, _in_attributes(model, (torch.Tensor, np.ndarray)))
     found = itertools.chain(model.parameters(), model.buffers(), (t for t in attributes if t is not None))
     return list({id(tensor): tensor for tensor in found}.values())
 
 
 def tensor_behind(value: Any) -> torch.Tensor | None:
-    """A tensor itself, or the one whose `numpy()` an array is a view of."""
+    """Return `value` if it is a tensor, the tensor whose `numpy()` it views if it is an array, or else None."""
     base = _base_of(value)
     return base if issubclass(type(base), torch.Tensor) else None
 
@@ -46,21 +48,22 @@ def _base_of(value: Any) -> Any:
     return value
 
 
-def _in_attributes(model: Module, kind: Any) -> Iterator[Any]:
+def _in_attributes(model: Module, kind: type | tuple[type, ...]) -> Iterator[Any]:
     values = (value for module in model.modules() for _, value in attributes_of(module))
     return (found for value in values for found in _within(value, _DEEPEST, kind))
 
 
 def attributes_of(module: Module) -> list[tuple[str, Any]]:
-    """The names and values of those that could hold a tensor, without torch's own."""
+    """Return the names and values of the module's attributes that could hold a tensor, without torch's own."""
     return [item for item in vars(module).items() if item[0] not in _MACHINERY and type(item[1]) not in _ATOMS]
 
 
 def holds_tensors(value: Any) -> bool:
+    """Return whether `value` is a tensor, or has one within a few levels of containers or attributes."""
     return any(True for _ in _within(value, _DEEPEST, torch.Tensor))
 
 
-def _within(value: Any, depth: int, kind: Any) -> Iterator[Any]:
+def _within(value: Any, depth: int, kind: type | tuple[type, ...]) -> Iterator[Any]:
     if issubclass(type(value), kind):
         yield value
     elif depth and type(value) not in _ATOMS and not issubclass(type(value), (Module, type, types.ModuleType)):
@@ -77,14 +80,14 @@ def _has_memory(tensor: torch.Tensor) -> bool:
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:
-    """Its first byte in its storage, and the byte after its last."""
+    """Return the offset of the tensor's first byte in its storage, and that of the byte after its last."""
     first = int(tensor.storage_offset())
     last = first + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return first * tensor.element_size(), (last + 1) * tensor.element_size()
 
 
 def overlapping(candidates: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:
-    """The groups of two or more tensors that share memory, each in the order given."""
+    """Return the groups of two or more `candidates` that share memory, each group in the order given."""
     by_storage = collections.defaultdict(list)
     for tensor in filter(_has_memory, candidates):
         by_storage[tensor.device, tensor.untyped_storage().data_ptr()].append(tensor)
@@ -102,21 +105,21 @@ def overlapping(candidates: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:
 
 
 def _block_around(group: list[torch.Tensor]) -> torch.Tensor:
-    """The bytes in which these tensors of one storage lie."""
+    """Return a view of the bytes in which these tensors of one storage lie."""
     starts, stops = zip(*map(_span, group), strict=True)
     start = min(starts) // _ALIGNMENT * _ALIGNMENT
     return tensors.view_of(group[0].untyped_storage(), torch.uint8, start, [max(stops) - start], [1])
 
 
 def copy_together(group: list[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
-    """Copies on another device, which share memory as the tensors of this group do."""
+    """Return copies of the tensors of `group` on `device`, which share memory as the originals do."""
     start, block = _span(source := _block_around(group))[0], source.to(device)
     places = ((_span(t)[0] - start, t.dtype, tensors.signs_of(t), t.shape, t.stride()) for t in group)
     return [_beside(block, *place, (False, False, {})) for place in places]
 
 
-def recipes_for(model: Module, found: list[torch.Tensor]) -> dict[int, Recipe]:
-    """By id, how to make a faithful copy of each tensor in `found` of which torch would make none."""
+def _recipes_for(model: Module, found: list[torch.Tensor]) -> dict[int, Recipe]:
+    """Return, by id, how to copy each tensor in `found` that torch would refuse or would copy unfaithfully."""
     found = [tensor for tensor in found if type(tensor) in (torch.Tensor, Parameter)]
     recipes: dict[int, Recipe] = {}
     groups = {id(tensor): group for group in overlapping(found) for tensor in group}
@@ -147,23 +150,24 @@ def recipes_for(model: Module, found: list[torch.Tensor]) -> dict[int, Recipe]:
 
 
 def recipes_for_sending(model: Module) -> dict[int, Recipe]:
-    """Likewise for pickling. What arrives in a message's memory cannot be resized, as `forward` may want to."""
+    """Return, by id, how to pickle the model's tensors so that they arrive as faithful copies."""
     found = tensors_of(model)
+    # What arrives in a message's memory cannot be resized, as `forward` may want to do.
     plain = (t for t in found if type(t) is torch.Tensor and _has_memory(t) and t.untyped_storage().resizable())
     copies: dict[int, Recipe] = {
         id(tensor): (_copy_of, (tensor.detach(), (False, tensor.requires_grad, {}))) for tensor in plain
     }
-    return {**copies, **recipes_for(model, found)}
+    return {**copies, **_recipes_for(model, found)}
 
 
-def _as_kind(data: torch.Tensor, kind: tuple[bool, bool, dict[str, Any]]) -> torch.Tensor:
+def _as_kind(data: torch.Tensor, kind: _Kind) -> torch.Tensor:
     is_parameter, requires_grad, attributes = kind
     tensor = Parameter(data, requires_grad) if is_parameter else data.requires_grad_(requires_grad)
     vars(tensor).update(attributes)
     return tensor
 
 
-def _copy_of(data: torch.Tensor, kind: Any) -> torch.Tensor:
+def _copy_of(data: torch.Tensor, kind: _Kind) -> torch.Tensor:
     return _as_kind(data.clone(), kind)
 
 
@@ -171,27 +175,35 @@ def _in_copy_of(block: torch.Tensor, *place_and_kind: Any) -> torch.Tensor:
     return _beside(block.clone(), *place_and_kind)
 
 
-def _beside(other: torch.Tensor, offset: int, dtype: Any, signs: Any, shape: Any, strides: Any, kind: Any) -> Any:
-    """In the memory of `other`, `offset` bytes after its start."""
+def _beside(
+    other: torch.Tensor,
+    offset: int,
+    dtype: torch.dtype,
+    signs: tuple[bool, bool],
+    shape: _Sizes,
+    strides: _Sizes,
+    kind: _Kind,
+) -> torch.Tensor:
+    """Return a view of the memory of `other` that begins `offset` bytes after its start."""
     start = (_span(other)[0] + offset) // dtype.itemsize
     view = tensors.view_of(other.untyped_storage(), dtype, start, shape, strides)
     return _as_kind(tensors.with_signs(view, *signs), kind)
 
 
-def _array_beside(other: torch.Tensor, offset: int, dtype: Any, shape: Any, strides: Any) -> np.ndarray:
+def _array_beside(other: torch.Tensor, offset: int, dtype: np.dtype, shape: _Sizes, strides: _Sizes) -> np.ndarray:
     storage = other.untyped_storage()
     memory = tensors.view_of(storage, torch.uint8, 0, [storage.nbytes()], [1]).numpy()
     return np.ndarray(shape, dtype, memory, _span(other)[0] + offset, strides)
 
 
 @torch.enable_grad()
-def _differentiable_view(parameter: torch.Tensor, offset: int, shape: Any, strides: Any) -> torch.Tensor:
+def _differentiable_view(parameter: torch.Tensor, offset: int, shape: _Sizes, strides: _Sizes) -> torch.Tensor:
     return parameter.as_strided(shape, strides, int(parameter.storage_offset()) + offset)
 
 
 @torch.enable_grad()
 def _without_graph(data: torch.Tensor, led_to_parameters: bool) -> torch.Tensor:
-    """Usually a leftover that `forward` computes anew, as weight_norm's and pruning's `weight` is."""
+    """Stand in for a non-leaf tensor. That is usually one that `forward` computes anew, as weight_norm's is."""
 
     def refuse(gradient: torch.Tensor) -> None:
         raise RuntimeError(
@@ -205,8 +217,8 @@ def _without_graph(data: torch.Tensor, led_to_parameters: bool) -> torch.Tensor:
     return leaf.clone()
 
 
-def graph_nodes(tensor: torch.Tensor) -> Iterator[Any]:
-    """Each node of the autograd graph behind a tensor, once."""
+def graph_nodes(tensor: torch.Tensor) -> Iterator[torch.autograd.graph.Node]:
+    """Yield each node of the autograd graph behind `tensor`, once."""
     seen, waiting = set(), [tensor.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
@@ -221,34 +233,34 @@ def _depends_on(tensor: torch.Tensor, model: Module) -> bool:
 
 
 def copy_unusual_tensors(model: Module) -> dict[int, Any]:
-    """A memo for `copy.deepcopy`, with faithful copies of the tensors of which it would make none."""
+    """Return a memo for `copy.deepcopy` with faithful copies of the model's tensors that it would get wrong."""
     copies: dict[int, Any] = {}
-    for key, (make, (source, *details)) in recipes_for(model, tensors_of(model)).items():
+    for key, (make, (source, *details)) in _recipes_for(model, tensors_of(model)).items():
         copies[key] = make(copies.get(id(source), source), *details)  # a view comes after the tensor that it is of
     return copies
 
 
-def copy_gradient_hooks(parameter: torch.Tensor, twin: Any) -> None:
-    """Register on a parameter's copy, if it has one, the hooks that the user put on the parameter's gradient."""
-    if twin is not None and twin is not parameter:
-        private_torch.set_gradient_hooks(twin, private_torch.gradient_hooks(parameter))
+def copy_gradient_hooks(model: Module, copies: Mapping[int, Any]) -> None:
+    """Register the user's hooks on each parameter's gradient on its copy too. `copies` is by the original's id."""
+    for parameter in model.parameters():
+        if (twin := copies.get(id(parameter), parameter)) is not parameter:
+            private_torch.set_gradient_hooks(twin, private_torch.gradient_hooks(parameter))
 
 
 def deep_copy(model: Model, memo: dict[int, Any] | None = None) -> Model:
-    """`copy.deepcopy(model, memo)`, which keeps strides, shared memory and gradient hooks, and shares mapped files."""
+    """Return `copy.deepcopy(model, memo)`, keeping strides, shared memory, gradient hooks and mapped files."""
     memo = {} if memo is None else memo
     memo.update(copy_unusual_tensors(model))
     memo.update((id(a), a) for a in _in_attributes(model, np.ndarray) if isinstance(_base_of(a), mmap.mmap))
     result = copy.deepcopy(model, memo)
     for parameter in (parameter for parameter in result.parameters() if not parameter.is_leaf):
         parameter.detach_().requires_grad_()  # TorchScript's copies hang on to the originals' graph
-    for parameter in model.parameters():
-        copy_gradient_hooks(parameter, memo.get(id(parameter)))
+    copy_gradient_hooks(model, memo)
     return result
 
 
 def load_state(model: Module, state: Mapping[str, Any], strict: bool = True) -> Any:
-    """`model.load_state_dict`, which can also load expanded tensors, and sparse ones with other entries."""
+    """Return `model.load_state_dict(state, strict)`, made to work for expanded and resized sparse tensors too."""
     expanded = [(t, t.data) for t in itertools.chain(model.parameters(), model.buffers()) if tensors.is_expanded(t)]
     for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
         if tensor.layout in tensors.COMPRESSED and getattr(state.get(name), "layout", None) == tensor.layout:

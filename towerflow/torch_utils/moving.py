@@ -12,13 +12,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from towerflow.torch_utils import model_tensors, tensors
 from towerflow.utils import checks, logger
-from towerflow.utils.nested import is_opaque, map_leaves
+from towerflow.utils.nested import is_opaque, leaves, map_leaves
 
 _were_on_a_gpu = WeakIdKeyDictionary()  # attributes that came to the host with their model, and will go back with it
 
 
 def move(model: Module, device: torch.device, staying: Collection[int] = ()) -> None:
-    """`model.to(device)`, after which the tensors that shared memory still do.
+    """Move `model` to `device` in place, so that the tensors that shared memory still do.
 
     An attribute goes along if it is a view of a parameter, or is on a GPU and its id is not among the `staying`.
     """
@@ -31,7 +31,7 @@ def move(model: Module, device: torch.device, staying: Collection[int] = ()) -> 
 
 @contextlib.contextmanager
 def warning_of_views_left_behind(model: Module) -> Iterator[None]:
-    """Around a move. Memory that outlives it belongs to a view which something outside the model holds."""
+    """Warn if the block moves the model while something outside it holds a view of a parameter's old memory."""
     trained = ((name, p) for name, p in model.named_parameters() if p.requires_grad and tensors.is_strided(p))
     before = [(name, p, p.device, weakref.ref(p.untyped_storage())) for name, p in trained]
     yield
@@ -47,7 +47,7 @@ def warning_of_views_left_behind(model: Module) -> Iterator[None]:
 
 @torch.no_grad()
 def _copies_on(device: torch.device, model: Module, staying: Collection[int]) -> dict[int, torch.Tensor]:
-    """By id, for the tensors that `Module.to` would get wrong."""
+    """Return copies on `device`, by the original's id, of the tensors that `Module.to` would get wrong."""
     found, copies = model_tensors.tensors_of(model), dict[int, torch.Tensor]()
     buffers = collections.Counter(id(buffer) for _, buffer in model.named_buffers(remove_duplicate=False))
     for group in model_tensors.overlapping(found):
@@ -66,7 +66,7 @@ def _copies_on(device: torch.device, model: Module, staying: Collection[int]) ->
 
 
 def _replace(model: Module, copies: dict[int, torch.Tensor]) -> None:
-    """Only parameters change in place, as the user or another copy of the model may hold the other tensors."""
+    """Put the `copies` into the model. Only parameters change in place, as others may hold the other tensors."""
 
     def swap(leaf: Any) -> Any:
         if id(leaf) not in copies or isinstance(leaf, Parameter):
@@ -88,10 +88,8 @@ def _replace(model: Module, copies: dict[int, torch.Tensor]) -> None:
 
 
 def _in_containers(value: Any) -> list[torch.Tensor]:
-    """The tensors other than parameters that `_replace` can reach in an attribute."""
-    found: list[Any] = []
-    if model_tensors.holds_tensors(value):
-        map_leaves(lambda leaf: found.append(leaf) or leaf, value, is_opaque)  # type: ignore[func-returns-value]
+    """Return the tensors other than parameters that `_replace` can reach in an attribute."""
+    found = leaves(value, is_opaque) if model_tensors.holds_tensors(value) else []
     return [leaf for leaf in found if isinstance(leaf, torch.Tensor) and not isinstance(leaf, Parameter)]
 
 

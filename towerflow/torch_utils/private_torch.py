@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-Backward = Callable[[torch.Tensor, float, list[Any] | None], None]
+Backward = Callable[[torch.Tensor, float, Sequence[torch.Tensor] | None], None]
 
 
 def _by_type(tensors: Sequence[torch.Tensor]) -> Iterable[list[int]]:
-    """The places of the tensors of each type and device. For a mixed list, a GPU launches a kernel for each."""
+    """Group the tensors' indices by dtype and device. For a mixed list, a GPU launches a kernel for each tensor."""
     places: dict[tuple[torch.dtype, int], list[int]] = {}
     for place, tensor in enumerate(tensors):
         places.setdefault((tensor.dtype, tensor.get_device()), []).append(place)
@@ -28,12 +28,12 @@ def _for_each(method: str, targets: Sequence[torch.Tensor], sources: Sequence[to
 
 
 def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
-    """`target.copy_(source)` for each pair."""
+    """Copy each source into its target, in few kernels."""
     _for_each("copy_", targets, sources)
 
 
 def clone_each(sources: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """`source.clone()` for each."""
+    """Return a clone of each source, made in few kernels."""
     if hasattr(torch, "_foreach_clone"):
         clones: dict[int, torch.Tensor] = {}
         for places in _by_type(sources):
@@ -45,12 +45,12 @@ def clone_each(sources: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def add_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
-    """`target.add_(source)` for each pair."""
+    """Add each source to its target in place, in few kernels."""
     _for_each("add_", targets, sources)
 
 
-def multiply_each(targets: Sequence[torch.Tensor], factor: Any) -> None:
-    """`target.mul_(factor)` for each."""
+def multiply_each(targets: Sequence[torch.Tensor], factor: float | torch.Tensor) -> None:
+    """Multiply each target by `factor` in place, in few kernels."""
     if targets and hasattr(torch, "_foreach_mul_"):
         torch._foreach_mul_(list(targets), factor)
     else:
@@ -59,27 +59,27 @@ def multiply_each(targets: Sequence[torch.Tensor], factor: Any) -> None:
 
 
 def lerp_each(targets: Sequence[torch.Tensor], ends: Sequence[torch.Tensor], weight: float) -> None:
-    """`target.lerp_(end, weight)` for each pair."""
+    """Move each target `weight` of the way to its end in place, in few kernels."""
     _for_each("lerp_", targets, ends, weight)
 
 
 def norm_of_each(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-    """Each tensor's Euclidean norm."""
+    """Return each tensor's Euclidean norm."""
     if tensors and hasattr(torch, "_foreach_norm"):
         return torch._foreach_norm(list(tensors))
     return [torch.linalg.vector_norm(tensor) for tensor in tensors]
 
 
-def step_hooks(optimizer: Any) -> list[Any] | None:
-    """The hooks that are registered around this optimizer's step, or None if this torch does not show them."""
+def step_hooks(optimizer: torch.optim.Optimizer) -> list[Any] | None:
+    """Return the hooks that are registered around the optimizer's step, or None if this torch hides them."""
     try:
         return [*optimizer._optimizer_step_pre_hooks.values(), *optimizer._optimizer_step_post_hooks.values()]
     except AttributeError:
         return None
 
 
-def repair_copy(optimizer: Any) -> None:
-    """Pickling drops a flag without which Adafactor's step raises a KeyError wherever there is a GPU."""
+def repair_copy(optimizer: object) -> None:
+    """Restore the flag that pickling drops, without which Adafactor raises a KeyError on a machine with a GPU."""
     vars(optimizer).setdefault("_warned_capturable_if_run_uncaptured", True)
 
 
@@ -92,12 +92,12 @@ def _hook_tables(parameter: torch.Tensor) -> list[dict[int, Any]]:
 
 
 def gradient_hooks(parameter: torch.Tensor) -> list[list[Any]]:
-    """The user's: those from `register_hook`, and those from `register_post_accumulate_grad_hook`."""
+    """Return the user's hooks in two lists: from `register_hook`, and from `register_post_accumulate_grad_hook`."""
     return [[hook for hook in table.values() if type(hook) is not EngineHook] for table in _hook_tables(parameter)]
 
 
 def set_gradient_hooks(parameter: torch.Tensor, hooks: list[list[Any]]) -> None:
-    """Replace the user's hooks with these, from `gradient_hooks`. They wait if the parameter is frozen."""
+    """Replace the user's hooks with `hooks`, from `gradient_hooks`. A frozen parameter keeps them for later."""
     for table in _hook_tables(parameter):
         for key in [key for key, hook in table.items() if type(hook) is not EngineHook]:
             del table[key]
@@ -112,22 +112,22 @@ def set_gradient_hooks(parameter: torch.Tensor, hooks: list[list[Any]]) -> None:
 
 
 def order_gradient_hooks(parameter: torch.Tensor, first: Any) -> None:
-    """Have `first` run before the others of its kind, and towerflow's own after them."""
+    """Have the hook `first` run before the parameter's others of its kind, and towerflow's own after them."""
     for table in _hook_tables(parameter):
         ordered = sorted(table.items(), key=lambda item: (item[1] is not first, type(item[1]) is EngineHook))
         table.clear()  # autograd ignores `move_to_end`
         table.update(ordered)
 
 
-def public_backward(loss: torch.Tensor, scale: float, only: list[Any] | None) -> None:
+def _public_backward(loss: torch.Tensor, scale: float, only: Sequence[torch.Tensor] | None) -> None:
     """Add `scale` times the loss's gradient to `.grad`: of the parameters in `only`, if that is given."""
     (loss.to(torch.promote_types(loss.dtype, torch.float32)) * scale).backward(inputs=only)
 
 
-def _direct_backward(loss: torch.Tensor, scale: float, only: list[Any] | None) -> None:
+def _direct_backward(loss: torch.Tensor, scale: float, only: Sequence[torch.Tensor] | None) -> None:
     # A loss scale may overflow float16, and `full_like` can raise an error where the scaler expects infinity.
     if torch.overrides.has_torch_function_unary(loss) or loss.is_complex() or loss.dtype is torch.float16:
-        public_backward(loss, scale, only)
+        _public_backward(loss, scale, only)
     else:
         start, inputs = (torch.full_like(loss, scale),), tuple(only or ())
         torch.autograd.graph._engine_run_backward(
@@ -137,10 +137,13 @@ def _direct_backward(loss: torch.Tensor, scale: float, only: list[Any] | None) -
 
 @torch.enable_grad()
 def choose_backward() -> Backward:
-    """Calling the autograd engine skips checks that take a tenth of a small model's step. It must pass a trial."""
+    """Return a function `(loss, scale, only)` that adds `scale` times the gradient to `.grad`, of `only` if given.
+
+    It calls the autograd engine directly if that passes a trial, as torch's checks take a tenth of a small step.
+    """
     with contextlib.suppress(Exception):
         wanted, other = (torch.ones((), dtype=torch.float32, device="cpu", requires_grad=True) for _ in range(2))
         _direct_backward(wanted * other * 3, 0.5, [wanted])
         if wanted.grad == 1.5 and other.grad is None:
             return _direct_backward
-    return public_backward
+    return _public_backward

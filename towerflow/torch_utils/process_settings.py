@@ -26,7 +26,7 @@ _SWITCHES = {
 
 
 def process_settings() -> dict[str, Any]:
-    """This process's settings, and a notebook's source for tracebacks."""
+    """Return this process's torch settings, and a notebook's source code for tracebacks."""
     settings: dict[str, Any] = {
         "dtype": torch.get_default_dtype(),
         "default_is_gpu": torch.get_default_device().type == "cuda",
@@ -66,7 +66,7 @@ def adopt_process_settings(settings: dict[str, Any]) -> None:
 
 
 def _read(path: str) -> Any:
-    """None if this torch lacks it. It also refuses to report an older flag that the per-operator ones contradict."""
+    """Return an attribute of `torch.backends`, or None if torch lacks it or newer flags contradict it."""
     with contextlib.suppress(AttributeError, RuntimeError):
         return functools.reduce(getattr, path.split("."), torch.backends)
     return None

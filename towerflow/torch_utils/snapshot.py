@@ -21,8 +21,8 @@ Twins = dict[int, Any]  # by the original's id, as in deepcopy's memo
 
 
 @torch.no_grad()
-def snapshot(model: torch.nn.Module, keep_modes: bool = False) -> Any:
-    """Modules, parameters and buffers are copied. Unlike deepcopy, it shares other objects, such as a lock."""
+def snapshot(model: model_tensors.Model, keep_modes: bool = False) -> model_tensors.Model:
+    """Return a copy of `model`, in eval mode unless `keep_modes`. Unlike deepcopy, it shares objects like locks."""
     twins: Twins = model_tensors.copy_unusual_tensors(model)
     shells: list[torch.nn.Module] = []
     result = _copy(model, twins, shells)
@@ -31,8 +31,7 @@ def snapshot(model: torch.nn.Module, keep_modes: bool = False) -> Any:
         for shell in shells:
             own = vars(shell)
             own.update({name: redirect(value, twins) for name, value in own.items() if name not in _PARTS})
-    for parameter in model.parameters():
-        model_tensors.copy_gradient_hooks(parameter, twins.get(id(parameter)))
+    model_tensors.copy_gradient_hooks(model, twins)
     if not keep_modes:
         result.eval()
     return result
@@ -58,7 +57,7 @@ def _copy(part: Any, twins: Twins, shells: list[torch.nn.Module]) -> Any:
 
 
 def _copy_containers(value: Any, twins: Twins) -> Any:
-    """A hook that is registered on the copy, or an output that it keeps, must not land in the original."""
+    """Copy a container, so that a hook or an output that the copy stores does not land in the original."""
     if type(value) not in _CONTAINERS or type(value) is tuple or len(value) > _MOST_ITEMS:
         return value
     if id(value) not in twins:
@@ -68,14 +67,10 @@ def _copy_containers(value: Any, twins: Twins) -> Any:
 
 
 def _redirect(value: Any, twins: Twins, depth: int = _DEEPEST) -> Any:
-    """A module may also know its parts through containers, bound methods, partials and closures."""
+    """Return `value` with the copies in place of the originals in containers, methods, partials and closures."""
     kind = type(value)
-    if kind in _CONTAINERS:
-        return (
-            _redirect_items(value, twins, depth)
-            if 0 < len(value) <= _MOST_ITEMS and depth
-            else twins.get(id(value), value)
-        )
+    if kind in _CONTAINERS and 0 < len(value) <= _MOST_ITEMS and depth:
+        return _redirect_items(value, twins, depth)
     if kind is types.MethodType and id(value.__self__) in twins:
         return types.MethodType(value.__func__, twins[id(value.__self__)])
     if kind is functools.partial and depth:

@@ -15,23 +15,23 @@ COMPRESSED = (*_BY_ROWS, torch.sparse_csc, torch.sparse_bsc)
 
 
 def is_sparse(tensor: torch.Tensor) -> bool:
-    """Whether it has any sparse layout. torch's own `is_sparse` is true only of COO."""
+    """Return whether the tensor has any sparse layout. torch's own `is_sparse` is true only of COO."""
     return tensor.layout is torch.sparse_coo or tensor.layout in COMPRESSED
 
 
 def is_strided(tensor: torch.Tensor) -> bool:
-    """Whether it is plain numbers in one storage, which a shape and strides describe."""
+    """Return whether the tensor is plain numbers in one storage, which a shape and strides describe."""
     is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested or is_wrapper)
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether its elements fill a block of memory, in any order, with no gap and no overlap."""
+    """Return whether the tensor's elements fill a block of memory, in any order, with no gap and no overlap."""
     return is_strided(tensor) and (tensor.is_contiguous() or tensor.stride() == dense_strides(tensor))
 
 
 def dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:
-    """The strides of a copy without gaps, which are the tensor's own if it has none."""
+    """Return the strides of a copy without gaps, which are the tensor's own if it has none."""
     return _dense_strides(tensor.shape, tensor.stride())
 
 
@@ -45,7 +45,7 @@ def _dense_strides(shape: torch.Size, strides: tuple[int, ...]) -> tuple[int, ..
 
 
 def same_order(one: torch.Tensor, other: torch.Tensor) -> bool:
-    """Whether two strided tensors have one shape and put their elements in the same places."""
+    """Return whether two strided tensors have one shape and put their elements in the same places."""
     if one.shape != other.shape:
         return False
     ours, theirs = one.stride(), other.stride()
@@ -53,7 +53,7 @@ def same_order(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """A sparse tensor's indices and, last, its values."""
+    """Return a sparse tensor's index tensors and, last, its values."""
     tensor = tensor.detach()
     if tensor.is_sparse:
         return tensor._indices(), tensor._values()
@@ -62,8 +62,10 @@ def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
 
 
-def from_sparse_parts(parts: Sequence[Any], layout: str, shape: tuple[int, ...], coalesced: bool) -> torch.Tensor:
-    """Undo `sparse_parts`. `layout` is a name such as "sparse_csr"."""
+def from_sparse_parts(
+    parts: Sequence[torch.Tensor], layout: str, shape: tuple[int, ...], coalesced: bool
+) -> torch.Tensor:
+    """Return the tensor whose `sparse_parts` are `parts`. `layout` is a name such as "sparse_csr"."""
     if layout == "sparse_coo":
         return torch.sparse_coo_tensor(parts[0], parts[1], shape, check_invariants=False, is_coalesced=coalesced)
     compressed, plain, values = parts
@@ -73,21 +75,21 @@ def from_sparse_parts(parts: Sequence[Any], layout: str, shape: tuple[int, ...],
 
 
 def stored_values(tensor: torch.Tensor) -> torch.Tensor:
-    """The numbers that a tensor stores, as a strided tensor. A sparse one's zeros are left out."""
+    """Return the numbers that a tensor stores, as a strided tensor. A sparse one's zeros are left out."""
     if is_sparse(tensor):
         return sparse_parts(tensor.coalesce() if tensor.is_sparse else tensor)[-1]
     return tensor.dequantize() if tensor.is_quantized else tensor
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
-    """Whether it holds no infinity and no NaN."""
+    """Return whether the tensor holds no infinity and no NaN."""
     values = stored_values(tensor.detach())
     is_float8 = values.is_floating_point() and values.element_size() == 1
     return bool((values.float() if is_float8 else values).isfinite().all())
 
 
 def same_values(one: torch.Tensor | None, other: torch.Tensor | None) -> bool:
-    """`torch.equal`, for any layout. The types must be the same too, and a NaN equals itself."""
+    """Return whether two tensors of any layout have the same type and values. A NaN equals a NaN."""
     if one is None or other is None:
         return one is other
     if one.is_nested and other.is_nested:
@@ -103,7 +105,7 @@ def same_values(one: torch.Tensor | None, other: torch.Tensor | None) -> bool:
 
 
 def is_expanded(tensor: torch.Tensor) -> bool:
-    """Whether several of its elements are one number in memory, so that torch refuses to write to it."""
+    """Return whether several of the tensor's elements are one number in memory, so that torch won't write to it."""
     if not is_strided(tensor) or 0 not in tensor.stride():
         return False
     return any(stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
@@ -111,7 +113,7 @@ def is_expanded(tensor: torch.Tensor) -> bool:
 
 @torch.no_grad()
 def write(target: torch.Tensor, source: torch.Tensor) -> None:
-    """`target.copy_(source)`, also for an expanded target, and for sparse ones with another number of entries."""
+    """Copy `source` into `target`, even if that is expanded, or is sparse with another number of entries."""
     if target.is_inference() and not torch.is_inference_mode_enabled():
         with torch.inference_mode():
             return write(target, source)
@@ -124,7 +126,7 @@ def write(target: torch.Tensor, source: torch.Tensor) -> None:
 
 
 def write_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
-    """`write` for each pair, in one call where it can be."""
+    """Copy each source into its target as `write` does, in few kernels if all targets are dense."""
     if all(map(is_dense, targets)):
         private_torch.copy_each(targets, sources)
     else:
@@ -133,7 +135,7 @@ def write_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor])
 
 
 def written_by(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    """The strided tensors that this call of a torch function writes to."""
+    """Return the strided tensors that a call of the torch `function` with these arguments writes to."""
     name, targets = getattr(function, "__name__", ""), [kwargs.get("out")]
     if name in _IN_PLACE or (name.endswith("_") and not name.endswith(("__", "requires_grad_"))):
         targets.append(args[0] if args else next(iter(kwargs.values()), None))
@@ -142,18 +144,18 @@ def written_by(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> li
 
 
 def signs_of(tensor: torch.Tensor) -> tuple[bool, bool]:
-    """Whether it shows its memory's numbers conjugated, and whether negated, as `conj()` and its `imag` do."""
+    """Return the tensor's conjugate bit and its negative bit, which `conj()` and its `imag` set."""
     return tensor.is_conj(), tensor.is_neg()
 
 
 def with_signs(tensor: torch.Tensor, conjugated: bool, negated: bool) -> torch.Tensor:
-    """Undo `signs_of`, for a new view of the same memory."""
+    """Return a view of `tensor` with the conjugate and negative bits that `signs_of` reported."""
     tensor = tensor.conj() if conjugated else tensor
     return torch._neg_view(tensor) if negated else tensor
 
 
 def add(left: torch.Tensor | None, right: torch.Tensor | None) -> torch.Tensor | None:
-    """The sum of two gradients, which may be sparse or missing. It reuses the memory of a dense one."""
+    """Return the sum of two gradients, which may be sparse or None. It overwrites a dense one with the result."""
     if left is None or right is None:
         return right if left is None else left
     if left.layout is not torch.strided:
@@ -162,21 +164,23 @@ def add(left: torch.Tensor | None, right: torch.Tensor | None) -> torch.Tensor |
 
 
 def restrided(tensor: torch.Tensor, strides: Sequence[int], device: torch.device | None = None) -> torch.Tensor:
-    """A copy with these strides, in new memory."""
+    """Return a copy of `tensor` in new memory with these `strides`, on `device` if that is given."""
     result = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device or tensor.device)
     write(result, tensor.detach())
     return result
 
 
 def laid_out_as(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    """A gradient or an optimizer's state, in the order that the parameter has in memory."""
+    """Return a gradient or an optimizer's state with the strides of its `parameter`, copying it only if need be."""
     if not is_dense(parameter) or not is_strided(tensor) or tensor.stride() == parameter.stride():
         return tensor
     return restrided(tensor, parameter.stride())
 
 
-def view_of(storage: Any, dtype: torch.dtype, offset: int, shape: Sequence[int], strides: Sequence[int]) -> Any:
-    """A tensor on an untyped storage. `offset` is in elements."""
+def view_of(
+    storage: torch.UntypedStorage, dtype: torch.dtype, offset: int, shape: Sequence[int], strides: Sequence[int]
+) -> torch.Tensor:
+    """Return a tensor over an untyped `storage`. `offset` and `strides` count elements."""
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
 
 

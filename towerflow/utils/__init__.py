@@ -1,1 +1,1 @@
-"""Logging, GPUs and processes. Nothing here imports the rest of towerflow."""
+"""Small helpers: the log, argument checks, seeding, nested values, and facts about the machine and its GPUs."""

@@ -21,36 +21,40 @@ _POLL_SECONDS = 0.1
 
 
 class StoppableThread(threading.Thread):
-    """A thread whose `run` returns once `stopped()` is true."""
+    """A thread that can be asked to stop. A subclass's `run` should return once `stopped()` is true."""
 
     def __init__(self, evt: threading.Event | None = None) -> None:
         super().__init__()
         self._stop_requested = evt or threading.Event()
 
     def stop(self) -> None:
+        """Ask the thread to stop, without waiting for it."""
         self._stop_requested.set()
 
     def stopped(self) -> bool:
+        """Return whether the thread has been asked to stop."""
         return self._stop_requested.is_set()
 
     def queue_put_stoppable(self, q: Any, obj: Any) -> None:
-        """Like `q.put(obj)`, but gives up when the thread is stopped."""
+        """Put `obj` on the queue `q`, waiting for room until the thread is stopped."""
         while not self.stopped():
             with contextlib.suppress(queue.Full):
                 return q.put(obj, timeout=_POLL_SECONDS)
 
     def queue_get_stoppable(self, q: Any) -> Any:
-        """Like `q.get()`, but returns None when the thread is stopped."""
+        """Wait for an item from the queue `q` and return it, or return None once the thread is stopped."""
         while not self.stopped():
             with contextlib.suppress(queue.Empty):
                 return q.get(timeout=_POLL_SECONDS)
 
 
 def as_list(one_or_more: Any) -> list[Any]:
+    """Return a list of the items of a list or a tuple, or of any other value alone."""
     return list(one_or_more) if isinstance(one_or_more, (list, tuple)) else [one_or_more]
 
 
 def end_process(process: multiprocessing.process.BaseProcess) -> None:
+    """Terminate `process` and wait for it. It is killed if it still runs after JOIN_SECONDS."""
     with contextlib.suppress(ValueError):  # its owner has closed it
         if process.is_alive():
             process.terminate()
@@ -67,7 +71,7 @@ def ensure_proc_terminate(proc: Any) -> None:
         atexit.register(_end_at_exit, weakref.ref(process), os.getpid())
 
 
-def _end_at_exit(reference: "weakref.ref[Any]", parent: int) -> None:
+def _end_at_exit(reference: "weakref.ref[multiprocessing.process.BaseProcess]", parent: int) -> None:
     if os.getpid() == parent and (process := reference()) is not None:
         end_process(process)
 
@@ -96,7 +100,7 @@ def _run_while_parent_lives(process: multiprocessing.process.BaseProcess) -> Non
 
 
 def join_briefly(threads: Iterable[threading.Thread]) -> None:
-    """Gives up after a moment, as one may be stuck in a user's code or on a live queue. Safe in a finaliser."""
+    """Join `threads` for at most GRACE_SECONDS, as one may be stuck in a user's code. A finaliser may call this."""
     deadline = time.monotonic() + GRACE_SECONDS
     for thread in threads:
         if thread is not threading.current_thread() and not sys.is_finalizing():

@@ -9,7 +9,7 @@ _GONE_FOR_GOOD = (errno.EPIPE, errno.EIO, errno.EBADF, errno.ECONNRESET)
 
 
 def plug_closed_descriptors() -> None:
-    """After `>&-`, the next file or socket to be opened would become standard output, here and in the workers."""
+    """Open the null device on each closed standard stream, or the next file to be opened would take its place."""
     for descriptor in (0, 1, 2):
         try:
             os.fstat(descriptor)
@@ -27,7 +27,7 @@ def _discard(descriptor: int) -> None:
 
 
 def discard_output() -> None:
-    """Once nobody reads it, as after `| head`. Otherwise each `print`, and Python's flush at exit, would fail."""
+    """Send output to the null device once nobody reads it, as after `| head`, so that later writes don't fail."""
     with contextlib.suppress(OSError, ValueError, AttributeError):  # it is no real file
         output = sys.stdout.fileno()
         with contextlib.suppress(OSError):
@@ -37,7 +37,7 @@ def discard_output() -> None:
 
 
 def show(line: str) -> bool:
-    """Print a line above any progress bar. Returns whether it could."""
+    """Print `line` above any progress bar, and return whether that succeeded."""
     from tqdm import tqdm
 
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
@@ -52,7 +52,7 @@ def show(line: str) -> bool:
 
 
 def can_draw_bar() -> bool:
-    """Whether standard error is a terminal or a notebook, and both streams, which tqdm flushes, are open."""
+    """Return whether standard error is a terminal or a notebook, and both streams, which tqdm flushes, are open."""
     try:
         for stream in (sys.stdout, sys.stderr):
             getattr(stream, "flush", bool)()

@@ -19,7 +19,7 @@ _PACKAGES = (
 
 
 def describe() -> dict[str, str]:
-    """It names no path, host, user or environment variable, and does not initialise CUDA."""
+    """Return the versions and hardware, but no path, host, user or environment variable. It does not start CUDA."""
     import torch
 
     versions = _installed_versions()
@@ -37,7 +37,7 @@ def describe() -> dict[str, str]:
 
 
 def _installed_versions() -> dict[str, str]:
-    """From the names of the metadata folders, as importlib.metadata would parse each package's whole README."""
+    """Read versions from the metadata folders' names, as importlib.metadata would parse each package's README."""
     versions: dict[str, str] = {}
     for folder in sys.path:
         with contextlib.suppress(OSError):

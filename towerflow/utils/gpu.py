@@ -10,9 +10,8 @@ import pynvml
 
 
 def get_num_gpu() -> int:
-    """The entries of CUDA_VISIBLE_DEVICES if it is set, or else the machine's GPUs."""
-    entries = _visible_entries()
-    if entries is not None:
+    """Return the number of entries in CUDA_VISIBLE_DEVICES if it is set, or else of the machine's GPUs."""
+    if (entries := _visible_entries()) is not None:
         return len(entries)
     import torch
 
@@ -20,7 +19,7 @@ def get_num_gpu() -> int:
 
 
 def _visible_entries() -> list[str] | None:
-    """Like CUDA, stop at the first entry that names no card, such as -1."""
+    """Return the entries of CUDA_VISIBLE_DEVICES. Like CUDA, stop at the first that names no GPU, such as -1."""
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if listed is None:
         return None
@@ -30,7 +29,7 @@ def _visible_entries() -> list[str] | None:
 
 @contextlib.contextmanager
 def nvml_cards() -> Iterator[dict[int, Any]]:
-    """NVML's handle for each card, by the index that nvidia-smi shows. Empty without a driver."""
+    """Open NVML and yield its handle for each GPU, by the index that nvidia-smi shows. No driver gives none."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError:
@@ -47,7 +46,7 @@ def nvml_cards() -> Iterator[dict[int, Any]]:
 
 
 def visible_cards(cards: dict[int, Any], cuda_indices: list[int] | None = None) -> list[int]:
-    """NVML's indices for the given CUDA devices, or for all visible ones.
+    """Return the keys of `cards` that stand for the given CUDA devices, or for all visible ones.
 
     CUDA may number the cards differently, so they are matched by UUID wherever CUDA can tell it.
     """

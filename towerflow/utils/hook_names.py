@@ -4,12 +4,13 @@ import difflib
 import functools
 import inspect
 import types
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
-from towerflow.utils import logger
+from towerflow.utils import bytecode, logger
 
 _CLOSE_ENOUGH = 0.85
+_DESCRIPTORS = (property, functools.cached_property, classmethod, staticmethod)
 # What other engines call the hooks, without "on_" or an underscore.
 _FOREIGN = {
     "_setup_graph": ("setup",),
@@ -22,8 +23,8 @@ _FOREIGN = {
 }
 
 
-def check_hooks(obj: Any) -> None:
-    """Raises where the mistake is certain, and warns where the method might be called from outside its class."""
+def check_hooks(obj: object) -> None:
+    """Look for misnamed hooks in `obj`. A certain mistake raises a TypeError, and a likely one logs a warning."""
     ours = [kind for kind in type(obj).__mro__ if kind.__module__.startswith("towerflow.")]
     theirs = [kind for kind in type(obj).__mro__ if kind not in ours and kind.__module__ != "threading"]
     hooks = {name: getattr(kind, name) for kind in ours for name in vars(kind).get("_hook_names", ())}
@@ -58,7 +59,7 @@ def _report_near_miss(where: str, name: str, unused_hooks: list[str]) -> None:
         logger.warning("%s is never called: only a Callback has that hook.", where)
 
 
-def _check_signature(where: str, bound: Any, original: Any) -> None:
+def _check_signature(where: str, bound: Callable[..., Any], original: Callable[..., Any]) -> None:
     wanted = list(inspect.signature(original).parameters)
     try:
         inspect.signature(bound, follow_wrapped=False).bind(*wanted[1:])
@@ -66,16 +67,9 @@ def _check_signature(where: str, bound: Any, original: Any) -> None:
         raise TypeError(f"{where} has the wrong parameters. Define it with ({', '.join(wanted)}).") from None
 
 
-def _names_in(function: Any) -> Iterator[str]:
-    for holder in ("fget", "func", "__func__"):  # properties, cached ones, and class and static methods
-        function = getattr(function, holder, function) if _is_descriptor(function) else function
-    code = function if isinstance(function, types.CodeType) else getattr(inspect.unwrap(function), "__code__", None)
-    if code is not None:
-        yield from code.co_names
-        for constant in code.co_consts:
-            if isinstance(constant, types.CodeType):
-                yield from _names_in(constant)
-
-
-def _is_descriptor(member: Any) -> bool:
-    return isinstance(member, (property, functools.cached_property, classmethod, staticmethod))
+def _names_in(member: Any) -> list[str]:
+    """Return the names that a method or a property uses, and none for any other member of a class."""
+    for holder in ("fget", "func", "__func__"):
+        member = getattr(member, holder, member) if isinstance(member, _DESCRIPTORS) else member
+    code = getattr(inspect.unwrap(member), "__code__", None)
+    return [] if code is None else bytecode.names_in(code)

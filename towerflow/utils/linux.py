@@ -22,6 +22,7 @@ _KEEP_BELOW_BYTES = 16 << 20
 
 
 def is_linux() -> bool:
+    """Return whether this process runs on Linux."""
     return sys.platform == "linux"
 
 
@@ -31,7 +32,7 @@ def _libc() -> ctypes.CDLL:
 
 
 class SharedBlock:
-    """Memory that processes share by descriptor. It has no name, so nothing can be left behind."""
+    """Memory that processes share through a file descriptor. It has no name, so nothing can be left behind."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
@@ -39,6 +40,7 @@ class SharedBlock:
 
     @classmethod
     def empty(cls) -> "SharedBlock":
+        """Return a new block of size 0."""
         # Through libc, as conda's Python is built without os.memfd_create.
         if (fd := _libc().memfd_create(b"towerflow", _MFD_CLOEXEC)) < 0:
             raise OSError(code := ctypes.get_errno(), os.strerror(code))
@@ -46,6 +48,7 @@ class SharedBlock:
 
     @classmethod
     def allocate(cls, size: int) -> "SharedBlock":
+        """Return a new block of `size` bytes, or raise an OSError if there is no memory for it."""
         block = cls.empty()
         # Reserving the pages turns a later bus error into an OSError now.
         os.posix_fallocate(block.fd, 0, max(size, 1))
@@ -53,18 +56,21 @@ class SharedBlock:
 
     @property
     def size(self) -> int:
+        """Return the block's size in bytes."""
         return os.fstat(self.fd).st_size
 
     def map(self, copy_on_write: bool = False) -> mmap.mmap:
+        """Return a memory map of the whole block. With `copy_on_write`, other processes don't see its writes."""
         return mmap.mmap(self.fd, 0, access=mmap.ACCESS_COPY if copy_on_write else mmap.ACCESS_WRITE)
 
 
 def aligned(size: int) -> int:
-    """Round up to torch's own alignment, on which the bits of some kernels depend."""
+    """Return `size` rounded up to torch's own alignment, on which the exact results of some kernels depend."""
     return -(-size // 64) * 64
 
 
 def die_with_parent(parent: int) -> None:
+    """Have the kernel kill this process when its parent, whose pid is `parent`, ends. If it has, exit now."""
     _libc().prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
@@ -82,6 +88,7 @@ def usable_cores() -> int:
 
 
 def open_files_limit() -> int:
+    """Return the number of files that this process may have open at once."""
     return os.sysconf("SC_OPEN_MAX")
 
 
@@ -91,16 +98,17 @@ def _bytes_in(file: str, field: str) -> int:
 
 
 def available_memory() -> int:
+    """Return the bytes of memory that the machine can still hand out without swapping."""
     return _bytes_in("/proc/meminfo", "MemAvailable")
 
 
 def peak_memory() -> float:
-    """The most resident memory that this process has had; NaN elsewhere than on Linux."""
+    """Return this process's peak resident memory in bytes, or NaN elsewhere than on Linux."""
     return _bytes_in("/proc/self/status", "VmHWM") if is_linux() else math.nan
 
 
 def interface_addresses() -> dict[bytes, str]:
-    """Each network interface's name, by its packed addresses."""
+    """Return a map from each of this machine's packed IP addresses to the name of its network interface."""
     import fcntl
 
     names = {}
@@ -120,6 +128,7 @@ def _glibc() -> ctypes.CDLL | None:
 
 
 def return_freed_memory() -> None:
+    """Have glibc hand the heap's free memory back to the kernel."""
     if libc := _glibc():
         libc.malloc_trim(0)
 

@@ -16,20 +16,23 @@ from towerflow.folders import files, locks
 from towerflow.utils import checks, console, torchrun_env
 
 _WEIGHT_SUFFIXES = {".pt", ".pth", ".npz", ".npy", ".safetensors"}
+_PLAIN = logging.Formatter()
 
 
-class _Formatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        level = f"{record.levelname} " if record.levelno >= logging.WARNING else ""
-        return f"[{self.formatTime(record, '%m-%d %H:%M:%S')}] {level}{super().format(record)}"
+def _format(record: logging.LogRecord) -> str:
+    level = f"{record.levelname} " if record.levelno >= logging.WARNING else ""
+    return f"[{_PLAIN.formatTime(record, '%m-%d %H:%M:%S')}] {level}{_PLAIN.format(record)}"
 
 
 class _Handler(logging.Handler):
+    """A logging handler that passes each record to a function."""
+
     def __init__(self, write: Callable[[logging.LogRecord], None]) -> None:
         super().__init__()
         self._write = write
 
     def emit(self, record: logging.LogRecord) -> None:
+        """Write `record`, and leave any error to `logging` to report."""
         try:
             self._write(record)
         except Exception:
@@ -37,13 +40,13 @@ class _Handler(logging.Handler):
 
 
 class _LogFolder:
-    """One call's choice of folder. Its `log.log` stays open for as long as a thread or a run uses it."""
+    """The folder that one `set_logger_dir` call chose. Its `log.log` stays open while a thread or a run uses it."""
 
-    def __init__(self, path: Path | None, doomed: Iterable[Path] = (), has_file: bool = True) -> None:
-        self.path, self.doomed = path, list(doomed)
+    def __init__(self, path: Path | None, to_delete: Iterable[Path] = (), has_file: bool = True) -> None:
+        self.path, self.to_delete = path, list(to_delete)
         self._has_file = has_file and path is not None
         self._complaints: set[str] = set()
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         if path and has_file:
             self._open(path)
 
@@ -56,7 +59,7 @@ class _LogFolder:
         """If `log.log` is gone from its place, write it there again from the file that is still open."""
         if not self.path or not self._has_file:
             return
-        with self._lock, contextlib.suppress(OSError, CheckpointError):  # the loop reports a folder that stays away
+        with self.lock, contextlib.suppress(OSError, CheckpointError):  # the loop reports a folder that stays away
             losses, self.path = locks.losses(self.path), locks.renewed(self.path)
             if not files.is_still_at(old := self._file, self.path / "log.log"):
                 close_old = self._close
@@ -69,7 +72,8 @@ class _LogFolder:
                 close_old()
 
     def write(self, line: str) -> None:
-        with self._lock:
+        """Append `line` to `log.log`, if this process writes that file."""
+        with self.lock:
             try:
                 if self._has_file:
                     self._file.write(f"{line}{os.linesep}".encode(errors="backslashreplace"))
@@ -77,13 +81,15 @@ class _LogFolder:
                 self.complain(console.show, f"Lines are missing from {self.path}/log.log: {error}")
 
     def complain(self, write: Callable[[str], object], message: str) -> None:
-        """Tell one of the log's two outputs, once, that the other has failed."""
+        """Warn once through `write`, which is one of the log's two outputs, that the other has failed."""
         if message not in self._complaints:
             self._complaints.add(message)
-            write(_Formatter().format(logging.LogRecord(_logger.name, logging.WARNING, "", 0, message, None, None)))
+            write(_format(logging.LogRecord(_logger.name, logging.WARNING, "", 0, message, None, None)))
 
 
 class _Launch(NamedTuple):
+    """The launch that is running in this process: its thread and its log folder."""
+
     thread: threading.Thread
     folder: _LogFolder
     bystanders: frozenset[threading.Thread]  # they were there before it, and so do not work for it
@@ -97,7 +103,7 @@ _launch_lock = threading.Lock()
 
 
 def _current() -> _LogFolder:
-    """The thread's own choice or, without one, that of the run that it works for, or else the main thread's."""
+    """Return the folder that this thread chose, or else that of the run it works for, or else the main thread's."""
     thread, launch, unused = threading.current_thread(), _launch, _unused
     if launch and thread is launch.thread:
         return launch.folder
@@ -124,7 +130,7 @@ def _choose(folder: _LogFolder) -> None:
 
 @contextlib.contextmanager
 def launching() -> Iterator[None]:
-    """Around a launch, which keeps its thread's folder whatever other threads choose. One thread at a time may."""
+    """Mark a launch, which keeps its thread's folder whatever others choose. A second thread's launch raises."""
     global _launch, _unused
     thread = threading.current_thread()
     with _launch_lock:
@@ -149,10 +155,10 @@ def launching() -> Iterator[None]:
 
 
 def _forget_launch() -> None:
-    """A forked child has none of its parent's other threads, and may launch for itself."""
+    """Reset a forked child, which has none of its parent's other threads and may launch for itself."""
     global _launch, _launch_lock
     _in_thread.folder = folder = _current()
-    _launch, _launch_lock, folder._lock = None, threading.Lock(), threading.RLock()
+    _launch, _launch_lock, folder.lock = None, threading.Lock(), threading.RLock()
 
 
 def keep_log_file() -> None:
@@ -161,7 +167,7 @@ def keep_log_file() -> None:
 
 
 def _write(record: logging.LogRecord) -> None:
-    folder, line = _current(), _Formatter().format(record)
+    folder, line = _current(), _format(record)
     if _launch and _launch.folder is folder:
         folder.keep()
     folder.write(line)
@@ -192,7 +198,7 @@ setLevel = _logger.setLevel
 def redirected(write: Callable[[int, str], None]) -> Iterator[None]:
     """Send every line to `write(level, text)` instead. Child processes log through their parent."""
     own = _logger.handlers
-    _logger.handlers = [_Handler(lambda record: write(record.levelno, logging.Formatter().format(record)))]
+    _logger.handlers = [_Handler(lambda record: write(record.levelno, _PLAIN.format(record)))]
     try:
         yield
     finally:
@@ -200,16 +206,18 @@ def redirected(write: Callable[[int, str], None]) -> Iterator[None]:
 
 
 def settings() -> tuple[Path | None, int]:
-    """For a chief in another process to `adopt`. Its lines come back here, so it does not open `log.log`."""
+    """Return the log folder and the log level, for a chief in another process to `adopt`."""
     return _current().path, _logger.level
 
 
 def adopt(folder: Path | None, level: int) -> None:
+    """Take on another process's `settings()`. The lines go back to that process, so `log.log` is not opened here."""
     _choose(_LogFolder(folder, has_file=False))
     _logger.setLevel(level)
 
 
 def get_logger_dir() -> str | None:
+    """Return the absolute path of the log folder, or None if none was chosen."""
     folder = _current().path
     return None if folder is None else str(folder)
 
@@ -228,15 +236,15 @@ def set_logger_dir(dirname: str | os.PathLike[str] | None, action: str | None = 
         _choose(_LogFolder(folder, has_file=False))
         return
     console.plug_closed_descriptors()
-    folder, doomed = _prepare(folder, action)
-    _choose(_LogFolder(folder, doomed))
+    folder, to_delete = _prepare(folder, action)
+    _choose(_LogFolder(folder, to_delete))
     info("Log folder: %s", folder)
-    if doomed:
+    if to_delete:
         info("Its old files include weights, so they are deleted only when training starts.")
 
 
 def auto_set_dir(action: str | None = None, name: str | None = None) -> None:
-    """Use `train_log/<script>`, or `train_log/<script>:<name>`."""
+    """Choose `train_log/<script>` or `train_log/<script>:<name>` as the folder. `action` is `set_logger_dir`'s."""
     script = Path(getattr(sys.modules["__main__"], "__file__", "interactive")).stem
     separator = "_" if sys.platform == "win32" else ":"
     set_logger_dir(Path("train_log", f"{script}{separator}{name}" if name else script), action)
@@ -253,7 +261,8 @@ def _prepare(folder: Path, action: str | None) -> tuple[Path, list[Path]]:
         return _prepare(files.stamped(folder), None)
     if action in ("d", "b") and Path.cwd().is_relative_to(folder.resolve()):
         raise ValueError(f"action={action!r} would empty the working directory. Log to a folder inside it.")
-    with files.locking(folder):
+    with contextlib.closing(locks.FolderLock(folder)) as lock:
+        lock.remove_leftovers()
         if action == "b":
             backup = files.stamped(folder)
             backup.mkdir()
@@ -270,16 +279,16 @@ def _prepare(folder: Path, action: str | None) -> tuple[Path, list[Path]]:
 
 
 def finish_deleting(needed: Iterable[Path]) -> None:
-    """Carry out a put-off `action="d"`, unless the run is about to load one of the files."""
-    doomed = _current().doomed
+    """Delete the files that `action="d"` left for the launch, or raise if one is among the `needed` paths."""
+    to_delete = _current().to_delete
     for path in needed:
-        if any(path.resolve().is_relative_to(entry.resolve()) for entry in doomed):
+        if any(path.resolve().is_relative_to(entry.resolve()) for entry in to_delete):
             raise ValueError(
                 f"This run loads {path}, which set_logger_dir(action='d') would delete. Nothing was deleted. "
                 "Drop the action to keep the files, or log to another folder."
             )
-    _delete(doomed)
-    doomed.clear()
+    _delete(to_delete)
+    to_delete.clear()
 
 
 def _delete(entries: list[Path]) -> None:

@@ -4,11 +4,13 @@ from collections.abc import Iterable, Mapping
 
 
 class Means:
+    """The weighted means of named scalars, over all the rows that were added."""
+
     def __init__(self) -> None:
         self.sums: dict[str, list[float]] = {}  # the weighted sum, and the sum of the weights
 
     def add(self, rows: Iterable[tuple[int, int, float, Mapping[str, float]]]) -> None:
-        """A row is one tower's step: the step's number, the tower, its weight, and its scalars."""
+        """Add `rows`, each from one tower's step: the step's number, the tower, its batch weight, its scalars."""
         for _, _, weight, values in rows:
             for name, value in values.items():
                 sums = self.sums.setdefault(name, [0.0, 0.0])
@@ -16,9 +18,11 @@ class Means:
                 sums[1] += weight
 
     def current(self) -> dict[str, float]:
+        """Return each scalar's mean so far."""
         return {name: total / weight for name, (total, weight) in self.sums.items()}
 
     def take(self) -> dict[str, float]:
+        """Return each scalar's mean, and start again from nothing."""
         means = self.current()
         self.sums = {}
         return means

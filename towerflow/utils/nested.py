@@ -29,17 +29,17 @@ _kind_of: Callable[[type], str | None] = functools.lru_cache(maxsize=1024)(_clas
 
 
 def is_record(value: Any) -> bool:
-    """Whether it is a dataclass, a namespace, or an object that holds tensors and can move or pin them."""
+    """Return whether `value` is a dataclass, a namespace, or an object with `to()` or `pin_memory()`."""
     return _kind_of(type(value)) in ("fields", "object")
 
 
 def is_opaque(value: Any) -> bool:
-    """Whether it is an object that moves or pins itself, whose contents are its own business."""
+    """Return whether `value` is an object with `to()` or `pin_memory()`, which moves its own contents."""
     return _kind_of(type(value)) == "object"
 
 
 def children(value: Any) -> dict[Any, Any] | None:
-    """A container's items by position, key or attribute name. None for any other, or one that refers to itself."""
+    """Return a container's items by position, key or attribute, or None for a leaf or a self-referring object."""
     items = _items(value)
     return None if items and is_record(value) and _leads_to(value, items.values(), set()) else items
 
@@ -67,7 +67,7 @@ def _items(value: Any) -> dict[Any, Any] | None:
 
 
 def rebuild(original: Any, items: list[Any]) -> Any:
-    """A container of the same type, with these items in the places of its `children`."""
+    """Return a container of the same type as `original`, with `items` in the places of its `children`."""
     if type(original) is list:
         return items
     if isinstance(original, tuple):
@@ -101,13 +101,13 @@ def _rebuild_tuple(original: Any, items: list[Any]) -> Any:
 
 
 def _copy_with(original: Any, items: list[Any]) -> Any:
-    """Wherever it keeps them. Its own `__deepcopy__` repairs any links among its parts."""
+    """Deep-copy `original` with `items` for its children. Its own `__deepcopy__` repairs links among its parts."""
     replaced = zip((children(original) or {}).values(), items, strict=True)
     return copy.deepcopy(original, {id(old): new for old, new in replaced})
 
 
 def _rebuild_mapping(original: Mapping[Any, Any], items: list[Any]) -> Any:
-    """A shallow copy would share the original's store. One that computes its values when asked becomes a dict."""
+    """Copy deeply, as a shallow copy would share the original's store. A lazily computed mapping becomes a dict."""
     with contextlib.suppress(Exception):
         if all(original[key] is value for key, value in list(original.items())):
             result, new = _copy_with(original, items), set(map(id, items))
@@ -117,12 +117,12 @@ def _rebuild_mapping(original: Mapping[Any, Any], items: list[Any]) -> Any:
 
 
 def map_values(function: Callable[[Any], Any], mapping: Mapping[Any, Any]) -> Mapping[Any, Any]:
-    """Like a dict comprehension, but a subclass of dict or UserDict keeps its type."""
+    """Return `mapping` with `function` applied to each value. A subclass of dict or UserDict keeps its type."""
     return rebuild(mapping, [function(value) for value in mapping.values()])
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any, whole: Callable[[Any], bool] | None = None) -> Any:
-    """The same nesting, with `function` of each leaf. A container for which `whole` is true counts as a leaf."""
+    """Return `value` with `function` applied to each leaf. A container for which `whole` is true is a leaf."""
     if type(value) is list:
         return [map_leaves(function, item, whole) for item in value]
     if (items := children(value)) is None or (whole and whole(value)):
@@ -130,8 +130,15 @@ def map_leaves(function: Callable[[Any], Any], value: Any, whole: Callable[[Any]
     return rebuild(value, [map_leaves(function, item, whole) for item in items.values()])
 
 
+def leaves(value: Any, whole: Callable[[Any], bool] | None = None) -> list[Any]:
+    """Return the leaves of a nested value, in the order in which `map_leaves` visits them."""
+    if (items := children(value)) is None or (whole and whole(value)):
+        return [value]
+    return [leaf for item in items.values() for leaf in leaves(item, whole)]
+
+
 def is_simple(value: Any, most_items: float = math.inf) -> bool:
-    """Whether it is only numbers, strings and None, perhaps in plain containers."""
+    """Return whether `value` is only numbers, strings and None, in plain containers of up to `most_items`."""
     if type(value) in (list, tuple, set, dict, collections.deque):
         items = value.items() if type(value) is dict else value
         return len(value) <= most_items and all(is_simple(item, most_items) for item in items)

@@ -11,6 +11,7 @@ _sent: set[str] = set()
 
 
 def warn_once(message: str) -> None:
+    """Log `message` as a warning, unless this run has already done so."""
     if message not in _sent:
         _sent.add(message)
         logger.warning("%s", message + _ENDING)
@@ -18,7 +19,7 @@ def warn_once(message: str) -> None:
 
 @contextlib.contextmanager
 def for_one_run() -> Iterator[None]:
-    """In the chief, through whose log the other processes' warnings pass."""
+    """Drop repeats of these warnings within the block. Use it in the chief, which logs for the other processes."""
     shown: set[str] = set()
 
     def is_new(record: logging.LogRecord) -> bool:

@@ -21,28 +21,31 @@ def derive(*parts: int | str) -> int:
 
 
 def draw_seed() -> int:
+    """Return a seed drawn from NumPy's global generator."""
     return int(np.random.randint(2**31))
 
 
 def generator(seed: int) -> np.random.RandomState:
-    """For a derived seed. RandomState, because NumPy promises that its streams never change."""
+    """Return a generator for a seed from `derive`. It is a RandomState, whose streams NumPy never changes."""
     return np.random.RandomState(seed >> 32)
 
 
 def ambient_rng() -> np.random.RandomState:
-    """This thread's generator for augmentors. Unlike the global ones, any thread can seed it."""
+    """Return this thread's generator for augmentors. Unlike the global ones, any thread can seed it."""
     if not hasattr(_in_thread, "rng"):
-        _in_thread.rng = np.random.RandomState(draw_seed() if "seed" not in vars(_in_thread) else 0)
+        _in_thread.rng = np.random.RandomState(0 if hasattr(_in_thread, "seed") else draw_seed())
     if (seed := vars(_in_thread).pop("seed", None)) is not None:
         _in_thread.rng.seed(seed >> 16 & 0xFFFFFFFF)
     return _in_thread.rng
 
 
 def seed_ambient(seed: int) -> None:
+    """Seed this thread's `ambient_rng`."""
     _in_thread.seed = seed  # put off, as most datapoints and steps never draw from it
 
 
 def seed_globals(seed: int) -> None:
+    """Seed this thread's `ambient_rng` and, if the thread owns them, the global generators."""
     seed_ambient(seed)
     if not owns_globals():
         return
@@ -54,6 +57,7 @@ def seed_globals(seed: int) -> None:
 
 
 def global_states() -> dict[str, Any]:
+    """Return the global generators' states, with torch's only if torch has been imported."""
     states = {"python": random.getstate(), "numpy": np.random.get_state()}
     if torch := sys.modules.get("torch"):
         states["torch"] = torch.get_rng_state()
@@ -61,6 +65,7 @@ def global_states() -> dict[str, Any]:
 
 
 def set_global_states(states: dict[str, Any]) -> None:
+    """Restore `states` from `global_states`, if this thread owns the global generators."""
     if not owns_globals():
         return
     random.setstate(states["python"])
@@ -72,6 +77,7 @@ def set_global_states(states: dict[str, Any]) -> None:
 
 @contextlib.contextmanager
 def preserved_globals() -> Iterator[None]:
+    """Restore the global generators' states when the block ends."""
     states = global_states()
     try:
         yield
@@ -80,11 +86,12 @@ def preserved_globals() -> Iterator[None]:
 
 
 def owns_globals() -> bool:
+    """Return whether this thread is the one that may reseed the global generators."""
     return threading.current_thread() is _owner
 
 
 def hand_globals_to(thread: threading.Thread) -> threading.Thread:
-    """Make it the one that may reseed. Returns the one that was."""
+    """Make `thread` the one that may reseed the global generators, and return the one that was."""
     global _owner
     previous, _owner = _owner, thread
     return previous
@@ -92,6 +99,7 @@ def hand_globals_to(thread: threading.Thread) -> threading.Thread:
 
 @contextlib.contextmanager
 def owning_globals() -> Iterator[None]:
+    """Let this thread reseed the global generators within the block."""
     previous = hand_globals_to(threading.current_thread())
     try:
         yield

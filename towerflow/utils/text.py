@@ -22,7 +22,7 @@ _NOT_WESTERN = re.compile(rb"[\xc0-\xff][\xa1-\xff]{4}|\A\xff\xfe|\A\xfe\xff")  
 
 
 def _is_garbled(match: charset_normalizer.CharsetMatch) -> bool:
-    """Nearly any bytes decode as Windows-1252 or as UTF-16, a damaged file's too."""
+    """Return whether a decoding looks wrong. Nearly any bytes decode as Windows-1252 or UTF-16, even if damaged."""
     text = str(match).rstrip(_PADDING)
     if "\0" in text:
         return True
@@ -52,7 +52,7 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 
 def numbered_lines(path: str | os.PathLike[str], keep_tabs: bool = False) -> Iterator[tuple[int, str]]:
-    """Each line that is not blank, stripped, with its number."""
+    """Yield the number and the stripped text of each line that is not blank. `keep_tabs` keeps tabs at its ends."""
     with open(path, "rb") as file:
         while len(block := file.read(_LONGEST_LINE)) == _LONGEST_LINE and file.tell() < _MOST_BYTES:
             if b"\n" not in block and b"\r" not in block:

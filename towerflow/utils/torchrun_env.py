@@ -1,4 +1,4 @@
-"""What torchrun has told this process."""
+"""The environment variables through which torchrun gives a process its rank."""
 
 import os
 
@@ -7,18 +7,21 @@ _SPENT = "TOWERFLOW_TORCHRUN_SPENT"
 
 
 def torchrun_rank() -> int | None:
+    """Return this process's rank, or None if torchrun did not start it or the other ranks have left."""
     started = {"TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE"} <= os.environ.keys()
     return int(os.environ["RANK"]) if started and not ranks_have_left() else None
 
 
 def is_follower() -> bool:
-    """Whether this process runs the script only to get to the launch, where it becomes a worker."""
+    """Return whether this is a rank above 0, which runs the script only to become a worker at the launch."""
     return bool(torchrun_rank())
 
 
 def ranks_have_left() -> bool:
+    """Return whether an earlier launch has used torchrun's other ranks, which then exited."""
     return _SPENT in os.environ
 
 
 def spend_ranks() -> None:
+    """Record that a launch has used torchrun's other ranks, which no later launch can use."""
     os.environ[_SPENT] = "1"
