@@ -1,4 +1,4 @@
-"""tools/benchmark_gpu.py, at a size that measures nothing but whether it runs."""
+"""The benchmark's row `gpu`, at a size that measures nothing but whether it runs."""
 
 import sys
 import types
@@ -7,7 +7,7 @@ import pytest
 import torch
 import torchvision
 
-import benchmark_gpu
+import benchmark
 import imagenet_resnet
 import towerflow as tf
 
@@ -25,7 +25,7 @@ def test_it_times_the_recipes_own_towers_and_outlives_a_peer_that_cannot_start(m
     monkeypatch.setattr(tf.logger, "setLevel", lambda level: None)
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
     monkeypatch.setitem(sys.modules, "lightning", types.ModuleType("lightning"))
-    benchmark_gpu.main(["--size", "8", "--steps", "1", "--warm-up", "1", "--rounds", "1"])
+    benchmark.main(["gpu", "--size", "8", "--steps", "1", "--warm-up", "1", "--rounds", "1"])
     output = capsys.readouterr().out
     assert towers == [1, 1, 8, 1, 8] and "Round 1, Lightning, defaults failed" in output
     assert output.index("Round 1, hand-tuned, bf16: ") < output.index("Epoch 1 of 1")

@@ -4,7 +4,7 @@ import sys
 import numpy as np
 import pytest
 
-import benchmark_trainers
+import benchmark
 import soak
 import towerflow as tf
 from tests.support.kit import ROOT
@@ -40,7 +40,7 @@ def test_the_trainers_benchmark_learns_under_each_and_counts_less_traffic(capsys
 
     monkeypatch.setattr(tf.dataset, "FashionMnist", few)
     monkeypatch.setattr(tf.logger, "setLevel", lambda level: None)
-    benchmark_trainers.main(["accuracy", "--epochs", "2", "--trainers", "averaging-10", "shared-gradients"])
+    benchmark.main(["trainers", "accuracy", "--epochs", "2", "--trainers", "averaging-10", "shared-gradients"])
     lines = [line.split("|") for line in capsys.readouterr().out.splitlines()[-3:]]
     assert all(float(cells[2]) > 80 for cells in lines)
     assert [float(cells[4]) < 0.25 for cells in lines] == [False, True, True]

@@ -11,6 +11,8 @@ import towerflow as tf
 
 
 class Stamp(tf.Callback):
+    """Writes down the time at which a step ends."""
+
     def _trigger_step(self) -> None:
         Path("result.json").write_text(json.dumps({"done_at": time.monotonic()}))
 

@@ -1,4 +1,4 @@
-"""A run on two devices, with validation and a checkpoint in every epoch. Its argument is its Size, as JSON."""
+"""A run on two devices, with validation and a checkpoint in every epoch. Its argument is its RunSize, as JSON."""
 
 import json
 import sys
@@ -10,12 +10,14 @@ import torch
 import torch.nn.functional as F
 
 import towerflow as tf
-from peers.case import Size, write_result
+from benchmarks.specs import RunSize, write_result
 
 FEATURES = 128
 
 
 class Model(tf.ModelDesc):
+    """Averages as many linear layers as it takes to have `tensors` parameter tensors."""
+
     def __init__(self, tensors: int) -> None:
         super().__init__()
         self.heads = torch.nn.ModuleList(torch.nn.Linear(FEATURES, 10) for _ in range(tensors // 2))
@@ -33,6 +35,8 @@ def peak_bytes(process: psutil.Process) -> int:
 
 
 class Gauge(tf.Callback):
+    """Reads the clocks after the first step, and the clock and the peak memory after the last."""
+
     def _trigger_step(self) -> None:
         if self.global_step == 1:
             self.processor_seconds, self.first_step_at = time.process_time(), time.perf_counter()
@@ -42,7 +46,7 @@ class Gauge(tf.Callback):
         self.peak_bytes = sum(map(peak_bytes, [psutil.Process(), *psutil.Process().children(recursive=True)]))
 
 
-size = Size(**json.loads(sys.argv[1]))
+size = RunSize(**json.loads(sys.argv[1]))
 torch.manual_seed(0)
 arrays = torch.randn(size.rows, FEATURES), torch.randint(10, (size.rows,))
 validation = tf.BatchData(tf.DataFromArrays(*arrays, shuffle=False), 256, remainder=True)

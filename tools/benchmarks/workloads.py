@@ -1,4 +1,4 @@
-"""The networks, optimizers and data of a Case."""
+"""The networks, optimizers and synthetic data that the benchmarks train on."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from peers.case import EPOCH_STEPS, Case
+from benchmarks.specs import EPOCH_STEPS, TrainingSpec
 
 
 def tiny_mlp() -> nn.Module:
@@ -51,30 +51,30 @@ def loss_of(net: nn.Module, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     return F.cross_entropy(net(x), y)
 
 
-class Work:
-    """The same weights and data in every process. Iterating gives an epoch of the batches of this rank's towers."""
+class Workload:
+    """Holds the network and the data, which are the same in every process. It yields an epoch of one rank's batches."""
 
-    def __init__(self, case: Case, rank: int) -> None:
-        self.case, self.rank = case, rank
-        build, shape = NETS[case.net]
+    def __init__(self, spec: TrainingSpec, rank: int) -> None:
+        self.spec, self.rank = spec, rank
+        build, shape = NETS[spec.net]
         torch.manual_seed(0)
-        self.net, self.optimizer = build(), OPTIMIZERS[case.optimizer]
-        self.x = torch.randn(case.rows, *shape)
+        self.net, self.optimizer = build(), OPTIMIZERS[spec.optimizer]
+        self.x = torch.randn(spec.rows, *shape)
         self.y = self.x.flatten(1)[:, :10].argmax(1)
         self._shuffler = torch.Generator().manual_seed(0)
 
     def __len__(self) -> int:
-        return EPOCH_STEPS * self.case.towers // self.case.devices
+        return EPOCH_STEPS * self.spec.towers // self.spec.devices
 
     def __iter__(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        case, x, y = self.case, self.x, self.y
-        for _ in range(EPOCH_STEPS // case.steps_of_data):
-            order = torch.randperm(case.rows, generator=self._shuffler) if case.shuffle else torch.arange(case.rows)
-            for rows in order.view(case.steps_of_data, case.devices, -1)[:, self.rank].reshape(-1, case.batch):
+        spec, x, y = self.spec, self.x, self.y
+        for _ in range(EPOCH_STEPS // spec.steps_of_data):
+            order = torch.randperm(spec.rows, generator=self._shuffler) if spec.shuffle else torch.arange(spec.rows)
+            for rows in order.view(spec.steps_of_data, spec.devices, -1)[:, self.rank].reshape(-1, spec.batch):
                 yield x[rows], y[rows]
 
     @torch.no_grad()
     def loss_now(self) -> float:
-        """On the first quarter of the data. Taken after the last turn, so that no step pays for it."""
-        rows = self.case.rows // 4
+        """Return the loss on the first quarter of the data. It comes after the last turn, so no step pays for it."""
+        rows = self.spec.rows // 4
         return float(loss_of(self.net, self.x[:rows], self.y[:rows]))

@@ -1,0 +1,52 @@
+"""What the command tells a measured process to run, and what it gets back. This module imports no torch."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+EPOCH_STEPS = 1024
+RESULT_FILE = "result.json"  # in the working directory of a program
+
+Measurement = dict[str, float]
+
+
+@dataclass(frozen=True)
+class TrainingSpec:
+    """The training that every engine of a comparison does, and how many of its steps are timed in a round."""
+
+    net: str
+    optimizer: str
+    batch: int  # for each tower
+    steps_of_data: int  # it divides EPOCH_STEPS, so that every epoch starts a pass
+    timed_steps: int = 1
+    warm_up_steps: int = 1
+    towers: int = 2
+    devices: int = 2
+    shuffle: bool = False
+    saves: bool = False  # whether a checkpoint is timed instead of the steps
+
+    @property
+    def rows(self) -> int:
+        return self.steps_of_data * self.towers * self.batch
+
+
+@dataclass(frozen=True)
+class RunSize:
+    """The size of a run along each axis that the `growth` row scales. The defaults are the smallest useful run."""
+
+    towers: int = 2
+    tensors: int = 2
+    epochs: int = 1
+    rows: int = 6400
+
+    BATCH: ClassVar[int] = 32
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """An epoch is one pass for two towers. More towers make a step larger, and not an epoch shorter."""
+        return self.rows // (2 * self.BATCH)
+
+
+def write_result(**measurement: float) -> None:
+    Path(RESULT_FILE).write_text(json.dumps(measurement))
