@@ -47,7 +47,7 @@ def test_indexed_streamed_and_split_reading_agree(size, batch, parts, remainder)
     expected = passes(streamed)
     assert is_indexed(indexed) and not is_indexed(streamed) and passes(indexed) == expected
     for index, whole in enumerate(expected[2]):
-        cut = [part[0].tolist() if part else [] for part in indexed._answer((2, index, range(parts), parts))]
+        cut = [part[0].tolist() if part else [] for part in indexed.answer_request((2, index, range(parts), parts))]
         assert cut == [part.tolist() for part in np.array_split(whole, parts)]
 
 

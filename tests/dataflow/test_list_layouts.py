@@ -24,7 +24,7 @@ def images():
 
 def read(content, **keywords):
     images = dataset.ImageList(write("list.txt", content.encode()), shuffle=False, **keywords)
-    paths = [os.path.relpath(images._name(number)) for number in range(len(images))]
+    paths = [os.path.relpath(images.name_of(number)) for number in range(len(images))]
     return paths, [images.classes[label] if images.classes else label for label in images.labels]
 
 

@@ -21,7 +21,7 @@ from tests.support.pipelines import (
     values_of,
 )
 from towerflow.chief.feed import _Reader
-from towerflow.dataflow.position import can_seek
+from towerflow.dataflow.seeking import can_seek
 from towerflow.dataflow.stage import is_indexed
 from towerflow.dataflow.stream import Stream
 

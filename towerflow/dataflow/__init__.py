@@ -1,4 +1,4 @@
-"""Input pipelines. This package works without the trainer, and without importing torch."""
+"""Input pipelines, which are called dataflows. This package works without the trainer, and without importing torch."""
 
 from towerflow.dataflow import dataset, imgaug
 from towerflow.dataflow.augment import AugmentImageComponent

@@ -11,12 +11,11 @@ from towerflow.dataflow.base import stages
 from towerflow.dataflow.dataset.image_source import ImageSource
 from towerflow.dataflow.images.decode import Resized, pixels_of
 from towerflow.dataflow.images.formats import BadImage, TooThin
-from towerflow.dataflow.routing import Router
-from towerflow.dataflow.stage import Dropped, extent
+from towerflow.dataflow.stage import Dropped, Router, extent
 from towerflow.dataflow.transforms import MapDataComponent
 from towerflow.utils import checks, logger
 
-# Decoding empties the processor's caches, after which Python runs at half its speed. So they take long turns.
+# Decoding empties the CPU's caches and halves Python's speed, so several images are planned before any is decoded.
 _PLANNED_AT_ONCE = 16
 
 
@@ -33,7 +32,7 @@ class AugmentImageComponent(MapDataComponent):
     augmentation fails is logged and dropped, so the flow is streamed.
     """
 
-    _is_slow = True
+    is_expensive = True
 
     def __init__(
         self, ds: Any, augmentors: Any, index: Any = 0, copy: bool = True, catch_exceptions: bool = False
@@ -42,8 +41,8 @@ class AugmentImageComponent(MapDataComponent):
         self.augs.reset_state()  # here, so that every copy of the flow has the same
         super().__init__(ds, self._augment_array, index, one_to_one=not catch_exceptions)
         self._copy = copy
-        self._may_keep_state, self._drops = False, catch_exceptions
-        self._runs_user_code = not _is_builtin(self.augs)
+        self.may_keep_state, self.may_drop = False, catch_exceptions
+        self.calls_user_code = not _is_builtin(self.augs)
 
     def _augment_array(self, image: Any) -> Any:
         if np.ndim(image) < 2:
@@ -62,33 +61,32 @@ class AugmentImageComponent(MapDataComponent):
             logger.warning("Dropped a datapoint whose augmentation failed: %s", checks.quote(error, 1000))
             return None
 
-    def _read(self, lap: int, index: int) -> Any:
-        return self._read_with(self._augment, lap, index)
+    def read_at(self, pass_num: int, index: int) -> Any:
+        return self._read_with(self._augment, pass_num, index)
 
-    def _read_with(self, augment: Callable[[Any], Any], lap: int, index: int) -> Any:
-        """`augment` gets the image if it comes undecoded from a dataset."""
-        number, source = lap * extent(self) + index, self.ds
+    def _read_with(self, augment: Callable[[Any], Any], pass_num: int, index: int) -> Any:
+        """Return a datapoint as `read_at` does, but pass an image that a dataset has not yet decoded to `augment`."""
+        number, source = pass_num * extent(self) + index, self.ds
         while isinstance(source, Router):
-            source, lap, index = source._route(lap, index)
+            source, pass_num, index = source.route_at(pass_num, index)
         if not (isinstance(source, ImageSource) and self.index == 0):
-            datapoint = source._read(lap, index)
-            return datapoint if isinstance(datapoint, Dropped) else self._map(datapoint, number)
+            return self.map_datapoint(source.read_at(pass_num, index), number)
         self._seed_for(number)
-        datapoint = source._read_with(augment, lap, index)
-        return Dropped() if self._drops and isinstance(datapoint, list) and datapoint[0] is None else datapoint
+        datapoint = source.read_with(augment, pass_num, index)
+        return Dropped() if self.may_drop and isinstance(datapoint, list) and datapoint[0] is None else datapoint
 
-    def _read_batch(self, lap: int, rows: range) -> Any:
+    def read_batch_at(self, pass_num: int, rows: range) -> Any:
         from_files = all(isinstance(stage, (Router, ImageSource)) for stage in stages(self.ds))
-        if from_files and self.index == 0 and not self._runs_user_code:
+        if from_files and self.index == 0 and not self.calls_user_code:
             with contextlib.suppress(ValueError):  # the plain way says which file, or which shapes, are at fault
-                return self._decode_into_batch(lap, rows)
-        return super()._read_batch(lap, rows)
+                return self._decode_into_batch(pass_num, rows)
+        return super().read_batch_at(pass_num, rows)
 
-    def _decode_into_batch(self, lap: int, rows: range) -> Any:
+    def _decode_into_batch(self, pass_num: int, rows: range) -> Any:
         batch, labels = None, list[Any]()
         for start in range(0, len(rows), _PLANNED_AT_ONCE):
-            planned = [self._read_with(self.augs.augment, lap, row) for row in rows[start : start + _PLANNED_AT_ONCE]]
-            for image, label in planned:
+            group = rows[start : start + _PLANNED_AT_ONCE]
+            for image, label in [self._read_with(self.augs.augment, pass_num, row) for row in group]:
                 if batch is None:
                     batch = np.empty((len(rows), *image.shape), getattr(image, "dtype", np.uint8))
                 if image.shape != batch.shape[1:]:

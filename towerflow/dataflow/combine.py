@@ -1,4 +1,4 @@
-"""Flows made of several others. Each is indexed if all its inputs are."""
+"""Flows that combine several others. Each is indexed if all its inputs are."""
 
 import bisect
 import itertools
@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from towerflow.dataflow import datapoints
-from towerflow.dataflow.base import DataFlow, length_of, place_of, stages
-from towerflow.dataflow.routing import Router
-from towerflow.dataflow.stage import Stage, as_dataflow, extent, is_indexed, one_pass
+from towerflow.dataflow.base import DataFlow, Transient, length_of, state_of
+from towerflow.dataflow.rows import as_components
+from towerflow.dataflow.stage import Router, Stage, as_dataflow, extent, is_indexed, library_stages, one_pass
 from towerflow.utils import checks, seeding
 
 
 class _Several(Stage):
+    """The base class of the flows that read a list of flows, `self.df_lists`."""
+
     def __init__(self, df_lists: Iterable[Any]) -> None:
         flows = [] if isinstance(df_lists, DataFlow) else [as_dataflow(flow) for flow in df_lists]
         if not flows:
@@ -34,49 +35,50 @@ class _Several(Stage):
 
 
 class ConcatData(_Several, Router):
-    """A pass of each flow, one after the other."""
+    """Yields a pass of each flow, one after the other."""
+
+    # These are kept, so that the cost of a datapoint does not grow with the number of flows.
+    _known_length, _first_indices = Transient[int](), Transient[list[int]]()
 
     def __len__(self) -> int:
-        cache = place_of(self).cache if "_place" in vars(self) else {}
-        return cache.get("length") or super().__len__()
+        return self._known_length or super().__len__()
 
-    def _route(self, lap: int, index: int) -> tuple[Any, int, int]:
-        cache = place_of(self).cache
-        if "starts" not in cache:  # kept, so that a datapoint's cost does not grow with the number of flows
-            cache["length"] = length_of(self)
-            cache["starts"] = [0, *itertools.accumulate(map(extent, self.df_lists))]
-        number = bisect.bisect_right(cache["starts"], index) - 1
-        return self.df_lists[number], lap, index - cache["starts"][number]
+    def route_at(self, pass_num: int, index: int) -> tuple[Any, int, int]:
+        if (starts := self._first_indices) is None:
+            self._known_length = length_of(self)
+            starts = self._first_indices = [0, *itertools.accumulate(map(extent, self.df_lists))]
+        number = bisect.bisect_right(starts, index) - 1
+        return self.df_lists[number], pass_num, index - starts[number]
 
     def _stream(self) -> Iterator[Any]:
-        place = place_of(self)
-        while place.cursor < len(self.df_lists):
-            yield from one_pass(self.df_lists[place.cursor])
-            place.cursor += 1
+        state = state_of(self)
+        while state.cursor < len(self.df_lists):
+            yield from one_pass(self.df_lists[state.cursor])
+            state.cursor += 1
 
 
 class JoinData(_Several):
-    """A datapoint of each flow, joined into one list or one dict. A pass ends with the shortest flow's."""
+    """Joins a datapoint of each flow into one list or one dict. A pass ends when the shortest flow ends."""
 
     def __len__(self) -> int:
         finite = [flow for flow in self.df_lists if length_of(flow) is not None or not is_indexed(flow)]
         return min(len(flow) for flow in finite or self.df_lists)
 
-    def _read(self, lap: int, index: int) -> Any:
-        return _join([flow._read(lap, index) for flow in self.df_lists])
+    def read_at(self, pass_num: int, index: int) -> Any:
+        return _join([flow.read_at(pass_num, index) for flow in self.df_lists])
 
     def _stream(self) -> Iterator[Any]:
-        place, passes = place_of(self), [one_pass(flow) for flow in self.df_lists]
-        while not place.cursor:  # set once the pass has ended, which only the shortest flow knows
+        state, passes = state_of(self), [one_pass(flow) for flow in self.df_lists]
+        while not state.cursor:  # set once the pass has ended, which only the shortest flow knows
             parts = [next(source, None) for source in passes]  # from all, so that equal flows all finish
             if any(part is None for part in parts):
-                place.cursor = 1
+                state.cursor = 1
             else:
                 yield _join(parts)
 
 
 def _join(parts: Iterable[Any]) -> Any:
-    listed = [datapoints.as_components(part) for part in parts]
+    listed = [as_components(part) for part in parts]
     if not any(isinstance(part, Mapping) for part in listed):
         return [component for part in listed for component in part]
     if not all(isinstance(part, Mapping) for part in listed):
@@ -87,59 +89,58 @@ def _join(parts: Iterable[Any]) -> Any:
 
 
 class RandomMixData(_Several, Router):
-    """As many datapoints of each flow as its length says, shuffled together. Each flow keeps its own order."""
+    """Mixes the datapoints of all flows at random. Each flow gives as many as its length, in its own order."""
+
+    _turns_of_pass = Transient[tuple[int, np.ndarray]]()
 
     def __init__(self, df_lists: Iterable[Any]) -> None:
         super().__init__(df_lists)
         if unsized := [type(flow).__name__ for flow in self.df_lists if length_of(flow) is None]:
             raise ValueError(f"RandomMixData needs lengths, but {unsized[0]} has none. Wrap it in FixedSizeData.")
 
-    def _turns(self, lap: int) -> np.ndarray:
-        """For each datapoint of a pass, its flow's number and its index there."""
-        place = place_of(self)
-        made_for, turns = place.cache.get("turns", (None, None))
-        if made_for != lap:
+    def _turns(self, pass_num: int) -> np.ndarray:
+        """Return, for each datapoint of a pass, the number of its flow and its index there."""
+        if (known := self._turns_of_pass) is None or known[0] != pass_num:
             lengths = [len(flow) for flow in self.df_lists]
             turns = np.empty((sum(lengths), 2), np.int64)
-            rng = seeding.generator(seeding.derive(place.seed, "mix", lap))
+            rng = seeding.generator(seeding.derive(state_of(self).seed, "mix", pass_num))
             turns[:, 0] = rng.permutation(np.repeat(np.arange(len(lengths)), lengths))
             turns[np.argsort(turns[:, 0], kind="stable"), 1] = np.concatenate([np.arange(n) for n in lengths])
-            place.cache["turns"] = lap, turns
-        return turns
+            known = self._turns_of_pass = pass_num, turns
+        return known[1]
 
-    def _route(self, lap: int, index: int) -> tuple[Any, int, int]:
-        number, index = self._turns(lap)[index].tolist()
-        return self.df_lists[number], lap, index
+    def route_at(self, pass_num: int, index: int) -> tuple[Any, int, int]:
+        number, index = self._turns(pass_num)[index].tolist()
+        return self.df_lists[number], pass_num, index
 
     def _stream(self) -> Iterator[Any]:
-        place, passes = place_of(self), [one_pass(flow) for flow in self.df_lists]
-        turns = self._turns(place.lap)[:, 0]
-        for number in turns[place.cursor :]:
-            place.cursor += 1
+        state, passes = state_of(self), [one_pass(flow) for flow in self.df_lists]
+        turns = self._turns(state.pass_num)[:, 0]
+        for number in turns[state.cursor :]:
+            state.cursor += 1
             yield from itertools.islice(passes[number], 1)  # a flow that drops datapoints is shorter than it says
-        if place.cursor == len(turns):
-            place.cursor += 1
+        if state.cursor == len(turns):
+            state.cursor += 1
             for flow, source in zip(self.df_lists, passes, strict=True):
-                if not any(getattr(stage, "_spans_passes", False) for stage in stages(flow)):
+                if not any(stage.spans_passes for stage in library_stages(flow)):
                     next(source, None)  # a flow may have work to do after its last datapoint
 
 
 class Interleaved(_Several):
-    """A datapoint from each runner in turn, until all their passes have ended."""
+    """Yields a datapoint from each prefetching stage in turn, until all their passes have ended."""
+
+    _always_streams = True
 
     def __len__(self) -> int:
         return DataFlow.__len__(self)
 
-    def _can_address(self) -> bool:
-        return False
-
     def _stream(self) -> Iterator[Any]:
-        place, count = place_of(self), len(self.df_lists)
+        state, count = state_of(self), len(self.df_lists)
         for runner in self.df_lists:  # so that they start up side by side
-            runner._start(place_of(runner).resuming)
+            runner.start_producer(state_of(runner).resuming)
         passes, misses = [one_pass(runner) for runner in self.df_lists], 0
         while misses < count:
-            turn, place.cursor, misses = place.cursor % count, place.cursor + 1, misses + 1
+            turn, state.cursor, misses = state.cursor % count, state.cursor + 1, misses + 1
             for datapoint in itertools.islice(passes[turn], 1):
                 misses = 0
                 yield datapoint

@@ -15,7 +15,7 @@ _MOST_DENSE = 1 << 24  # elements of a sparse tensor that is hashed as its dense
 
 
 def stack(samples: Sequence[Any], use_list: bool = False) -> Any:
-    """Make one datapoint whose components have a row for each sample."""
+    """Return one datapoint whose components have a row for each of `samples`: arrays, or lists with `use_list`."""
     join = (lambda name, column: Rows(column)) if use_list else _stack_column
     if nested.is_record(samples[0]) and not nested.is_opaque(samples[0]):
         return nested.rebuild(samples[0], list(_by_column(list(map(nested.children, samples)), join, "").values()))
@@ -59,7 +59,7 @@ def _stack_column(name: str, column: list[Any]) -> Any:
 
 
 def loses_whole_units(values: Any) -> bool:
-    """Whether float32 is too coarse for an array or tensor of float64, as it is for Unix times."""
+    """Return whether float32 is too coarse for the float64 array or tensor `values`, as it is for Unix times."""
     if not (abs(values) > 2**24).any():
         return False
     with np.errstate(all="ignore"):
@@ -68,7 +68,7 @@ def loses_whole_units(values: Any) -> bool:
 
 
 def copy_arrays(datapoint: Any) -> Any:
-    """For a datapoint that is kept while its source, which may reuse its buffers, moves on."""
+    """Return `datapoint` with its arrays and tensors copied, so that its source may reuse its buffers."""
 
     def copy(leaf: Any) -> Any:
         return leaf.copy() if isinstance(leaf, np.ndarray) else leaf.clone() if is_array(leaf) else leaf
@@ -77,7 +77,7 @@ def copy_arrays(datapoint: Any) -> Any:
 
 
 def copy_components(datapoint: Any) -> Any:
-    """Like `copy_arrays`, without the cost of looking inside components that are lists."""
+    """Return a copy of `datapoint` as `copy_arrays` does, but save the cost of looking inside lists."""
     components = as_components(datapoint)
 
     def copy(value: Any) -> Any:
@@ -87,7 +87,7 @@ def copy_components(datapoint: Any) -> Any:
 
 
 def first_length(datapoint: Any) -> int:
-    """The length of the first array or list, or else 1. Checkpoints hold this number, so its rule is fixed."""
+    """Return the length of the first array or list in `datapoint`, or 1. Checkpoints hold it, so the rule is fixed."""
 
     def lengths(values: Any) -> Iterator[int]:
         for value in values.values() if isinstance(values, Mapping) else values:
@@ -100,6 +100,7 @@ def first_length(datapoint: Any) -> int:
 
 
 def fingerprint(datapoint: Any) -> str:
+    """Return a hash of the values in `datapoint`. Checkpoints hold it, so the rule is fixed."""
     digest = hashlib.blake2b(digest_size=16)
 
     def add(leaf: Any) -> Any:
@@ -116,6 +117,7 @@ def fingerprint(datapoint: Any) -> str:
 
 
 def component(datapoint: Any, index: Any) -> Any:
+    """Return `datapoint[index]`, or raise an error that lists the components."""
     try:
         return datapoint[index]
     except (LookupError, TypeError):
@@ -124,6 +126,7 @@ def component(datapoint: Any, index: Any) -> Any:
 
 
 def replace_component(datapoint: Any, index: Any, value: Any) -> Any:
+    """Return a copy of `datapoint` that has `value` at `index`."""
     if isinstance(datapoint, Mapping):
         return {**datapoint, index: value}
     items = list(datapoint)

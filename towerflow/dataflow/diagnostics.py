@@ -1,4 +1,4 @@
-"""Looking at what a flow yields, and how fast."""
+"""Stages that show what a flow yields, and how fast."""
 
 import itertools
 import time
@@ -6,10 +6,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from towerflow.dataflow import datapoints
-from towerflow.dataflow.base import place_of
+from towerflow.dataflow.base import state_of
 from towerflow.dataflow.lifecycle import fresh_pass
-from towerflow.dataflow.routing import PassThrough
-from towerflow.dataflow.stage import Dropped, Stage, one_pass
+from towerflow.dataflow.stage import Dropped, PassThrough, Stage, one_pass
 from towerflow.utils import checks, logger
 
 
@@ -26,25 +25,26 @@ class PrintData(PassThrough):
         self.max_depth = checks.whole_number("max_depth", max_depth)
         self.max_list = checks.whole_number("max_list", max_list)
 
-    def _route(self, lap: int, index: int) -> tuple[Any, int, int]:
-        if lap == 0 and index < self.num and not isinstance(datapoint := self.ds._read(lap, index), Dropped):
-            self._show(index, datapoint)
-        return self.ds, lap, index
+    def route_at(self, pass_num: int, index: int) -> tuple[Any, int, int]:
+        if pass_num == 0 and index < self.num:
+            self._show(index, self.ds.read_at(pass_num, index))
+        return self.ds, pass_num, index
 
-    def _read_batch(self, lap: int, rows: range) -> Any:
-        shows = lap == 0 and rows.start < self.num
-        return Stage._read_batch(self, lap, rows) if shows else super()._read_batch(lap, rows)
+    def read_batch_at(self, pass_num: int, rows: range) -> Any:
+        shows = pass_num == 0 and rows.start < self.num
+        return Stage.read_batch_at(self, pass_num, rows) if shows else super().read_batch_at(pass_num, rows)
 
     def _stream(self) -> Iterator[Any]:
-        place = place_of(self)
+        state = state_of(self)
         for datapoint in one_pass(self.ds):
-            if place.lap == 0 and place.index < self.num:
-                self._show(place.index, datapoint)
+            if state.pass_num == 0 and state.index < self.num:
+                self._show(state.index, datapoint)
             yield datapoint
 
     def _show(self, index: int, datapoint: Any) -> None:
-        title = f"Datapoint {index} of {self.name or type(self.ds).__name__}"
-        logger.info("%s", "\n".join(self._describe(title, datapoint, 0)))
+        if not isinstance(datapoint, Dropped):
+            title = f"Datapoint {index} of {self.name or type(self.ds).__name__}"
+            logger.info("%s", "\n".join(self._describe(title, datapoint, 0)))
 
     def _describe(self, title: Any, value: Any, depth: int) -> Iterator[str]:
         indent = "  " * depth
@@ -65,7 +65,7 @@ class PrintData(PassThrough):
 
 
 class TestDataSpeed(PassThrough):
-    """`start()` times up to `size` datapoints of a pass, after `warmup` more. Iterating it yields those of `ds`."""
+    """Yields `ds` unchanged, and `start()` times up to `size` datapoints of a pass, after `warmup` more."""
 
     __test__ = False  # pytest would collect it wherever it is imported
 
@@ -75,7 +75,7 @@ class TestDataSpeed(PassThrough):
         self.warmup = checks.whole_number("warmup", warmup, minimum=0)
 
     def start(self) -> float:
-        """Logs and returns the datapoints a second."""
+        """Read the flow, and log and return the number of datapoints a second."""
         from tqdm import tqdm  # here, or every data process would pay for it as it starts
 
         with fresh_pass(self.ds) as flow:

@@ -7,18 +7,20 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from towerflow.dataflow.base import DataFlow, stages
+from towerflow.dataflow.base import DataFlow, set_pass_listener, stages
+from towerflow.dataflow.position import EpochNumbers
+from towerflow.dataflow.stage import Stage
 from towerflow.utils import logger, seeding
 
 # Where loaders, samplers and datasets such as Subset keep the one that they wrap. ConcatDataset has `datasets`.
 _WRAPPED = ("source", "ds", "loader", "dataloader", "batch_sampler", "sampler", "dataset")
 _NEVER = 2**62
-_turn = threading.RLock()  # a thread must not read while another is still in `set_epoch`
+_lock = threading.RLock()  # a thread must not read while another is still in `set_epoch`
 _in_thread = threading.local()
 
 
 class _SetEpoch:
-    """One object's `set_epoch`. It takes that method's place for the launch, to notice if the user calls it too."""
+    """Stands in for the `set_epoch` of one object during a launch, to notice if the user's code calls it too."""
 
     def __init__(self, target: Any) -> None:
         self.target = target
@@ -28,6 +30,7 @@ class _SetEpoch:
 
     @classmethod
     def of(cls, target: Any) -> "_SetEpoch":
+        """Return the stand-in for `target`, after installing it if the object allows that."""
         own = getattr(target, "__dict__", None)
         if own is not None and "set_epoch" not in own and inspect.isfunction(getattr(type(target), "set_epoch", None)):
             own["set_epoch"] = cls(target)
@@ -44,6 +47,7 @@ class _SetEpoch:
         return self.target.set_epoch
 
     def remove(self) -> None:
+        """Give the object its own method back."""
         if self._is_in_place:
             del vars(self.target)["set_epoch"]
 
@@ -61,16 +65,17 @@ class _SetEpoch:
 
 
 class Announcer:
-    """A stage's `_epochs`, which goes with it to other processes. Passes before the `first` are not announced."""
+    """Calls the `set_epoch` methods that one stage holds. It goes with the stage to other processes."""
 
     def __init__(self, methods: list[_SetEpoch], seed: int) -> None:
         self.methods, self._seed = methods, seed
         self.first = self.offset = 0
 
-    def announce(self, lap: int) -> None:
-        epoch = lap + self.offset
-        with _turn:
-            for method in self.methods if lap >= self.first else ():
+    def announce(self, pass_num: int) -> None:
+        """Call each method with the epoch of pass `pass_num`, unless it has that already or the user calls it."""
+        epoch = pass_num + self.offset
+        with _lock:
+            for method in self.methods if pass_num >= self.first else ():
                 if method.epoch != epoch and not method.is_users:
                     seeding.seed_globals(seeding.derive(self._seed, "set_epoch", epoch))
                     _in_thread.epoch = epoch
@@ -81,12 +86,12 @@ class Announcer:
 
 
 def receivers(flow: DataFlow) -> list[Any]:
-    """The objects in a pipeline that have a `set_epoch`."""
+    """Return the objects in the pipeline `flow` that have a `set_epoch`."""
     return [target for stage in stages(flow) for target in _receivers_in(stage)]
 
 
 def _receivers_in(stage: DataFlow) -> list[Any]:
-    """Outermost first, so that one which is told by its wrapper is not told again."""
+    """Return those of one stage, outermost first, so that none is called both by its wrapper and by us."""
     found, seen, waiting = {}, {id(stage)}, [stage]
     for holder in waiting:
         with contextlib.suppress(Exception):  # a wrapper's `__getattr__` may raise anything
@@ -106,15 +111,15 @@ def _receivers_in(stage: DataFlow) -> list[Any]:
 
 
 class Epochs:
-    """Has a training flow's passes announced until `close`. An object that the user's code tells is left to it."""
+    """Calls `set_epoch` before each pass of a training flow until `close`, except on objects where the user does."""
 
     def __init__(self, flow: DataFlow, seed: int, first_epoch: int = 0) -> None:
         self._flow = flow
         self._announcers: list[Announcer] = []
         for stage in stages(flow):
             if targets := _receivers_in(stage):
-                stage._epochs = Announcer([_SetEpoch.of(target) for target in targets], seed)
-                self._announcers.append(stage._epochs)
+                self._announcers.append(Announcer([_SetEpoch.of(target) for target in targets], seed))
+                set_pass_listener(stage, self._announcers[-1].announce)
         self._methods = [method for announcer in self._announcers for method in announcer.methods]
         self._number_from(0, first_epoch)
         self._calls: list[tuple[int, list[int | None]]] = []  # the user's numbers, from which datapoint on
@@ -124,16 +129,19 @@ class Epochs:
         return bool(self._methods)
 
     def close(self) -> None:
+        """Undo every change to the flow and to the objects that it holds."""
         for stage in stages(self._flow):
-            vars(stage).pop("_epochs", None)
+            set_pass_listener(stage, None)
         for method in self._methods:
             method.remove()
 
     @property
     def has_users_calls(self) -> bool:
+        """Whether the user's code has called any of the methods."""
         return any(method.is_users for method in self._methods)
 
     def users_epochs(self) -> list[int | None]:
+        """Return the number that the user last gave to each method, or None for one that got none."""
         return [method.users_epoch for method in self._methods]
 
     def _number_from(self, first: int, offset: int) -> None:
@@ -141,13 +149,13 @@ class Epochs:
         for announcer in self._announcers:
             announcer.first, announcer.offset = first, offset
 
-    def count_on(self, passes: int) -> None:
-        """The flow goes back to its first pass, after that many."""
+    def restart_after(self, passes: int) -> None:
+        """Keep the epochs counting up when the flow goes back to its first pass after that many `passes`."""
         self._number_from(0, self._offset + passes)
         self._calls = []
 
     def before_datapoint(self, number: int) -> None:
-        """Record the user's numbers or, in a replay, give again those that this datapoint was read under."""
+        """Record the user's numbers before datapoint `number` or, in a replay, give it the recorded ones."""
         if self._is_replaying:
             self.give(next((epochs for start, epochs in reversed(self._calls) if start <= number), []))
         elif self.has_users_calls and [self.users_epochs()] != [epochs for _, epochs in self._calls[-1:]]:
@@ -155,6 +163,7 @@ class Epochs:
 
     @contextlib.contextmanager
     def replaying(self) -> Iterator[None]:
+        """Return a context in which the user's recorded calls are repeated. It restores the latest numbers."""
         current, self._is_replaying = self.users_epochs(), True
         if self._calls:  # what was read before the user's first call is announced again
             for method, epoch in zip(self._methods, current, strict=True):
@@ -167,23 +176,24 @@ class Epochs:
             self.give(current)
 
     def give(self, epochs: list[int | None]) -> None:
-        """Make calls on the user's behalf, with numbers that `users_epochs` returned."""
+        """Call the methods on the user's behalf with `epochs`, which `users_epochs` returned."""
         for method, epoch in zip(self._methods, epochs, strict=False):
             if epoch is not None and epoch != method.users_epoch:
                 method(epoch)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> EpochNumbers:
+        """Return the numbers that a resumed run needs."""
         return {"first": self._first, "offset": self._offset, "calls": self._calls, "latest": self.users_epochs()}
 
-    def load_state_dict(self, state: dict[str, Any] | None, passes_begun: int) -> None:
-        """A checkpoint without this state is of a run that announced nothing, whose pass must end as it began."""
+    def load_state_dict(self, state: EpochNumbers | None, passes_begun: int) -> None:
+        """Take the numbers in `state`. A run without any called nothing, so its `passes_begun` must end that way."""
         if state is not None:
             self._number_from(state["first"], state["offset"])
             self._calls = state["calls"]
             if not self.has_users_calls:
                 self.give(state["latest"])
         elif self and passes_begun:
-            is_known = all(stage._keeps_passes for stage in stages(self._flow))
+            is_known = all(isinstance(stage, Stage) and stage.keeps_passes for stage in stages(self._flow))
             self._number_from(passes_begun if is_known else _NEVER, 0)
             logger.info(
                 "The run that wrote this checkpoint did not call set_epoch, so %s.",

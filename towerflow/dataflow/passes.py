@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from towerflow.dataflow import datapoints
-from towerflow.dataflow.base import DataFlow, UnknownLength, place_of
-from towerflow.dataflow.routing import Router
-from towerflow.dataflow.stage import MOST_EMPTY_PASSES, Wrapper, extent, is_indexed, one_pass
+from towerflow.dataflow.base import DataFlow, Transient, UnknownLength, state_of
+from towerflow.dataflow.stage import MOST_EMPTY_PASSES, Router, Wrapper, extent, is_indexed, one_pass
 from towerflow.utils import checks, seeding
 
 
@@ -23,11 +22,11 @@ def _forever(flow: DataFlow) -> Iterator[Any]:
     raise _cannot_repeat(flow)
 
 
-def _wrap_round(flow: DataFlow, first_lap: int, number: int) -> tuple[Any, int, int]:
-    """Where datapoint `number` is, counting on through the passes of an indexed flow."""
+def _wrap_round(flow: DataFlow, first_pass: int, number: int) -> tuple[Any, int, int]:
+    """Return the flow, pass and index of datapoint `number`, counting on through the passes from `first_pass`."""
     if not (length := extent(flow)):
         raise _cannot_repeat(flow)
-    return flow, first_lap + number // length, number % length
+    return flow, first_pass + number // length, number % length
 
 
 def _cannot_repeat(flow: DataFlow) -> ValueError:
@@ -38,34 +37,32 @@ def _cannot_repeat(flow: DataFlow) -> ValueError:
 
 
 class FixedSizeData(Wrapper, Router):
-    """Passes of `size` datapoints, wrapping round. With `keep_state`, each continues where the last one ended."""
+    """Makes passes of `size` datapoints by repeating `ds`. With `keep_state`, each starts where the last ended."""
 
-    _shapes_data = _keeps_passes = False
+    affects_seeds = keeps_passes = False
 
     def __init__(self, ds: Any, size: int, keep_state: bool = True) -> None:
         super().__init__(ds)
         self._size = checks.whole_number("size", size, minimum=0)
-        self._spans_passes = keep_state
+        self.spans_passes = keep_state
 
     def __len__(self) -> int:
         return self._size
 
-    def _route(self, lap: int, index: int) -> tuple[Any, int, int]:
-        if self._spans_passes:
-            return _wrap_round(self.ds, 0, lap * self._size + index)
-        return _wrap_round(self.ds, lap * -(-self._size // (extent(self.ds) or 1)), index)
+    def route_at(self, pass_num: int, index: int) -> tuple[Any, int, int]:
+        if self.spans_passes:
+            return _wrap_round(self.ds, 0, pass_num * self._size + index)
+        return _wrap_round(self.ds, pass_num * -(-self._size // (extent(self.ds) or 1)), index)
 
     def _stream(self) -> Iterator[Any]:
-        place, source = place_of(self), _forever(self.ds)
-        if self._spans_passes:
-            source = place.cache.setdefault("running", source)
-        return itertools.islice(source, self._size - place.index)
+        source = self._continue_pass(_forever(self.ds)) if self.spans_passes else _forever(self.ds)
+        return itertools.islice(source, self._size - state_of(self).index)
 
 
 class RepeatedData(Wrapper, Router):
-    """`num` passes as one. With -1 it is endless and has no length."""
+    """Yields `num` passes of `ds` as one pass. With -1 it is endless and has no length."""
 
-    _shapes_data = _keeps_passes = False
+    affects_seeds = keeps_passes = False
 
     def __init__(self, ds: Any, num: int) -> None:
         super().__init__(ds)
@@ -76,26 +73,26 @@ class RepeatedData(Wrapper, Router):
             raise UnknownLength("RepeatedData is endless.")
         return len(self.ds) * self.num if self.num else 0
 
-    def _route(self, lap: int, index: int) -> tuple[Any, int, int]:
-        return _wrap_round(self.ds, lap * (2**32 if self.num == -1 else self.num), index)
+    def route_at(self, pass_num: int, index: int) -> tuple[Any, int, int]:
+        return _wrap_round(self.ds, pass_num * (2**32 if self.num == -1 else self.num), index)
 
     def _stream(self) -> Iterator[Any]:
-        place = place_of(self)
+        state = state_of(self)
         if self.num == -1:
             yield from _forever(self.ds)
-        while place.cursor < self.num:
+        while state.cursor < self.num:
             yield from one_pass(self.ds)
-            place.cursor += 1
+            state.cursor += 1
 
 
 class LocallyShuffleData(Wrapper):
-    """An endless stream through a buffer that is shuffled every `shuffle_interval` datapoints.
+    """Yields `ds` without end, through a buffer that is shuffled every `shuffle_interval` datapoints.
 
     Each datapoint enters the buffer `num_reuse` times. The input is read in its own order, which suits slow disks.
     """
 
-    _spans_passes = True
-    _keeps_passes = False
+    spans_passes = _always_streams = True
+    keeps_passes = False
 
     def __init__(self, ds: Any, buffer_size: int, num_reuse: int = 1, shuffle_interval: int | None = None) -> None:
         super().__init__(ds)
@@ -103,20 +100,17 @@ class LocallyShuffleData(Wrapper):
         self.num_reuse = checks.whole_number("num_reuse", num_reuse)
         interval = max(self.buffer_size // 3, 1) if shuffle_interval is None else shuffle_interval
         self.shuffle_interval = checks.whole_number("shuffle_interval", interval)
-        self._seeks = is_indexed(self.ds)  # the buffer's datapoints can then be read again
+        self.is_seekable = is_indexed(self.ds)  # the buffer's datapoints can then be read again
 
     def __len__(self) -> int:
         return len(self.ds) * self.num_reuse
 
-    def _can_address(self) -> bool:
-        return False
-
     def _stream(self) -> Iterator[Any]:
-        return place_of(self).cache.setdefault("running", self._shuffled())
+        return self._continue_pass(self._shuffled())
 
     def _entries(self, skip: int) -> Iterator[int]:
-        """The numbers of the buffer's entries, in the order in which they leave it."""
-        rng = seeding.generator(place_of(self).seed)
+        """Yield the numbers of the buffer's entries in the order in which they leave it, after the first `skip`."""
+        rng = seeding.generator(state_of(self).seed)
         size, step = self.buffer_size, self.shuffle_interval
         waiting = np.arange(size)
         for start in itertools.count(0, step):
@@ -126,25 +120,27 @@ class LocallyShuffleData(Wrapper):
             waiting = waiting[step:]
 
     def _shuffled(self) -> Iterator[Any]:
-        place, reuse, source = place_of(self), self.num_reuse, _forever(self.ds)
+        state, reuse, source = state_of(self), self.num_reuse, _forever(self.ds)
         buffer: dict[int, Any] = {}
-        entered = -(-(place.count - 1 + self.buffer_size) // reuse) * reuse if place.count else 0
-        for entry in self._entries(place.count):
-            while entered < place.count + self.buffer_size:
+        entered = -(-(state.count - 1 + self.buffer_size) // reuse) * reuse if state.count else 0
+        for entry in self._entries(state.count):
+            while entered < state.count + self.buffer_size:
                 datapoint = next(source)
                 buffer.update((entered + use, datapoints.copy_arrays(datapoint)) for use in range(reuse))
                 entered += reuse
-            place.count += 1
+            state.count += 1
             if entry in buffer:
                 yield buffer.pop(entry)
-            elif self._seeks:  # it entered before the run was resumed
-                yield self.ds._read(*_wrap_round(self.ds, 0, entry // reuse)[1:])
+            elif self.is_seekable:  # it entered before the run was resumed
+                yield self.ds.read_at(*_wrap_round(self.ds, 0, entry // reuse)[1:])
 
 
 class CacheData(Wrapper):
     """Reads one pass of `ds`, and serves later passes from memory: in a new order each time, with `shuffle`."""
 
-    _places_input = True  # a resumed run reads the input's first pass again
+    tracks_input = True  # a resumed run reads the input's first pass again
+    _always_streams = True
+    _filling = Transient[tuple[list[Any], Iterator[Any]]]()  # the datapoints so far, and the rest of the pass
 
     def __init__(self, ds: Any, shuffle: bool = False) -> None:
         super().__init__(ds)
@@ -154,31 +150,27 @@ class CacheData(Wrapper):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_whole": None}
 
-    def _can_address(self) -> bool:
-        return False
-
     def _fill(self, count: float) -> list[Any]:
-        """The datapoints kept, which are `count` or more unless the input has fewer."""
-        place = place_of(self)
-        if self._whole and self._whole[0] == place.seed:
+        """Return the cached datapoints, after reading until there are `count` or the input has ended."""
+        state = state_of(self)
+        if self._whole and self._whole[0] == state.seed:
             return self._whole[1]
-        if "filling" not in place.cache:
-            place.cache["filling"] = [], one_pass(self.ds)
-        kept, rest = place.cache.pop("filling")  # after an error, `rest` would look finished
+        kept, rest = self._filling or ([], one_pass(self.ds))
+        self._filling = None  # after an error, `rest` would look finished
         while len(kept) < count:
             if (datapoint := next(rest, None)) is None:
-                self._whole = place.seed, kept
+                self._whole = state.seed, kept
                 break
             kept.append(datapoints.copy_arrays(datapoint))
-        place.cache["filling"] = kept, rest
+        self._filling = kept, rest
         return kept
 
     def _stream(self) -> Iterator[Any]:
-        place = place_of(self)
-        numbers: Any = itertools.count(place.index)
-        if self.shuffle and place.lap:
-            rng = seeding.generator(seeding.derive(place.seed, "order", place.lap))
-            numbers = rng.permutation(len(self._fill(float("inf"))))[place.index :]
+        state = state_of(self)
+        numbers: Any = itertools.count(state.index)
+        if self.shuffle and state.pass_num:
+            rng = seeding.generator(seeding.derive(state.seed, "order", state.pass_num))
+            numbers = rng.permutation(len(self._fill(float("inf"))))[state.index :]
         for number in numbers:
             if number >= len(kept := self._fill(number + 1)):
                 return

@@ -1,4 +1,4 @@
-"""Data processes that compute datapoints ahead of their reader."""
+"""A pool of data processes that compute datapoints ahead of their reader."""
 
 import collections
 import contextlib
@@ -23,17 +23,19 @@ MOST_AHEAD_PER_PROCESS = 64
 
 @dataclass
 class Failure:
-    """An exception in a data process. It is raised at its datapoint's turn, as it would be without one."""
+    """An exception in a data process. The reader raises it when that datapoint is due, as it would without one."""
 
     text: str
 
     @classmethod
     def current(cls) -> "Failure":
+        """Log the exception that is being handled, and return it as a `Failure`."""
         logger.warning("A data process could not make a datapoint: %r", sys.exc_info()[1])
         return cls(traceback.format_exc())
 
 
 def receive_datapoint(child: process.Child) -> Any:
+    """Return the next message from `child`, or raise the exception that it reports."""
     message = child.receive()
     if isinstance(message, Failure):
         raise RuntimeError(f"The dataflow failed in a data process:\n{message.text}")
@@ -41,17 +43,19 @@ def receive_datapoint(child: process.Child) -> Any:
 
 
 def send_quietly(child: process.Child, message: Any) -> None:
+    """Send `message` to `child`, without an error if it has died."""
     with contextlib.suppress(PeerLost):  # the next receive says why
         child.channel.send(message)
 
 
 def pack_flow(flow: Any) -> Serialized:
+    """Return `flow` serialized for another process, with the globals of the user's modules."""
     return Serialized.pack(WithUserGlobals(flow))
 
 
-def open_flow(parcel: Serialized) -> Any:
-    """In a data process, where each process should keep to one core."""
-    flow = parcel.open(share=True)
+def open_flow(packed: Serialized) -> Any:
+    """Return the `packed` flow in a data process, and limit torch there to one thread."""
+    flow = packed.open(share=True)
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
     process.set_activity("reading data")
@@ -59,19 +63,19 @@ def open_flow(parcel: Serialized) -> Any:
 
 
 def incoming(channel: Channel) -> Iterator[Any]:
-    """In a data process. Taking messages in a thread means that both ends never wait to send at once."""
+    """Return the messages of `channel`. A thread receives them, so that both ends never wait to send at once."""
     return ReadAhead((channel.receive() for _ in itertools.count()), sys.maxsize)
 
 
 class ReaderPool:
-    """Processes that each hold a copy of a packed flow, which is anything with `_answer(request)`.
+    """Processes that each hold a copy of a packed flow, which is anything with `answer_request(request)`.
 
     `sharers` devices of this machine have such a pool each, and divide the `processes` among them. Large arrays
     arrive in memory from `allocate`.
     """
 
     def __init__(
-        self, parcel: Serialized, processes: int, ahead: int, sharers: int = 1, allocate: Allocate | None = None
+        self, packed: Serialized, processes: int, ahead: int, sharers: int = 1, allocate: Allocate | None = None
     ) -> None:
         processes, ahead = _within_open_files(-(-processes // sharers), ahead, sharers)
         self._children: list[process.Child] = []
@@ -79,11 +83,12 @@ class ReaderPool:
         self._children.extend(process.Child(f"Data process {n}", _serve) for n in range(processes))
         for child in self._children:
             child.channel.allocate = allocate
-            send_quietly(child, parcel)
+            send_quietly(child, packed)
         self._ahead = min(max(ahead, 2 * processes), MOST_AHEAD_PER_PROCESS * processes)
         self._owed: collections.deque[process.Child] = collections.deque()
 
     def answer(self, requests: Iterable[Any], is_ready: Callable[[], bool] = lambda: True) -> Iterator[Any]:
+        """Yield the answers to `requests` in order. `is_ready` says whether the next request can be had at once."""
         while self._owed:  # left by a pass that was abandoned
             self._owed.popleft().receive()
         owed = self._owed = collections.deque()
@@ -101,7 +106,7 @@ class ReaderPool:
 
 
 def _within_open_files(processes: int, ahead: int, sharers: int) -> tuple[int, int]:
-    """A pool's processes and its datapoints in flight, cut so that a run with several flows fits the limit.
+    """Return `processes` and `ahead`, reduced so that a run with several flows fits the limit on open files.
 
     A process takes three of its reader's files. The datapoints in flight on a machine share one such limit.
     """
@@ -126,7 +131,7 @@ def _serve(channel: Channel) -> None:
     with linux.keeping_freed_memory():
         for request in incoming(channel):
             try:
-                reply = Serialized.pack(flow._answer(request))
+                reply = Serialized.pack(flow.answer_request(request))
             except Exception:
                 reply = Serialized.pack(Failure.current())
             channel.send_parcel(reply)

@@ -1,4 +1,4 @@
-"""One reader of a streamed flow, a pass at a time: here, in a thread or in a process."""
+"""Producers, which read a streamed flow for a prefetching stage: in the calling thread, a thread or a process."""
 
 import itertools
 import weakref
@@ -6,34 +6,40 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from towerflow.dataflow import pool
-from towerflow.dataflow.base import DataFlow, inputs_of, place_of, restart, stages
-from towerflow.dataflow.position import Position, position_of, same_stages, seek
-from towerflow.dataflow.stage import is_addressable, one_pass, pack_for_processes, skip_records
+from towerflow.dataflow.base import DataFlow, inputs_of, restart
+from towerflow.dataflow.position import StagePosition
+from towerflow.dataflow.seeking import position_of, same_stages, seek
+from towerflow.dataflow.stage import (
+    Producer,
+    is_addressable,
+    library_stages,
+    one_pass,
+    pack_for_processes,
+    skip_records,
+)
 from towerflow.dataflow.threads import ReadAhead, Threads
 from towerflow.processes import process
 from towerflow.processes.channel import Channel
 from towerflow.processes.serialization import Allocate, Serialized
 from towerflow.utils import logger
 
-# Whether the pass has ended; the datapoint or, if it has, the files skipped; and the flow's position.
-Item = tuple[bool, Any, Position]
-# A position, which is None for the flow's first, and whether to continue its pass.
-Start = tuple[Position | None, bool]
+Item = tuple[bool, Any, StagePosition]  # what `Producer.take` returns
+Start = tuple[StagePosition | None, bool]  # what `Producer.begin` takes
 _MORE, _BEGUN = "more", "begun"
 
 
-class InlineProducer:
-    """Reads no further than the end of a pass: the next may never be wanted, and a flow cannot be unread."""
+class InlineProducer(Producer):
+    """Reads in the calling thread. It stops at the end of a pass, as the next one may never be wanted."""
 
     def __init__(self, flow: DataFlow, keep: Callable[[Any], Any] = lambda datapoint: datapoint) -> None:
         self._flow, self._keep = flow, keep
-        self._first: Position | None = None
+        self._first: StagePosition | None = None
 
     def begin(self, start: Start | None) -> None:
-        """Forget what was read ahead, and read a pass: the next one, or that of `start`."""
         self._items = self.produce(start)
 
     def produce(self, start: Start | None) -> Iterator[Item]:
+        """Yield the items of the pass that `start` names, as `begin` and `take` would give them."""
         flow, (position, mid_pass) = self._flow, start or (None, False)
         position = (position or self._first) if start else None
         self._first = self._first or position_of(flow)
@@ -52,7 +58,7 @@ class InlineProducer:
         self._items = iter(())  # the pass refers back to this object, so its threads would last until a collection
 
 
-class ThreadProducer:
+class ThreadProducer(Producer):
     """Runs another producer in a thread, up to `ahead` datapoints ahead."""
 
     def __init__(self, reader: "InlineProducer | ProcessProducer", ahead: int, threads: Threads) -> None:
@@ -74,17 +80,17 @@ class ThreadProducer:
         self._reader.close()
 
 
-class ProcessProducer:
-    """With `helpers`, that many more processes compute each of the flow's `slow_parts`."""
+class ProcessProducer(Producer):
+    """Reads in a data process. With `helpers`, that many more processes compute each of the flow's `slow_parts`."""
 
     def __init__(
-        self, parcel: Serialized, seed: int, ahead: int, helpers: int, allocate: Allocate | None = None
+        self, packed: Serialized, seed: int, ahead: int, helpers: int, allocate: Allocate | None = None
     ) -> None:
         self._child = process.Child("The data process", _serve)
         self._child.channel.allocate = allocate
-        self.close = weakref.finalize(self, self._child.stop)
+        self._stop = weakref.finalize(self, self._child.stop)
         self._ahead, self._unconfirmed = min(ahead, pool.MOST_AHEAD_PER_PROCESS), 0
-        pool.send_quietly(self._child, (parcel, seed, helpers))
+        pool.send_quietly(self._child, (packed, seed, helpers))
 
     def begin(self, start: Start | None) -> None:
         for message in (start, *itertools.repeat(_MORE, self._ahead)):
@@ -98,26 +104,30 @@ class ProcessProducer:
         return pool.receive_datapoint(self._child)
 
     def produce(self, start: Start | None) -> Iterator[Item]:
+        """Yield the items of the pass that `start` names, as `begin` and `take` would give them."""
         self.begin(start)
         while not (item := self.take())[0]:
             yield item
         yield item
 
+    def close(self) -> None:
+        self._stop()
+
 
 def slow_parts(flow: Any) -> list[Any]:
-    """The largest parts of a streamed pipeline that several processes can compute, and that are worth it."""
+    """Return the largest parts of the streamed `flow` that several processes can compute, and that are worth it."""
     if is_addressable(flow):
-        return [flow] if any(getattr(stage, "_is_slow", False) for stage in stages(flow)) else []
+        return [flow] if any(stage.is_expensive for stage in library_stages(flow)) else []
     return [part for source in inputs_of(flow) for part in slow_parts(source)]
 
 
 def _serve(channel: Channel) -> None:
-    parcel, seed, helpers = channel.receive()
-    flow = pool.open_flow(parcel)
+    packed, seed, helpers = channel.receive()
+    flow = pool.open_flow(packed)
     restart(flow, seed)
     for part in slow_parts(flow) if helpers else ():
         if packed := pack_for_processes(part, part):
-            place_of(part).cache["reader"] = pool.ReaderPool(packed, helpers, 4 * helpers).answer
+            part.lend_reader(pool.ReaderPool(packed, helpers, 4 * helpers).answer)
     producer, failure = InlineProducer(flow), None
     for message in pool.incoming(channel):
         if message != _MORE:

@@ -1,7 +1,7 @@
-"""Counting a datapoint's rows and cutting it along them, however its arrays are nested.
+"""Counting the rows (samples) of a batch and splitting it along them, however its arrays are nested.
 
-A list of arrays may be rows, as ragged images are, or several batches, as two views of each sample are. Whoever made
-it may say which, with `Rows` or `Batches`. Otherwise the other components' lengths decide.
+A list of arrays may be rows, as ragged images are, or several batches, as two views of each sample are. The code
+that made it can say which, with `Rows` or `Batches`. Otherwise the lengths of the other components decide.
 """
 
 import enum
@@ -25,12 +25,13 @@ class Batches(list[Any]):
 
 
 def is_array(value: Any) -> bool:
+    """Return whether `value` is a NumPy array or a tensor, without importing torch."""
     torch = sys.modules.get("torch")
     return (torch is not None and isinstance(value, torch.Tensor)) or isinstance(value, np.ndarray)
 
 
 def _is_shared(value: Any) -> bool:
-    """Whether every part of a batch gets it whole. A whole number does not, as it may be a count of the rows."""
+    """Return whether each part of a split batch gets all of `value`. An int does not, as it may count the rows."""
     is_torchs = type(value).__module__ == "torch" and type(value).__name__ in ("dtype", "device")
     return value is None or isinstance(value, (str, bytes, bool, float, enum.Enum)) or is_torchs
 
@@ -41,7 +42,7 @@ def _is_packed(value: Any) -> bool:
 
 
 def as_components(datapoint: Any) -> Any:
-    """A datapoint is a list or a mapping of components. A bare array or object counts as a list of one."""
+    """Return `datapoint` as a sequence or a mapping of components. A bare array or object becomes a list of one."""
     if isinstance(datapoint, (list, tuple, Mapping)):
         return [datapoint] if type(datapoint) is not list and _is_packed(datapoint) else datapoint
     if is_array(datapoint) or nested.is_record(datapoint):
@@ -53,7 +54,7 @@ def as_components(datapoint: Any) -> Any:
 
 
 def has_fields(value: Any) -> bool:
-    """Whether it is a container whose items are known to be parts of a batch, and not rows."""
+    """Return whether `value` is a container whose items are known to be parts of a batch, and not rows."""
     if isinstance(value, tuple) and (hasattr(value, "_fields") or hasattr(value, "n_fields")):
         return not _is_packed(value) and any(is_array(item) or nested.children(item) is not None for item in value)
     return isinstance(value, (Mapping, Batches)) or nested.is_record(value)
@@ -68,7 +69,7 @@ def _holds_arrays(value: Any) -> bool:
 
 
 def _counts_its_fields(value: Any) -> bool:
-    """Whether an object's length is that of a mapping, while its arrays agree on another."""
+    """Return whether the length of `value` counts its fields, while its arrays agree on another length."""
     fields = nested.children(value) or {}
     lengths = {counts[0] for _, counts in _columns(fields, "") if counts}
     return len(value) == len(fields) and len(lengths) == 1
@@ -108,7 +109,7 @@ def _columns_of(datapoint: Any) -> Columns:
 
 
 def _decide(columns: Columns, quietly: bool) -> int | None:
-    """Of the counts that the first column with rows could have, the one that most columns share."""
+    """Return the row count that most columns share, among those that the first column with rows could have."""
     name, counts = next(((name, counts) for name, counts in columns.items() if counts), ("", []))
     votes = {count: sum(count in other for other in columns.values()) for count in counts}
     best = [count for count in votes if votes[count] == max(votes.values())]
@@ -126,7 +127,7 @@ def _say_what_is_assumed(name: str) -> None:
 
 
 def count_rows(datapoint: Any, quietly: bool = False) -> int:
-    """The rows of the first component that has any, or else 1. It is 0 if most components are empty."""
+    """Return the rows in the first component that has any, or 1, or 0 if most are empty. `quietly` stops warnings."""
     components = as_components(datapoint)
     first: Any = next(iter(_values(components)), None)
     if is_array(first) and first.ndim and (rows := _readings(first)[0]):  # the common case, which needs no walking
@@ -157,21 +158,21 @@ def _is_plain(value: Any) -> bool:
 
 
 def has_no_rows(component: Any) -> bool:
-    """Whether it is a batch of nothing. A value that is no batch at all, such as a number, is not."""
+    """Return whether `component` is an empty batch. A value that is no batch at all, such as a number, is not."""
     if is_array(component):
         return _readings(component) == [0]
     return next((counts[0] for _, counts in _columns(component, "") if counts), None) == 0
 
 
 def part_range(total: int, part: int, parts: int) -> range:
-    """One of `parts` consecutive ranges whose sizes differ by at most one, larger first."""
+    """Return range number `part` of the `parts` that divide `total` items as evenly as possible, larger first."""
     size, larger = divmod(total, parts)
     start = part * size + min(part, larger)
     return range(start, start + size + (part < larger))
 
 
 def split(datapoint: Any, wanted: range, parts: int, quietly: bool = False) -> list[Any]:
-    """Cut a datapoint along axis 0 and return the wanted parts. A part with no rows is None."""
+    """Cut `datapoint` into `parts` along axis 0, and return the `wanted` ones. A part with no rows is None."""
     if parts == 1:
         return [datapoint]
     columns = _columns_of(datapoint)
@@ -222,7 +223,7 @@ def _cut(value: Any, rows: int, span: range) -> Any:
 
 
 def _can_be_cut(fields: dict[Any, Any], rows: int) -> bool:
-    """An object with a length may hold arrays of other lengths, as a batch of graphs does."""
+    """Return whether all `fields` have `rows` rows. Those of a batch of graphs, for example, do not."""
     return all(rows in counts for _, counts in _columns(fields, ""))
 
 
@@ -246,7 +247,7 @@ def _cut_packed(packed: Any, span: range) -> Any:
 
 
 def mark_collated(datapoint: Any) -> Any:
-    """For what torch's default collation gives, in which every list, but one of strings, is a list of batches."""
+    """Return `datapoint`, a result of torch's default collation, with its lists (except of strings) as `Batches`."""
 
     def mark(value: Any, is_component: bool = True) -> Any:
         if is_array(value) or not (fields := nested.children(value)):
@@ -260,7 +261,7 @@ def mark_collated(datapoint: Any) -> Any:
 
 
 def unmarked(value: Any) -> Any:
-    """With plain lists in the place of `Rows` and `Batches`, as `forward` expects."""
+    """Return `value` with plain lists instead of `Rows` and `Batches`, as `forward` expects."""
     if is_array(value) or (fields := nested.children(value)) is None:
         return value
     items = [unmarked(item) for item in fields.values()]

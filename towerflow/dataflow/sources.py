@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from towerflow.dataflow import datapoints
-from towerflow.dataflow.base import UnknownLength, place_of
+from towerflow.dataflow.base import Transient, UnknownLength, pass_listener_of, state_of
 from towerflow.dataflow.stage import DataFromIterable, Stage
 from towerflow.utils import checks, logger, seeding
 
@@ -15,28 +15,32 @@ _GENERATORS = ("Random", "RandomState", "Generator")  # Python's, NumPy's and to
 
 
 class Shuffled(Stage):
-    """An indexed source whose items come in a new order in each pass."""
+    """The base class of indexed sources whose items come in a new order in each pass, if `shuffle` is set."""
 
     shuffle: bool
+    _order_of_pass = Transient[tuple[tuple[int, int], np.ndarray]]()  # one value, as threads may share it
 
     def _item(self, number: int) -> Any:
         raise NotImplementedError
 
-    def _order(self, lap: int) -> np.ndarray:
-        place = place_of(self)
-        made_for, order = place.cache.get("order", (None, None))  # one entry, as threads may share it
-        if made_for != (lap, len(self)):
-            order = seeding.generator(seeding.derive(place.seed, "order", lap)).permutation(len(self))
-            place.cache["order"] = (lap, len(self)), order
-        return order
+    def _order(self, pass_num: int) -> np.ndarray:
+        if (known := self._order_of_pass) is None or known[0] != (pass_num, len(self)):
+            rng = seeding.generator(seeding.derive(state_of(self).seed, "order", pass_num))
+            known = self._order_of_pass = (pass_num, len(self)), rng.permutation(len(self))
+        return known[1]
 
-    def _number(self, lap: int, index: int) -> int:
-        return int(self._order(lap)[index]) if self.shuffle else index
+    def item_numbers(self, pass_num: int, rows: range) -> np.ndarray:
+        """Return the numbers of the items at the indices `rows` of pass `pass_num`."""
+        return self._order(pass_num)[rows.start : rows.stop] if self.shuffle else np.arange(rows.start, rows.stop)
 
-    def _read(self, lap: int, index: int) -> Any:
-        if self._runs_user_code:
-            seeding.seed_globals(seeding.derive(place_of(self).seed, lap, index))
-        return self._item(self._number(lap, index))
+    def item_number(self, pass_num: int, index: int) -> int:
+        """Return the number of the item at `index` in pass `pass_num`."""
+        return int(self._order(pass_num)[index]) if self.shuffle else index
+
+    def read_at(self, pass_num: int, index: int) -> Any:
+        if self.calls_user_code:
+            seeding.seed_globals(seeding.derive(state_of(self).seed, pass_num, index))
+        return self._item(self.item_number(pass_num, index))
 
 
 class DataFromList(Shuffled):
@@ -71,23 +75,18 @@ class DataFromArrays(Shuffled):
     def _item(self, number: int) -> Any:
         return datapoints.copy_arrays([array[number] for array in self.arrays])
 
-    def _read_batch(self, lap: int, rows: range) -> Any:
-        numbers = self._order(lap)[rows.start : rows.stop] if self.shuffle else np.arange(rows.start, rows.stop)
-        batch = []
-        for array in self.arrays:
-            if array.dtype.kind not in "biufc":
-                return super()._read_batch(lap, rows)
-            # `take` is faster, but would first copy an array that is laid out in any other way.
-            batch.append(
-                array.take(numbers, axis=0) if array.flags.c_contiguous and array.flags.aligned else array[numbers]
-            )
-        return batch
+    def read_batch_at(self, pass_num: int, rows: range) -> Any:
+        if any(array.dtype.kind not in "biufc" for array in self.arrays):
+            return super().read_batch_at(pass_num, rows)
+        numbers = self.item_numbers(pass_num, rows)
+        # `take` is faster, but would first copy an array that is laid out in any other way.
+        return [a.take(numbers, 0) if a.flags.c_contiguous and a.flags.aligned else a[numbers] for a in self.arrays]
 
 
 class DataFromDataset(Shuffled):
     """Yields the items of anything with `__len__` and `__getitem__`, such as a torch Dataset."""
 
-    _runs_user_code = True
+    calls_user_code = True
 
     def __init__(self, torch_dataset: Any, shuffle: bool = True) -> None:
         if not hasattr(torch_dataset, "__len__") or not hasattr(torch_dataset, "__getitem__"):
@@ -107,16 +106,16 @@ class DataFromDataset(Shuffled):
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def _read(self, lap: int, index: int) -> Any:
-        if self._epochs:
+    def read_at(self, pass_num: int, index: int) -> Any:
+        if listener := pass_listener_of(self):
             length = len(self)
-            self._epochs.announce(lap)
+            listener(pass_num)
             if len(self) != length:
                 raise ValueError(
                     f"set_epoch changed the length of {type(self.dataset).__name__} from {length} to {len(self)}, but "
                     "DataFromDataset needs one length for all passes. Read it with a DataLoader instead."
                 )
-        return super()._read(lap, index)
+        return super().read_at(pass_num, index)
 
     def _item(self, number: int) -> Any:
         item = self.dataset[number]
@@ -124,6 +123,8 @@ class DataFromDataset(Shuffled):
 
 
 class _Calling:
+    """An iterable that calls `function` for each pass."""
+
     def __init__(self, function: Any) -> None:
         self.function = function
 
@@ -147,7 +148,7 @@ class DataFromQueue(DataFromGenerator):
     def __init__(self, queue: Any) -> None:
         super().__init__(self._forever)
         self.queue = queue
-        self._rewinds = False
+        self.is_rewindable = False
 
     def _forever(self) -> Iterator[Any]:
         while True:
@@ -155,7 +156,9 @@ class DataFromQueue(DataFromGenerator):
 
 
 class FakeData(Stage):
-    """Uniform noise, for measuring speed. `dtype` and `domain` may be lists, with an entry for each shape."""
+    """Yields uniform noise, to measure speed. `dtype` and `domain` may be lists, with an entry for each shape."""
+
+    _last_datapoint = Transient[list[np.ndarray]]()
 
     def __init__(
         self, shapes: Any, size: int = 1000, random: bool = True, dtype: Any = "float32", domain: Any = (0, 1)
@@ -171,13 +174,13 @@ class FakeData(Stage):
     def __len__(self) -> int:
         return self._size
 
-    def _read(self, lap: int, index: int) -> Any:
-        place = place_of(self)
-        point = None if self.random else place.cache.get("point")
+    def read_at(self, pass_num: int, index: int) -> Any:
+        state = state_of(self)
+        point = None if self.random else self._last_datapoint
         if point is None:
-            rng = seeding.generator(seeding.derive(place.seed, lap, index) if self.random else place.seed)
+            rng = seeding.generator(seeding.derive(state.seed, pass_num, index) if self.random else state.seed)
             kinds = zip(self.shapes, self.dtype, self.domain, strict=True)
-            point = place.cache["point"] = [
+            point = self._last_datapoint = [
                 np.asarray(rng.uniform(span[0], span[1], shape), dtype) for shape, dtype, span in kinds
             ]
         return list(point)

@@ -1,33 +1,29 @@
-"""The base of the built-in flows, and the ways to read a flow.
+"""The base classes of the built-in flows, and the functions that classify and read a flow.
 
-A flow is *indexed* if datapoint k of pass p can be computed from (seed, p, k) alone: any process can then
-compute any part of it, and resuming is a seek. Every other flow is *streamed*, and is read in order.
-One that would be indexed but may drop datapoints is *addressable*: it is streamed, yet helpers can share its work.
+- A flow is *indexed* if datapoint k of pass p can be computed from (seed, p, k) alone. Any process can then compute
+  any part of it, and resuming needs only the number of steps.
+- Every other flow is *streamed*, which means that it is read in order.
+- A flow is *addressable* if it is indexed, or would be but may drop datapoints. Processes can share its work.
 """
 
+import contextlib
 import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
-from towerflow.dataflow import datapoints
-from towerflow.dataflow.base import (
-    DataFlow,
-    ProxyDataFlow,
-    RNGDataFlow,
-    inputs_of,
-    length_of,
-    place_of,
-    stages,
-)
+from towerflow.dataflow import base
+from towerflow.dataflow.base import DataFlow, Transient, inputs_of, length_of, stages, state_of
+from towerflow.dataflow.datapoints import stack
 from towerflow.dataflow.pool import ReaderPool, pack_flow
-from towerflow.dataflow.rows import mark_collated
+from towerflow.dataflow.position import StagePosition
+from towerflow.dataflow.rows import mark_collated, split
 from towerflow.dataflow.threads import ReadAhead, Threads
 from towerflow.processes.serialization import Allocate, Serialized
 from towerflow.utils import linux, logger, seeding
 
-# Pass, index and, for a batch that is split, which parts of how many.
+# A request is a pass and an index. For a batch that is split, it also says which parts of how many are wanted.
 Request = tuple[int, int] | tuple[int, int, range, int]
 ENDLESS = 2**62
 # A flow is empty only after this many passes in a row: a resumed one may have nothing left, and a filter be unlucky.
@@ -37,7 +33,7 @@ OPEN_LATER = "That is slower. Open files and connections on first use, and leave
 
 @dataclass
 class Dropped:
-    """What `_read` gives for a datapoint that is left out."""
+    """What `read_at` returns for a datapoint that is left out, with the name of the file if that was the cause."""
 
     bad_file: str | None = None
     reason: str = ""
@@ -45,74 +41,115 @@ class Dropped:
 
 @dataclass(frozen=True)
 class Staging:
-    """How a thread keeps `ahead` datapoints ready for a device: in memory from `allocate`, and after `prepare`."""
+    """Asks for a thread that keeps `ahead` datapoints ready, in memory from `allocate` and passed through `prepare`."""
 
     ahead: int
     allocate: Allocate | None = None
     prepare: Callable[[Any], Any] = lambda datapoint: datapoint
 
 
-class Stage(RNGDataFlow):
-    """A built-in flow defines `_read` if it can be addressed, `_stream` if it can be streamed, or both."""
+class Producer(Protocol):
+    """Reads a streamed flow for a prefetching stage, one pass at a time. `producers.py` has the three kinds."""
 
-    _runs_user_code = False  # which may draw from the global generators
-    _is_slow = False  # a datapoint costs much more than sending it between processes
-    _drops = False  # `_read` may give `Dropped`
-    _gives_copies = False  # so a datapoint outlasts the next, whatever its source does with its buffers
-    _seeks = True  # its Place says all about where it stands
-    _may_keep_state = False  # in a user's function, where no position can see it
-    _rewinds = True  # False for a live source
-    _repeats = True  # False if training ends with the first pass
-    _spans_passes = False  # a new pass carries on with the input's pass
-    _places_input = False  # its input has been read further, so it keeps that position itself
-    _keeps_passes = True
-    _has_threads = False  # in which it runs its input or its function, unless it is addressable
+    def begin(self, start: tuple[StagePosition | None, bool] | None) -> None:
+        """Drop what was read ahead, and read the next pass, or read on from `start`: a position and `mid_pass`."""
+
+    def take(self) -> tuple[bool, Any, StagePosition]:
+        """Return whether the pass has ended, the next datapoint or else the skipped files, and the new position."""
+
+    def close(self) -> None:
+        """Stop any thread or process that it started."""
+
+
+@dataclass
+class Workers:
+    """The threads and data processes of one stage. They last from pass to pass."""
+
+    threads: Threads | None = None  # a connection may work only in the thread that opened it
+    pool: ReaderPool | None = None
+    producer: Producer | None = None
+    is_unpicklable: bool = False  # whether sending the stage to data processes has failed
+
+
+class Stage(base.RNGDataFlow):
+    """The base of the built-in flows. A subclass defines `read_at` to be addressed, `_stream` to be streamed, or both.
+
+    The flags tell the trainer, and the other stages, how this stage may be read.
+    """
+
+    calls_user_code = False  # which may draw from the global generators
+    is_expensive = False  # a datapoint costs much more to compute than to send between processes
+    may_drop = False  # `read_at` may return `Dropped`
+    yields_copies = False  # a datapoint stays valid even if the source reuses its buffers
+    is_seekable = True  # its `FlowState` is enough to continue a pass
+    may_keep_state = False  # a user's function may remember something that no position records
+    is_rewindable = True  # False for a live source, such as a queue
+    repeats_in_training = True  # False if training ends with the first pass
+    spans_passes = False  # a new pass carries on with the current pass of the input
+    tracks_input = False  # it reads ahead, so `input_positions` says where its input logically is
+    keeps_passes = True  # each of its passes is one pass of its inputs
+    uses_threads = False  # it runs its input or its function in threads, unless it is addressable
+    skipped: dict[str, str] | None = None  # the reason for each bad file, if it is a source that can skip files
+    input_positions = Transient[list[StagePosition | None]]()
+
+    _always_streams = False
+    _thread_count, _process_count, _ahead = 1, 0, 0
+    _stored_workers = Transient[Workers]()
+    _staging_thread = Transient[ReadAhead]()
+    _lent_reader = Transient[Callable[[Iterable[Request]], Iterator[Any]]]()
+    _open_pass = Transient[Iterator[Any]](is_positional=True)  # an iterator that the next pass takes over
 
     def _can_address(self) -> bool:
         return True
 
-    def _read(self, lap: int, index: int) -> Any:
+    def _is_addressed(self) -> bool:
+        return not self._always_streams and self._can_address()
+
+    def read_at(self, pass_num: int, index: int) -> Any:
+        """Return datapoint `index` of pass `pass_num`, or `Dropped`."""
         raise NotImplementedError
 
-    def _read_batch(self, lap: int, rows: range) -> Any:
-        return datapoints.stack([self._read(lap, index) for index in rows])
+    def read_batch_at(self, pass_num: int, rows: range) -> Any:
+        """Return the datapoints of pass `pass_num` whose indices are `rows`, stacked into a batch."""
+        return stack([self.read_at(pass_num, index) for index in rows])
 
-    def _read_parts(self, lap: int, index: int, wanted: range, parts: int) -> list[Any]:
-        return datapoints.split(self._read(lap, index), wanted, parts)
+    def read_parts_at(self, pass_num: int, index: int, wanted: range, parts: int) -> list[Any]:
+        """Return the `wanted` parts of a datapoint that is cut into `parts` along its rows."""
+        return split(self.read_at(pass_num, index), wanted, parts)
+
+    def answer_request(self, request: Request) -> Any:
+        """Return the datapoint, or the parts of it, that `request` names."""
+        return self.read_at(*request) if len(request) == 2 else self.read_parts_at(*request)
 
     def _stream(self) -> Iterator[Any]:
         raise NotImplementedError
 
     def _read_ahead(self) -> tuple[int, int]:
-        """How many processes should compute this flow, and how many datapoints ahead."""
-        return max((flow._read_ahead() for flow in inputs_of(self) if isinstance(flow, Stage)), default=(0, 0))
+        """Return how many processes should compute this flow, and how many datapoints ahead."""
+        below = [flow._read_ahead() for flow in inputs_of(self) if isinstance(flow, Stage)]
+        return max([(self._process_count, self._ahead), *below])
 
     def _is_copied(self) -> bool:
-        """Whether data processes compute this flow."""
-        return self._can_address() and self._read_ahead()[0] > 0
-
-    def _answer(self, request: Request) -> Any:
-        return self._read(*request) if len(request) == 2 else self._read_parts(*request)
+        """Return whether data processes compute this flow."""
+        return self._is_addressed() and self._read_ahead()[0] > 0
 
     def __iter__(self) -> Iterator[Any]:
-        place_of(self)  # a seed drawn now must advance the caller's generator
+        state_of(self)  # a seed drawn now must advance the caller's generator
         return _sparing_globals(self._one_pass()) if runs_user_code(self) else self._one_pass()
 
     def _one_pass(self) -> Iterator[Any]:
-        place = place_of(self)
-        if not place.resuming:
-            place.lap, place.index, place.cursor = place.lap + 1, 0, 0
-            for flow in () if self._spans_passes or self._places_input else inputs_of(self):
-                place_of(flow).started = place_of(flow).resuming = False
-        place.resuming, place.started = False, True
-        source = self._addressed_pass() if self._can_address() else self._stream()
-        for place.index, datapoint in enumerate(source, place.index + 1):  # noqa: B020
+        state = state_of(self)
+        if state.begin_pass() and not self.spans_passes and not self.tracks_input:
+            for flow in inputs_of(self):
+                state_of(flow).leave_pass()
+        source = self._addressed_pass() if self._is_addressed() else self._stream()
+        for state.index, datapoint in enumerate(source, state.index + 1):  # noqa: B020
             yield datapoint
 
     def _addressed_pass(self) -> Iterator[Any]:
-        place, bad_files = place_of(self), 0
-        for answer in read(self, zip(itertools.repeat(place.lap), range(place.cursor, extent(self)))):
-            place.cursor += 1
+        state, bad_files = state_of(self), 0
+        for answer in read(self, zip(itertools.repeat(state.pass_num), range(state.cursor, extent(self)))):
+            state.cursor += 1
             if not isinstance(answer, Dropped):
                 yield answer
             elif answer.bad_file:
@@ -122,24 +159,66 @@ class Stage(RNGDataFlow):
                     logger.warning("Skipping an image. %s", answer.reason)
                 record[answer.bad_file] = answer.reason
         if bad_files:
-            logger.warning("Skipped %d of %d images in this pass.", bad_files, place.cursor)
+            logger.warning("Skipped %d of %d images in this pass.", bad_files, state.cursor)
 
-    def _release(self) -> None:
-        """Stop any process or thread that works for this stage."""
-        cache = self._place.cache if "_place" in vars(self) else {}
-        for key in ("parcel", "running"):
-            cache.pop(key, None)
-        for key in ("stager", "helper", "threads"):
-            if helper := cache.pop(key, None):
-                helper.close()
+    def _continue_pass(self, new: Iterator[Any]) -> Iterator[Any]:
+        """Return the iterator that an earlier pass left open, or else keep `new` open for later passes."""
+        self._open_pass = source = self._open_pass or new
+        return source
+
+    def seek_inputs_later(self, positions: list[StagePosition | None]) -> None:
+        """Keep the inputs' `positions`, to which a stage with `tracks_input` moves them when it next reads."""
+        self.input_positions = positions
+
+    def lend_reader(self, reader: Callable[[Iterable[Request]], Iterator[Any]]) -> None:
+        """Have this stage's requests answered by `reader`, which runs on the workers of a streamed stage above it."""
+        self._lent_reader = reader
+
+    @property
+    def _worker_set(self) -> Workers:
+        self._stored_workers = workers = self._stored_workers or Workers()
+        return workers
+
+    def worker_threads(self) -> Threads:
+        """Return this stage's threads."""
+        self._worker_set.threads = threads = self._worker_set.threads or Threads(self._thread_count)
+        return threads
+
+    def borrow_threads(self, threads: Threads | None) -> None:
+        """Use another stage's `threads`. None gives them back, so that `release_workers` does not end them."""
+        self._worker_set.threads = threads
+
+    @contextlib.contextmanager
+    def keeping_workers(self) -> Iterator[None]:
+        """Return a context in which this stage can be seeded without losing its threads and data processes."""
+        kept = self._worker_set
+        if self._is_copied():
+            self._stored_workers = None
+        else:
+            kept = Workers(kept.threads)
+            self._worker_set.threads = None
+        yield
+        self._stored_workers = kept
+
+    def release_workers(self) -> None:
+        """Stop every process and thread that works for this stage."""
+        if not base.is_seeded(self):
+            return
+        state_of(self).cache.pop("parcel", None)
+        state_of(self).forget_iterators()
+        workers = self._worker_set
+        running: list[Any] = [self._staging_thread, workers.pool, workers.producer, workers.threads]
+        self._staging_thread = workers.pool = workers.producer = workers.threads = None
+        for worker in filter(None, running):
+            worker.close()
 
     def seed(self, seed: int) -> None:
-        self._release()
+        self.release_workers()
         super().seed(seed)
 
 
-class Wrapper(Stage, ProxyDataFlow):
-    """A built-in flow that reads one other."""
+class Wrapper(Stage, base.ProxyDataFlow):
+    """The base class of the built-in flows that read one other flow, `self.ds`."""
 
     def __init__(self, ds: Any) -> None:
         self.ds: Any = as_dataflow(ds)
@@ -148,21 +227,52 @@ class Wrapper(Stage, ProxyDataFlow):
         return is_indexed(self.ds)
 
 
-class DataFromIterable(Stage):
-    """Adapts a DataLoader, a list of batches, or any other iterable."""
+class Router(Stage):
+    """The base class of stages that yield other flows' datapoints unchanged, so that fast paths reach through them."""
 
-    _runs_user_code = True
-    _seeks = False
+    def route_at(self, pass_num: int, index: int) -> tuple[Any, int, int]:
+        """Return the flow, the pass and the index that datapoint `index` of pass `pass_num` comes from."""
+        raise NotImplementedError
+
+    def read_at(self, pass_num: int, index: int) -> Any:
+        flow, pass_num, index = self.route_at(pass_num, index)
+        return flow.read_at(pass_num, index)
+
+    def read_parts_at(self, pass_num: int, index: int, wanted: range, parts: int) -> list[Any]:
+        flow, pass_num, index = self.route_at(pass_num, index)
+        return flow.read_parts_at(pass_num, index, wanted, parts)
+
+
+class PassThrough(Wrapper, Router):
+    """A stage that yields the datapoints of its input, and does not affect the seeds."""
+
+    affects_seeds = False
+
+    def _can_address(self) -> bool:
+        return is_addressable(self.ds)
+
+    def route_at(self, pass_num: int, index: int) -> tuple[Any, int, int]:
+        return self.ds, pass_num, index
+
+    def read_batch_at(self, pass_num: int, rows: range) -> Any:
+        return self.ds.read_batch_at(pass_num, rows)
+
+    def _stream(self) -> Iterator[Any]:
+        return one_pass(self.ds)
+
+
+class DataFromIterable(Stage):
+    """Turns a DataLoader, a list of batches, or any other iterable into a streamed flow."""
+
+    calls_user_code = _always_streams = True
+    is_seekable = False
 
     def __init__(self, source: Iterable[Any]) -> None:
         self.source = source
-        self._rewinds = not isinstance(source, Iterator)
+        self.is_rewindable = not isinstance(source, Iterator)
 
     def __len__(self) -> int:
         return len(self.source)  # type: ignore[arg-type]
-
-    def _can_address(self) -> bool:
-        return False
 
     def _stream(self) -> Iterator[Any]:
         return _seeded(self, self._pass)
@@ -183,6 +293,7 @@ def _has_default_collation(loader: Any) -> bool:
 
 
 def as_dataflow(source: Any) -> DataFlow:
+    """Return `source` if it is a DataFlow, or else a flow over that iterable."""
     if isinstance(source, DataFlow):
         return source
     if isinstance(source, (str, bytes, type)) or not isinstance(source, Iterable):
@@ -193,126 +304,125 @@ def as_dataflow(source: Any) -> DataFlow:
     return DataFromIterable(source)
 
 
+def library_stages(flow: DataFlow) -> list[Stage]:
+    """Return the stages of `flow` that derive from `Stage`, and so have its flags."""
+    return [stage for stage in stages(flow) if isinstance(stage, Stage)]
+
+
 def is_builtin(flow: DataFlow) -> bool:
+    """Return whether the stage `flow` is iterated by `Stage`, rather than by a user's `__iter__`."""
     return type(flow).__iter__ is Stage.__iter__
 
 
 def stage_runs_user_code(stage: Any) -> bool:
-    """Of this stage alone, whatever its inputs do."""
-    return not is_builtin(stage) or stage._runs_user_code
+    """Return whether `stage` itself calls the user's code, whatever its inputs do."""
+    return not is_builtin(stage) or stage.calls_user_code
 
 
 def runs_user_code(flow: DataFlow) -> bool:
+    """Return whether any stage of `flow` calls the user's code."""
     return any(map(stage_runs_user_code, stages(flow)))
 
 
 def is_addressable(flow: Any) -> bool:
+    """Return whether `read_at` can compute any datapoint of `flow`, or say that it is dropped."""
     # A subclass with its own `reset_state` expects that call in the process that reads it.
-    return is_builtin(flow) and type(flow).reset_state.__module__.startswith("towerflow.") and flow._can_address()
+    return is_builtin(flow) and type(flow).reset_state.__module__.startswith("towerflow.") and flow._is_addressed()
 
 
 def is_indexed(flow: Any) -> bool:
-    return is_addressable(flow) and not any(getattr(stage, "_drops", False) for stage in stages(flow))
+    """Return whether `flow` is addressable and never drops a datapoint."""
+    return is_addressable(flow) and not any(stage.may_drop for stage in library_stages(flow))
 
 
 def in_data_processes(flow: DataFlow) -> list[DataFlow]:
-    """The stages that data processes compute."""
-    return [stage for stage in stages(flow) if isinstance(stage, Stage) and stage._is_copied()]
+    """Return the stages of `flow` that data processes compute."""
+    return [stage for stage in library_stages(flow) if stage._is_copied()]
 
 
 def reads_elsewhere(flow: DataFlow) -> list[DataFlow]:
-    """The stages that data processes or threads compute."""
-    threaded = (stage for stage in stages(flow) if getattr(stage, "_has_threads", False) and not is_addressable(stage))
+    """Return the stages of `flow` that data processes or threads compute, together with their inputs."""
+    threaded = (stage for stage in library_stages(flow) if stage.uses_threads and not is_addressable(stage))
     return [inner for stage in (*in_data_processes(flow), *threaded) for inner in stages(stage)]
 
 
 def extent(flow: DataFlow) -> int:
-    """The length of an addressable flow, which has none only if it is endless."""
+    """Return the length of the addressable `flow`, or `ENDLESS` if it has none."""
     length = length_of(flow)
     return ENDLESS if length is None else length
 
 
 def skip_records(flow: DataFlow) -> list[dict[str, str]]:
-    """Where the pipeline's sources list the bad files that they skip."""
-    return [vars(stage)["skipped"] for stage in stages(flow) if isinstance(stage, Stage) and "skipped" in vars(stage)]
+    """Return the dicts in which the sources of `flow` list the bad files that they have skipped."""
+    return [stage.skipped for stage in library_stages(flow) if stage.skipped is not None]
 
 
 def can_rewind(flow: DataFlow) -> bool:
-    return all(stage._rewinds for stage in stages(flow) if isinstance(stage, Stage))
+    """Return whether `flow` can start again, which a flow over a queue or an iterator cannot."""
+    return all(stage.is_rewindable for stage in library_stages(flow))
 
 
 def one_pass(flow: Any) -> Iterator[Any]:
-    """Plain iteration, but free to leave the global generators changed."""
+    """Return an iterator over the next pass of `flow`. Unlike `iter`, it may leave the global generators changed."""
     return flow._one_pass() if is_builtin(flow) else _users_pass(flow)
 
 
 def _users_pass(flow: DataFlow) -> Iterator[Any]:
-    place = place_of(flow)
-    if not place.resuming:
-        place.lap, place.cursor = place.lap + 1, 0
-    place.resuming, place.started = False, True
+    state_of(flow).begin_pass()
     yield from _seeded(flow, flow.__iter__)
 
 
 def read(flow: Stage, requests: Iterable[Request], sharers: int = 1, staging: Staging | None = None) -> Iterator[Any]:
-    """Answer requests of an addressable flow, in order. The `sharers` devices of a machine divide its processes.
+    """Return the answers to `requests` of the addressable `flow`, in order, from its data processes if it has any.
 
-    `staging` applies only to what data processes compute, as otherwise the flow's own code would run in its thread.
+    The `sharers` devices of a machine divide the processes among them. `staging` applies only to what data processes
+    compute, as otherwise the flow's own code would run in the staging thread.
     """
-    cache = place_of(flow).cache
-    if "stager" in cache:
-        cache.pop("stager").close()
-    if "reader" in cache:  # lent by a streamed stage above it
-        return cache["reader"](requests)
+    workers = flow._worker_set
+    if flow._staging_thread:
+        flow._staging_thread.close()
+        flow._staging_thread = None
+    if flow._lent_reader:
+        return flow._lent_reader(requests)
     processes, ahead = flow._read_ahead()
-    if processes and linux.is_linux() and "helper" not in cache:
-        parcel = cache.get("parcel") or pack_for_processes(flow, flow)
-        if parcel:
-            cache["helper"] = ReaderPool(parcel, processes, ahead, sharers, staging.allocate if staging else None)
-    if "helper" in cache and staging:
-        answers = map(staging.prepare, cache["helper"].answer(requests))
-        cache["stager"] = ReadAhead(answers, staging.ahead, threads_of(flow))  # it follows the last pass's in turn
-        return cache["stager"]
-    if "helper" in cache:
-        return cache["helper"].answer(requests)
-    return (flow._answer(request) for request in requests)  # `map` would end quietly at a user's StopIteration
+    if processes and linux.is_linux() and not workers.pool:
+        packed = state_of(flow).cache.get("parcel") or pack_for_processes(flow, flow)
+        if packed:
+            workers.pool = ReaderPool(packed, processes, ahead, sharers, staging.allocate if staging else None)
+    if not workers.pool:  # `map` would end quietly at a user's StopIteration
+        return (flow.answer_request(request) for request in requests)
+    answers = workers.pool.answer(requests)
+    if staging:  # in the thread, this pass follows the last one
+        answers = flow._staging_thread = ReadAhead(map(staging.prepare, answers), staging.ahead, flow.worker_threads())
+    return answers
 
 
-def pack_for_processes(stage: DataFlow, work: Any) -> Serialized | None:
-    """What the stage's data processes need, or None if the stage must do that work itself."""
-    cache = place_of(stage).cache
-    if "stays here" not in cache:
+def pack_for_processes(stage: Any, work: Any) -> Serialized | None:
+    """Return `work` packed for the data processes of `stage`, or None, with one warning, if it cannot be pickled."""
+    if not stage._worker_set.is_unpicklable:
         try:
             return pack_flow(work)
         except Exception as error:
-            cache["stays here"] = True
+            stage._worker_set.is_unpicklable = True
             logger.warning(
                 "The dataflow cannot be sent to data processes (%s), so it is read here. %s", error, OPEN_LATER
             )
     return None
 
 
-def threads_of(stage: DataFlow) -> Threads:
-    """They last from pass to pass, as a connection may work only in the thread that opened it."""
-    cache = place_of(stage).cache
-    if "threads" not in cache:
-        cache["threads"] = Threads(getattr(stage, "_threads", 1))
-    return cache["threads"]
-
-
 def _seeded(flow: DataFlow, start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
     """Run a user's iterator with the global generators seeded anew for each datapoint."""
-    place = place_of(flow)
-    if place.cursor:  # a resumed pass that had ended, which the flow's own state would take for a new one
+    state = state_of(flow)
+    if state.cursor:  # a resumed pass that had ended, which the flow's own state would take for a new one
         return
-    if flow._epochs:
-        flow._epochs.announce(place.lap)
-    seeding.seed_globals(seeding.derive(place.seed, "next", place.served))
+    if listener := base.pass_listener_of(flow):
+        listener(state.pass_num)
+    seeding.seed_globals(seeding.derive(state.seed, "next", state.served))
     for datapoint in start():
-        place.served += 1
+        state.served += 1
         yield datapoint
-        seeding.seed_globals(seeding.derive(place.seed, "next", place.served))
-    place.cursor = 1
+        seeding.seed_globals(seeding.derive(state.seed, "next", state.served))
+    state.cursor = 1
 
 
 def _sparing_globals(source: Iterator[Any]) -> Iterator[Any]:

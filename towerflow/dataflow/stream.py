@@ -1,14 +1,16 @@
-"""A streamed flow, repeated without end, that can be stopped and continued."""
+"""Reading a streamed flow pass after pass, in a way that can be saved and resumed."""
 
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
-from towerflow.dataflow import datapoints
-from towerflow.dataflow.base import DataFlow, place_of, set_seed, stages
+from towerflow.dataflow.base import DataFlow, set_seed, state_of
+from towerflow.dataflow.datapoints import copy_arrays, fingerprint, first_length
 from towerflow.dataflow.epochs import Epochs
-from towerflow.dataflow.position import can_seek, may_hide_state, position_of, same_stages, seek, starts_passes_afresh
-from towerflow.dataflow.stage import MOST_EMPTY_PASSES, can_rewind, one_pass
+from towerflow.dataflow.position import StagePosition, StreamPosition
+from towerflow.dataflow.rows import as_components
+from towerflow.dataflow.seeking import can_seek, may_hide_state, position_of, same_stages, seek, starts_passes_afresh
+from towerflow.dataflow.stage import MOST_EMPTY_PASSES, Stage, can_rewind, library_stages, one_pass
 from towerflow.errors import START_ANEW, CheckpointError, StopTraining
 from towerflow.processes import process
 from towerflow.utils import logger, seeding
@@ -24,59 +26,61 @@ EMPTY_FLOW = (
 
 
 class Stream:
-    """`flow` must have been restarted. With `saved`, a `state_dict`, it continues where that one stood.
+    """Reads a restarted `flow` without end, from the start or from the `saved` position.
 
-    `epochs` is the flow's, if its passes are announced.
+    It resumes by seeking where the flow allows that, and otherwise by reading the datapoints again, which is called a
+    replay. `epochs` is what calls `set_epoch` for the flow, if anything does.
     """
 
-    def __init__(self, flow: DataFlow, saved: dict[str, Any] | None = None, epochs: Epochs | None = None) -> None:
+    def __init__(self, flow: DataFlow, saved: StreamPosition | None = None, epochs: Epochs | None = None) -> None:
         self._flow, self._epochs = flow, Epochs(DataFlow(), 0) if epochs is None else epochs
         self._saved = saved  # not acted on until a datapoint is wanted
         self._pass: Iterator[Any] | None = None
         self._last: Any = None
-        self._state: dict[str, Any] = {
-            "seed": place_of(flow).given_seed,
+        self._state: StreamPosition = {
+            "seed": state_of(flow).given_seed,
             "taken": 0,
             "seconds": 0.0,
             "start": None,
             "pass_start": None,
             "taken_in_pass": 0,
             "seconds_in_pass": 0.0,
-            "row_counts": [],  # the first few different ones
+            "row_counts": [],
         }
 
     def take(self, count: int) -> list[Any]:
-        """All `count` datapoints or, as far as `state_dict` can tell, none."""
-        saved, state, last = self._saved, dict(self._state), self._last
+        """Return the next `count` datapoints. If that fails, the saved position stays before all of them."""
+        saved, state, last = self._saved, self._state.copy(), self._last
         try:
             if saved is not None:
                 self._saved = None
                 self._continue(saved)
-            early = [self._keep(self._take_one()) for _ in range(count - 1)]
+            early = [self._kept(self._take_one()) for _ in range(count - 1)]
             return [*early, self._take_one()]
         except BaseException:
             self._saved = saved or self._describe(state, None, last)
             raise
 
-    def _keep(self, datapoint: Any) -> Any:
-        return datapoint if getattr(self._flow, "_gives_copies", False) else datapoints.copy_arrays(datapoint)
+    def _kept(self, datapoint: Any) -> Any:
+        is_copy = isinstance(self._flow, Stage) and self._flow.yields_copies
+        return datapoint if is_copy else copy_arrays(datapoint)
 
     def _take_one(self) -> Any:
         state, started = self._state, time.perf_counter()
         self._epochs.before_datapoint(state["taken"])
         self._last = self._next()
         seconds = time.perf_counter() - started
-        for key, amount in (("taken", 1), ("taken_in_pass", 1), ("seconds", seconds), ("seconds_in_pass", seconds)):
-            state[key] += amount
+        state.update({"taken": state["taken"] + 1, "taken_in_pass": state["taken_in_pass"] + 1})
+        state.update({"seconds": state["seconds"] + seconds, "seconds_in_pass": state["seconds_in_pass"] + seconds})
         counts = state["row_counts"]
-        if len(counts) < 3 and self._last is not None and (rows := datapoints.first_length(self._last)) not in counts:
+        if len(counts) < 3 and self._last is not None and (rows := first_length(self._last)) not in counts:
             state["row_counts"] = [*counts, rows]
         return self._last
 
     def _next(self) -> Any:
         for datapoint in self._pass or ():
             return datapoint
-        if self._pass is not None and not all(getattr(stage, "_repeats", True) for stage in stages(self._flow)):
+        if self._pass is not None and not all(stage.repeats_in_training for stage in library_stages(self._flow)):
             logger.warning("The input gives one pass, which ended after %d datapoints.", self._state["taken"])
             raise StopTraining("the input has ended")
         for _ in range(MOST_EMPTY_PASSES):
@@ -90,32 +94,29 @@ class Stream:
         raise ValueError(EMPTY_FLOW)
 
     def _begin_pass(self) -> Iterator[Any]:
-        self._state.update(pass_start=position_of(self._flow), taken_in_pass=0, seconds_in_pass=0.0)
+        self._state.update({"pass_start": position_of(self._flow), "taken_in_pass": 0, "seconds_in_pass": 0.0})
         self._state["start"] = self._state["start"] or self._state["pass_start"]
         self._pass = one_pass(self._flow)
         return self._pass
 
     def close(self) -> None:
+        """Drop the open pass, so that a DataLoader's workers end."""
         self._pass = self._last = None
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StreamPosition:
+        """Return the position from which a new `Stream` continues with the next datapoint."""
         if self._saved is not None:
             return self._saved
         return self._describe(self._state, self._position(), self._last)
 
-    def _describe(self, state: dict[str, Any], position: Any, last: Any) -> dict[str, Any]:
-        return {
-            **state,
-            "position": position,
-            "last": datapoints.fingerprint(last),
-            "epochs": self._epochs.state_dict(),
-        }
+    def _describe(self, state: StreamPosition, position: StagePosition | None, last: Any) -> StreamPosition:
+        return {**state, "position": position, "last": fingerprint(last), "epochs": self._epochs.state_dict()}
 
-    def _position(self) -> dict[str, Any] | None:
+    def _position(self) -> StagePosition | None:
         return position_of(self._flow) if can_seek(self._flow) else None
 
-    def _continue(self, saved: dict[str, Any]) -> None:
-        passes_begun = saved["pass_start"]["lap"] + 2 if saved["pass_start"] else 0  # `lap` is the one before
+    def _continue(self, saved: StreamPosition) -> None:
+        passes_begun = saved["pass_start"]["lap"] + 2 if saved["pass_start"] else 0  # it names the pass before
         self._epochs.load_state_dict(saved.get("epochs"), passes_begun)
         if not saved["taken"]:
             return
@@ -129,7 +130,7 @@ class Stream:
             with self._epochs.replaying():
                 problem = self._replay(saved)
         if problem is None:
-            self._state = {key: saved[key] for key in self._state}
+            self._state = cast(StreamPosition, {key: value for key, value in saved.items() if key in self._state})
             return
         logger.warning(
             "The dataflow cannot continue exactly where it stopped, because %s. It starts a new pass under a "
@@ -137,36 +138,36 @@ class Stream:
             problem,
         )
         self._reseed(seeding.derive(saved["seed"], "reseed", saved["taken"]))
-        self._epochs.count_on(passes_begun)
+        self._epochs.restart_after(passes_begun)
 
-    def _should_seek(self, saved: dict[str, Any]) -> bool:
+    def _should_seek(self, saved: StreamPosition) -> bool:
         if saved["position"] is None or not can_seek(self._flow):
             return False
         if may_hide_state(self._flow):
             if saved["seconds_in_pass"] <= REPLAY_LIMIT_SECONDS:
                 return False
             logger.warning("Replaying the dataflow would take too long, so state kept by its map functions is lost.")
-        elif any(getattr(stage, "_may_keep_state", False) for stage in stages(self._flow)):
+        elif any(stage.may_keep_state for stage in library_stages(self._flow)):
             logger.info("The dataflow continues from its state_dict. Any state that its map functions keep is lost.")
         return True
 
     def _reseed(self, seed: int) -> None:
         set_seed(self._flow, seed)
         self._pass = None
-        self._state.update(seed=seed, taken=0, seconds=0.0, start=None)
+        self._state.update({"seed": seed, "taken": 0, "seconds": 0.0, "start": None})
 
-    def _go_to(self, saved: dict[str, Any]) -> str | None:
+    def _go_to(self, saved: StreamPosition) -> str | None:
         problem = self._seek(saved["position"], mid_pass=True)
         self._pass = one_pass(self._flow)
         return problem
 
-    def _seek(self, position: dict[str, Any], mid_pass: bool) -> str | None:
+    def _seek(self, position: StagePosition | None, mid_pass: bool) -> str | None:
         if not same_stages(position, position_of(self._flow)):
             return "its stages have changed"
         seek(self._flow, position, mid_pass)
         return None
 
-    def _replay(self, saved: dict[str, Any]) -> str | None:
+    def _replay(self, saved: StreamPosition) -> str | None:
         too_slow = f"replaying it takes over {REPLAY_LIMIT_SECONDS:.0f} seconds"
         whole = saved["seconds"] <= REPLAY_ALL_SECONDS or not starts_passes_afresh(self._flow)
         if whole and saved["seconds"] > REPLAY_LIMIT_SECONDS:
@@ -182,7 +183,7 @@ class Stream:
                 return too_slow
             self._take_one()
             process.note_progress()
-        if datapoints.fingerprint(self._last) == saved["last"]:
+        if fingerprint(self._last) == saved["last"]:
             return None
         before, now = saved["row_counts"], self._state["row_counts"]
         if len(before) < 3 and len(now) < 3 and count > 1 and before and now and max(before) != max(now):
@@ -190,3 +191,43 @@ class Stream:
                 f"Cannot resume: the batch size was {max(before)} and is now {max(now)}. Change it back. {START_ANEW}"
             )
         return "replaying it gave other datapoints"
+
+
+class Shard(Stream):
+    """Reads one tower's own flow a datapoint ahead, so that the end of each pass is known before the step."""
+
+    _ahead_of: StagePosition | None = None
+
+    def look_ahead(self, new_pass: bool) -> Any:
+        """Return the next datapoint, or None at the end of a pass until `new_pass`. Call it once for each step."""
+        if (saved := self._saved) is not None:
+            self._saved = None
+            self._continue(saved)
+            if self._state["taken"]:  # it is again the datapoint that lay ahead
+                return self._last
+            self._last, new_pass = None, not saved["has_ended"]
+        if new_pass or self._last is not None:
+            self._ahead_of = super()._position()
+            self._take_one()
+        return self._last
+
+    def _next(self) -> Any:
+        if self._pass is None:
+            self._begin_pass()
+        for datapoint in self._pass or ():
+            return as_components(datapoint)
+        self._pass = None
+        return None
+
+    def _position(self) -> StagePosition | None:
+        return self._ahead_of
+
+    def _go_to(self, saved: StreamPosition) -> str | None:
+        if problem := self._seek(saved["position"], mid_pass=saved["taken_in_pass"] > 1):
+            return problem
+        self._ahead_of, self._pass = saved["position"], one_pass(self._flow)
+        self._last = self._next()
+        return None
+
+    def state_dict(self) -> Any:
+        return self._saved or {**super().state_dict(), "has_ended": self._last is None}

@@ -1,4 +1,4 @@
-"""Doing work ahead of its reader, with the results in order. Threads are daemons, so stuck code cannot block exit."""
+"""Doing work in threads, with the results in order. The threads are daemons, so stuck code cannot block exit."""
 
 import collections
 import contextlib
@@ -17,9 +17,10 @@ from towerflow.utils.concurrency import GRACE_SECONDS, join_briefly
 def in_order(
     submit: Callable[[Any], Callable[[], Any]], requests: Iterable[Any], ahead: int, is_ready: Callable[[], bool]
 ) -> Iterator[Any]:
-    """`submit(request)` starts the work and returns a function that waits for its result.
+    """Yield the result of each of `requests`, with up to `ahead` more in progress.
 
-    While a result is due, a request is taken only if `is_ready()`, so that a live source holds nothing up.
+    `submit(request)` starts the work and returns a function that waits for its result. While a result is due, a
+    request is taken only if `is_ready()`, so that a live source holds nothing up.
     """
     waiting: collections.deque[Callable[[], Any]] = collections.deque()
     source, ending = iter(requests), None
@@ -40,7 +41,7 @@ def in_order(
 
 
 class Threads:
-    """`count` threads, started on first use, that call functions in the order in which they are submitted."""
+    """A pool of `count` threads, started on first use, that call functions in the order in which they are submitted."""
 
     def __init__(self, count: int) -> None:
         self.count = count
@@ -49,6 +50,7 @@ class Threads:
         self.close = weakref.finalize(self, _end_threads, self._tasks, self._started)
 
     def submit(self, function: Callable[[], Any]) -> "Future[Any]":
+        """Queue a call of `function`, and return the future of its result."""
         while len(self._started) < self.count:
             self._started.append(threading.Thread(target=_work, args=[self._tasks], name="towerflow-data", daemon=True))
             self._started[-1].start()
@@ -90,6 +92,7 @@ def map_in_threads(
     requests: Iterable[Any],
     is_ready: Callable[[], bool] = lambda: True,
 ) -> Iterator[Any]:
+    """Yield `function(request)` for each of `requests`, computed in `threads`. `in_order` explains the rest."""
     owed: collections.deque[Future[Any]] = collections.deque()
 
     def submit(request: Any) -> Callable[[], Any]:
@@ -103,7 +106,7 @@ def map_in_threads(
 
 
 class ReadAhead:
-    """An iterator over `source`, which a thread reads up to `ahead` items ahead: one of `threads`, or its own."""
+    """An iterator over `source`, which is read up to `ahead` items ahead in one of `threads`, or in a new thread."""
 
     def __init__(self, source: Iterator[Any], ahead: int, threads: Threads | None = None) -> None:
         self._items: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
@@ -126,6 +129,7 @@ class ReadAhead:
         self.close = weakref.finalize(self, close)
 
     def is_ready(self) -> bool:
+        """Return whether `next` would not have to wait."""
         return not self._items.empty()
 
     def __iter__(self) -> Iterator[Any]:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from towerflow.dataflow import datapoints
-from towerflow.dataflow.base import place_of
+from towerflow.dataflow.base import state_of
+from towerflow.dataflow.rows import part_range
 from towerflow.dataflow.stage import Dropped, Wrapper, extent, is_addressable, one_pass, runs_user_code
 from towerflow.utils import checks, seeding
 
@@ -24,22 +25,22 @@ class BatchData(Wrapper):
         full, rest = divmod(len(self.ds), self.batch_size)
         return full + bool(rest and self.remainder)
 
-    def _read(self, lap: int, index: int) -> Any:
-        return self._stack(lap, self._rows(index))
+    def read_at(self, pass_num: int, index: int) -> Any:
+        return self._stack(pass_num, self._rows(index))
 
-    def _read_parts(self, lap: int, index: int, wanted: range, parts: int) -> list[Any]:
+    def read_parts_at(self, pass_num: int, index: int, wanted: range, parts: int) -> list[Any]:
         rows = self._rows(index)
-        spans = (datapoints.part_range(len(rows), part, parts) for part in wanted)
-        return [self._stack(lap, rows[span.start : span.stop]) if span else None for span in spans]
+        spans = (part_range(len(rows), part, parts) for part in wanted)
+        return [self._stack(pass_num, rows[span.start : span.stop]) if span else None for span in spans]
 
     def _rows(self, index: int) -> range:
         start, stop = index * self.batch_size, (index + 1) * self.batch_size
         return range(start, min(stop, extent(self.ds)) if self.remainder else stop)
 
-    def _stack(self, lap: int, rows: range) -> Any:
+    def _stack(self, pass_num: int, rows: range) -> Any:
         if self.use_list:
-            return datapoints.stack([self.ds._read(lap, row) for row in rows], use_list=True)
-        return self.ds._read_batch(lap, rows)
+            return datapoints.stack([self.ds.read_at(pass_num, row) for row in rows], use_list=True)
+        return self.ds.read_batch_at(pass_num, rows)
 
     def _stream(self) -> Iterator[Any]:
         source = one_pass(self.ds)
@@ -61,7 +62,7 @@ class MapData(Wrapper):
     which lets the flow stay indexed.
     """
 
-    _runs_user_code = True
+    calls_user_code = True
 
     def __init__(self, ds: Any, func: Callable[[Any], Any], one_to_one: bool = False) -> None:
         super().__init__(ds)
@@ -69,19 +70,22 @@ class MapData(Wrapper):
             raise TypeError(f"func must be a function of a datapoint, not {func!r}.")
         self.func = func
         self.one_to_one = one_to_one
-        self._may_keep_state = not one_to_one
+        self.may_keep_state = not one_to_one
 
     def _can_address(self) -> bool:
-        return not self._may_keep_state and is_addressable(self.ds)
+        return not self.may_keep_state and is_addressable(self.ds)
 
     def _apply(self, datapoint: Any) -> Any:
         return self.func(copying.copy(datapoint))
 
     def _seed_for(self, number: int) -> None:
-        seed = seeding.seed_globals if self._runs_user_code else seeding.seed_ambient
-        seed(seeding.derive(place_of(self).seed, "map", number))
+        seed = seeding.seed_globals if self.calls_user_code else seeding.seed_ambient
+        seed(seeding.derive(state_of(self).seed, "map", number))
 
-    def _map(self, datapoint: Any, number: int) -> Any:
+    def map_datapoint(self, datapoint: Any, number: int) -> Any:
+        """Return the result for `datapoint`, or `Dropped`. Its `number` seeds the random draws."""
+        if isinstance(datapoint, Dropped):
+            return datapoint
         self._seed_for(number)
         result = self._apply(datapoint)
         if result is None and self.one_to_one:
@@ -91,21 +95,20 @@ class MapData(Wrapper):
             )
         return Dropped() if result is None else result
 
-    def _read(self, lap: int, index: int) -> Any:
-        datapoint = self.ds._read(lap, index)
-        return datapoint if isinstance(datapoint, Dropped) else self._map(datapoint, lap * extent(self) + index)
+    def read_at(self, pass_num: int, index: int) -> Any:
+        return self.map_datapoint(self.ds.read_at(pass_num, index), pass_num * extent(self) + index)
 
     def _stream(self) -> Iterator[Any]:
-        place = place_of(self)
+        state = state_of(self)
         for datapoint in one_pass(self.ds):
-            result = self._map(datapoint, place.count)
-            place.count += 1
+            result = self.map_datapoint(datapoint, state.count)
+            state.count += 1
             if not isinstance(result, Dropped):
                 yield result
 
 
 class MapDataComponent(MapData):
-    """Like MapData, for the one component at `index`, a position or a key."""
+    """A MapData that replaces only the component at `index`, which is a position or a key."""
 
     def __init__(self, ds: Any, func: Callable[[Any], Any], index: Any = 0, one_to_one: bool = False) -> None:
         super().__init__(ds, func, one_to_one)
@@ -119,7 +122,7 @@ class MapDataComponent(MapData):
 class SelectComponent(Wrapper):
     """Keeps the components at `idxs`, which are positions or keys, as a list in that order."""
 
-    _shapes_data = False
+    affects_seeds = False
 
     def __init__(self, ds: Any, idxs: Sequence[Any]) -> None:
         super().__init__(ds)
@@ -130,8 +133,8 @@ class SelectComponent(Wrapper):
     def _select(self, datapoint: Any) -> list[Any]:
         return [datapoints.component(datapoint, index) for index in self.idxs]
 
-    def _read(self, lap: int, index: int) -> Any:
-        return self._select(self.ds._read(lap, index))
+    def read_at(self, pass_num: int, index: int) -> Any:
+        return self._select(self.ds.read_at(pass_num, index))
 
     def _stream(self) -> Iterator[Any]:
         return map(self._select, one_pass(self.ds))

@@ -98,6 +98,6 @@ class Rows(DataFromArrays):
         super().__init__(*_arrays(shard), shuffle=shuffle)
         self._like = {key: [None] * len(value) if isinstance(value, list) else None for key, value in shard.items()}
 
-    def _read_batch(self, lap: int, rows: range) -> Any:
-        numbers = self._order(lap)[rows.start : rows.stop] if self.shuffle else np.arange(rows.start, rows.stop)
+    def read_batch_at(self, pass_num: int, rows: range) -> Any:
+        numbers = self.item_numbers(pass_num, rows)
         return list(_regroup(self._like, (array[numbers] for array in self.arrays)).values())

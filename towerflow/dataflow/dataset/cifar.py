@@ -54,7 +54,7 @@ class Cifar10(DataFromArrays):
         return [self.arrays[0][number].copy(), int(self.arrays[1][number])]
 
     def get_per_pixel_mean(self, names: Sequence[str] = ("train",)) -> np.ndarray:
-        """The mean 32x32x3 image of the named parts. By default the test set is kept out of it."""
+        """Return the mean 32x32x3 image of the parts in `names`. By default the test set is left out."""
         names = [names] if isinstance(names, str) else list(names)
         for name in names or [""]:
             checks.one_of("Each of names", name, self._files)
@@ -64,7 +64,7 @@ class Cifar10(DataFromArrays):
 
 
 class Cifar100(Cifar10):
-    """Like Cifar10, with the 100 fine labels."""
+    """CIFAR-100, in the format of Cifar10, with the 100 fine labels."""
 
     url = "https://www.cs.toronto.edu/~kriz/cifar-100-python.tar.gz"
     checksum = "eb9058c3a382ffc7106e4002c42a8d85"

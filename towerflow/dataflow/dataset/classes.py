@@ -1,4 +1,4 @@
-"""Which class has which label, and making sure that two datasets agree on it."""
+"""Reading the names of a dataset's classes, and checking that two datasets give them the same labels."""
 
 import re
 import unicodedata
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from towerflow.dataflow.base import DataFlow, stages
 from towerflow.dataflow.dataset.image_source import ImageSource
-from towerflow.dataflow.dataset.list_header import unquote
+from towerflow.dataflow.dataset.list_columns import unquote
 from towerflow.utils import checks, logger
 from towerflow.utils.text import numbered_lines
 
@@ -16,7 +16,8 @@ _HEADINGS |= {"id", "index", "idx", "wnid", "synset", "synsets"}
 _NUMBERED = re.compile(r'"?\d+\b')
 
 
-def checked(classes: Sequence[str]) -> list[str]:
+def checked_classes(classes: Sequence[str]) -> list[str]:
+    """Return `classes` as a list of strings, or raise if it has no order or names a class twice."""
     if isinstance(classes, (str, set, frozenset)):
         raise TypeError("classes must be a list of names, in the order of their labels.")
     if twice := checks.repeated(classes):
@@ -25,13 +26,13 @@ def checked(classes: Sequence[str]) -> list[str]:
 
 
 def _has_a_class(line: str) -> bool:
-    """A header, a comment or a spreadsheet's empty row would shift every label after it."""
+    """Return False for a header, a comment or a spreadsheet's empty row, which would shift every later label."""
     words = re.findall(r"[^\W_]+", line.lower())
     return not line.lstrip('"').startswith(("#", "sep=")) and not _HEADINGS.issuperset(words)
 
 
 def _is_above_the_table(line: str, row: str, folders: Collection[str]) -> bool:
-    """Whether a line that names no folder is a title or a header, to judge by a `row` that names one."""
+    """Return whether a `line` that names no folder is a title or a header, to judge by a `row` that names one."""
     cells = [unquote(cell).lower() for cell in re.split(r"[\t,;]", line)]
     lacks_number = row not in folders and _NUMBERED.match(row) and not _NUMBERED.match(line)
     return bool(lacks_number) or not _HEADINGS.isdisjoint(cells)
@@ -75,11 +76,12 @@ def read_classes(listing: Path, folders: Collection[str]) -> list[str]:
 
 
 def named_classes(flow: DataFlow) -> list[list[str]]:
+    """Return the list of class names of each image dataset in `flow` that has one."""
     return [stage.classes for stage in stages(flow) if isinstance(stage, ImageSource) and stage.classes]
 
 
-def describe_shift(one: list[str], other: list[str]) -> str | None:
-    """How a class has two labels, if one has."""
+def _describe_shift(one: list[str], other: list[str]) -> str | None:
+    """Describe a class that has different labels in the two lists, or return None if there is none."""
     labels = {name: label for label, name in enumerate(one)}
     for label, name in enumerate(other):
         if labels.get(name, label) != label:
@@ -88,9 +90,10 @@ def describe_shift(one: list[str], other: list[str]) -> str | None:
 
 
 def check_validation(training: DataFlow, validation: DataFlow) -> None:
+    """Raise if the `validation` flow gives a class another label than the `training` flow does."""
     trained = named_classes(training)
     for classes in named_classes(validation) if trained else ():
-        shifts = [describe_shift(known, classes) for known in trained]
+        shifts = [_describe_shift(known, classes) for known in trained]
         if all(shifts):
             raise ValueError(
                 f"The training and validation images have different classes: {shifts[0]}. "
@@ -101,7 +104,7 @@ def check_validation(training: DataFlow, validation: DataFlow) -> None:
 
 
 def warn_of_shifts(flow: DataFlow) -> None:
-    """Only a warning, as a map may relabel them."""
+    """Warn if two datasets in `flow` give a class different labels. It is no error, as a map may relabel them."""
     listed = named_classes(flow)
-    if shift := next(filter(None, (describe_shift(listed[0], other) for other in listed[1:])), None):
+    if shift := next(filter(None, (_describe_shift(listed[0], other) for other in listed[1:])), None):
         logger.warning("Two datasets of the flow have different classes: %s. Give them the same `classes`.", shift)

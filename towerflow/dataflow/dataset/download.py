@@ -1,4 +1,4 @@
-"""Fetching a dataset's files. Each appears under its name only once it is whole and checked."""
+"""Downloading and unpacking a dataset's files. Each appears under its name only once it is complete and checked."""
 
 import gzip
 import hashlib
@@ -14,7 +14,7 @@ _TIMEOUT_SECONDS = 30
 
 
 def download(url: str, path: Path, md5: str | None = None, size: int | None = None) -> Path:
-    """A file that is already at `path` is used as it is."""
+    """Fetch `url` to `path` unless that exists, check its `md5` and its `size` if given, and return `path`."""
     if path.exists():
         return path
     # Here, or every data process would pay for them as it starts.
@@ -45,7 +45,7 @@ def download(url: str, path: Path, md5: str | None = None, size: int | None = No
 
 
 def unpack(archive: Path, names: Collection[str], folder: Path) -> None:
-    """Write the named files into `folder`, wherever they are in the archive. Nothing else is extracted."""
+    """Write the files called `names` into `folder`, wherever they are in the tar `archive`. Nothing else is written."""
     try:
         with tarfile.open(archive) as tar:
             found = {PurePosixPath(member.name).name: member for member in tar if member.isfile()}
@@ -62,4 +62,5 @@ def unpack(archive: Path, names: Collection[str], folder: Path) -> None:
 
 
 def damaged(path: Path, cause: object) -> ValueError:
+    """Return the error that tells the user that the file `path` is damaged, and the `cause`."""
     return ValueError(f"{path} is damaged or is another file ({cause}). Delete it, and it is fetched again.")

@@ -13,6 +13,7 @@ _NEVER_IMAGES = (".txt", ".json", ".xml", ".csv", ".npy", ".md", ".db", ".ini") 
 
 
 def absolute(path: str | os.PathLike[str]) -> str:
+    """Return `path` as an absolute path, with `~` expanded."""
     return os.path.abspath(os.path.expanduser(path))
 
 
@@ -28,7 +29,7 @@ def _visible(folder: str | Path) -> list["os.DirEntry[str]"]:
 
 
 def _counts_as_image(entry: "os.DirEntry[str]") -> bool:
-    """A file named like an image counts even if it is none, so that it is reported."""
+    """Return whether `entry` is an image or is named like one, so that a broken image is reported."""
     name = entry.name.lower()
     return name.endswith(SUFFIXES) or (
         not name.endswith(_NEVER_IMAGES) and os.path.isfile(entry) and is_image(entry.path)
@@ -47,6 +48,7 @@ def part_folder(root: str | os.PathLike[str], part: str) -> Path:
 
 
 def labelled_images(root: str, classes: Sequence[str]) -> Iterator[tuple[str, int]]:
+    """Yield the relative path of each image in the class folders of `root`, and its class's index in `classes`."""
     labels = {name: label for label, name in enumerate(classes)}
     folders, entries = class_folders(root), _visible(root)
     if unknown := [name for name in folders if name not in labels]:
@@ -64,6 +66,7 @@ def labelled_images(root: str, classes: Sequence[str]) -> Iterator[tuple[str, in
 
 
 def images_under(root: str, folder: str, above: set[str]) -> Iterator[str]:
+    """Yield the path from `root` of each image under its `folder`, without entering the real paths `above`."""
     real = os.path.realpath(os.path.join(root, folder))
     for entry in _visible(real) if real not in above else ():  # a link may lead back up
         path = f"{folder}{os.sep}{entry.name}"

@@ -42,7 +42,7 @@ class ILSVRC12(ImageFiles):
         checks.one_of("name", name, ("train", "val", "test"))
         checks.one_of("dir_structure", dir_structure, (None, "train", "original"))
         super().__init__(name == "train" if shuffle is None else shuffle, on_error, max_pixels)
-        self.name, self.dir, self._bgr = name, os.path.join(folders.absolute(dir), name), not rgb
+        self.name, self.dir, self.is_bgr = name, os.path.join(folders.absolute(dir), name), not rgb
         if not os.path.isdir(self.dir):
             raise FileNotFoundError(f"There is no folder {self.dir}. dir must hold train/ and val/.")
         self._meta = folders.default_folder("ilsvrc_metadata") if meta_dir is None else Path(folders.absolute(meta_dir))
@@ -85,7 +85,7 @@ class ILSVRC12(ImageFiles):
             self.classes = read_classes(synsets, ())
         return self._listed(file)
 
-    def _relabel(self, classes: list[str]) -> None:
+    def relabel(self, classes: list[str]) -> None:
         """Keep only the images of these classes, with their positions as labels."""
         if self.classes is None and len(classes) == _CLASSES and classes == sorted(classes):
             self.classes = classes
@@ -110,7 +110,7 @@ class ILSVRC12(ImageFiles):
 
 
 class ILSVRC12Files(Shuffled):
-    """Like ILSVRC12, but yields `[path, label]`."""
+    """Yields `[path, label]` for the images that ILSVRC12 would read with the same arguments."""
 
     def __init__(
         self,
@@ -121,10 +121,10 @@ class ILSVRC12Files(Shuffled):
         dir_structure: str | None = None,
     ) -> None:
         images = ILSVRC12(dir, name, meta_dir, shuffle, dir_structure)
-        self.shuffle, self.labels, self._name = images.shuffle, images.labels, images._name
+        self.shuffle, self.labels, self.name_of = images.shuffle, images.labels, images.name_of
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def _item(self, number: int) -> Any:
-        return [self._name(number), int(self.labels[number])]
+        return [self.name_of(number), int(self.labels[number])]

@@ -1,10 +1,10 @@
-"""Images in a folder for each class."""
+"""Datasets of the images in a folder, with a subfolder for each class or without labels."""
 
 import os
 from collections.abc import Sequence
 
 from towerflow.dataflow.dataset import folders
-from towerflow.dataflow.dataset.classes import checked
+from towerflow.dataflow.dataset.classes import checked_classes
 from towerflow.dataflow.dataset.image_source import ImageFiles
 from towerflow.dataflow.images.formats import MAX_PIXELS
 from towerflow.utils import checks, logger
@@ -35,7 +35,7 @@ class ImageFolder(ImageFiles):
         layout = f"Expected images in {os.path.join(self.dir, '<class>', '')}."
         if not os.path.isdir(self.dir):
             raise FileNotFoundError(f"There is no folder {self.dir}. Check the path. {layout}")
-        self.classes = self._default_classes() if classes is None else checked(classes)
+        self.classes = self._default_classes() if classes is None else checked_classes(classes)
         self._keep(folders.labelled_images(self.dir, self.classes))
         if not len(self):
             raise ValueError(f"No images were found. {layout}")

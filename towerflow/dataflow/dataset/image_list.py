@@ -1,4 +1,4 @@
-"""Images that a text file lists, with their labels."""
+"""A dataset of the images that a text file lists with their labels."""
 
 import os
 import unicodedata
@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from towerflow.dataflow.dataset.classes import checked
+from towerflow.dataflow.dataset.classes import checked_classes
 from towerflow.dataflow.dataset.folders import absolute
 from towerflow.dataflow.dataset.image_source import ImageFiles
+from towerflow.dataflow.dataset.list_columns import misread_as
 from towerflow.dataflow.dataset.list_file import ListFile
-from towerflow.dataflow.dataset.list_labels import doubt_of
 from towerflow.dataflow.images.formats import MAX_PIXELS
 from towerflow.utils import checks, logger
 
@@ -56,17 +56,17 @@ class ImageList(ImageFiles):
                 f"{self.file} lists no images under {self.dir}. Each line needs a path and a label, "
                 "as in `cats/1.jpg 0`. Set root to where the paths start."
             )
-        if classes is None and (doubt := doubt_of(first_lines, len(self), listing.heading, listing.may_be_numbered)):
+        if classes is None and (doubt := misread_as(first_lines, len(self), listing.heading, listing.may_be_numbered)):
             raise ValueError(
                 f"In place of labels, {self.file} seems to have {doubt}. Give each image one class, in a column "
                 "with the heading `label`. If these are the classes, pass them as `classes`."
             )
-        labels = self._resolve(listing, first_lines, None if classes is None else checked(classes))
+        labels = self._resolve(listing, first_lines, None if classes is None else checked_classes(classes))
         self.labels = np.array(labels, np.int64)[self.labels]
 
     @staticmethod
     def _numbered(listing: ListFile, first_lines: dict[str, int]) -> Iterator[tuple[str, int]]:
-        """Labels stand as their order of appearance until all are known."""
+        """Yield each path with the number of its label in order of appearance, as not all labels are known yet."""
         numbers: dict[str, int] = {}
         for line, path, label in listing:
             if label not in numbers:

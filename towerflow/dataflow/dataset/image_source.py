@@ -1,4 +1,4 @@
-"""What all datasets of labelled images share: decoding, and what to do about a bad file."""
+"""The base classes of the image datasets, which decode the images and deal with bad files."""
 
 import array
 import os
@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from towerflow.dataflow.byte_strings import ByteStrings
 from towerflow.dataflow.images.decode import open_image, pixels_of
 from towerflow.dataflow.images.formats import MAX_PIXELS, BadImage
 from towerflow.dataflow.sources import Shuffled
 from towerflow.dataflow.stage import Dropped
-from towerflow.dataflow.strings import ByteStrings
 from towerflow.utils import checks
 
 # A list may name files in any script even where the locale is plain ASCII.
@@ -27,48 +27,50 @@ class ImageSource(Shuffled):
     """
 
     classes: list[str] | None = None  # in the order of their labels, if they have names
-    _is_slow = True
-    _bgr = False
+    is_expensive = True
+    is_bgr = False
 
     def __init__(self, shuffle: bool, on_error: str = "raise", max_pixels: int = MAX_PIXELS) -> None:
         checks.one_of("on_error", on_error, ("raise", "skip"))
         self.shuffle = shuffle
         self.max_pixels = checks.whole_number("max_pixels", max_pixels)
-        self._drops = on_error == "skip"
+        self.may_drop = on_error == "skip"
         self.skipped: dict[str, str] = {}
 
-    def _name(self, number: int) -> str:
+    def name_of(self, number: int) -> str:
+        """Return the name of image `number`, for messages."""
         raise NotImplementedError
 
-    def _encoded(self, number: int) -> tuple[bytes, int]:
-        """The file's content, and the label."""
+    def read_encoded(self, number: int) -> tuple[bytes, int]:
+        """Return the content of the file of image `number`, and its label."""
         raise NotImplementedError
 
-    def _read(self, lap: int, index: int) -> Any:
-        return self._read_with(pixels_of, lap, index)
+    def read_at(self, pass_num: int, index: int) -> Any:
+        return self.read_with(pixels_of, pass_num, index)
 
-    def _read_with(self, decode: Callable[[Any], Any], lap: int, index: int) -> Any:
-        number = self._number(lap, index)
+    def read_with(self, decode: Callable[[Any], Any], pass_num: int, index: int) -> Any:
+        """Return a datapoint as `read_at` does, with `decode` applied to the opened image to get its pixels."""
+        number = self.item_number(pass_num, index)
         try:
-            content, label = self._encoded(number)
-            return [decode(open_image(content, self.max_pixels, self._bgr)), label]
+            content, label = self.read_encoded(number)
+            return [decode(open_image(content, self.max_pixels, self.is_bgr)), label]
         except BadImage as error:
-            name = self._name(number)
+            name = self.name_of(number)
             problem = error.about(checks.shorten(name, 1000))
-            if self._drops:
+            if self.may_drop:
                 return Dropped(name, problem)
             raise ValueError(f'{problem} To leave such images out, pass on_error="skip".') from error.__cause__
         except ValueError as error:  # from an augmentor
-            raise ValueError(f"{self._name(number)}: {error}") from error
+            raise ValueError(f"{self.name_of(number)}: {error}") from error
 
 
 class ImageFiles(ImageSource):
-    """Images that are files under `dir`."""
+    """The base class of the datasets whose images are files under `dir`."""
 
     dir: str
 
     def _keep(self, files: Iterable[tuple[str, int]]) -> None:
-        """Take each image's path, relative to `dir`, and label."""
+        """Store `files`, which gives each image's path, relative to `dir`, and its label."""
         labels = array.array("q")
 
         def paths() -> Iterator[bytes]:
@@ -82,12 +84,12 @@ class ImageFiles(ImageSource):
     def __len__(self) -> int:
         return len(self.labels)
 
-    def _name(self, number: int) -> str:
+    def name_of(self, number: int) -> str:
         return os.path.join(self.dir, os.fsdecode(self._paths[number]))
 
-    def _encoded(self, number: int) -> tuple[bytes, int]:
+    def read_encoded(self, number: int) -> tuple[bytes, int]:
         try:
-            with open(self._name(number), "rb", buffering=0) as file:
+            with open(self.name_of(number), "rb", buffering=0) as file:
                 if (size := os.fstat(file.fileno()).st_size) > 8 * max(self.max_pixels, MAX_PIXELS):
                     raise BadImage(f"has {size:,} bytes, too many for an image. Remove it, or raise max_pixels.")
                 return file.read(), int(self.labels[number])

@@ -1,4 +1,4 @@
-"""Parsing a list of `path label` lines, as people and spreadsheets save it."""
+"""Parsing a text file of `path label` lines, in the many forms in which people and spreadsheets save one."""
 
 import csv
 import os
@@ -6,8 +6,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 
-from towerflow.dataflow.dataset.list_header import DELIMITERS, Header, cells_of, unquote
-from towerflow.dataflow.dataset.list_labels import counts_rows
+from towerflow.dataflow.dataset.list_columns import DELIMITERS, Header, cells_of, counts_rows, unquote
 from towerflow.dataflow.images.formats import SUFFIXES
 from towerflow.utils import checks, logger
 from towerflow.utils.checks import quote
@@ -32,7 +31,7 @@ def _without_remark(label: str) -> str:
 
 
 def _is_one_label(rest: str, line: str, is_first: bool) -> bool:
-    """Whether the `rest` of a line, before or after its path, is a single cell."""
+    """Return whether the `rest` of a line, before or after its path, is a single cell."""
     if not _MORE_THAN_A_LABEL.search(rest) or re.fullmatch(r'"[^"]*"', rest):
         return True
     # Where a delimiter divides the line, a name may start with a number, or have commas if that is another one.
@@ -44,7 +43,7 @@ def _is_one_label(rest: str, line: str, is_first: bool) -> bool:
 
 
 class ListFile:
-    """Yields a line's number, path and label. A list with other columns needs a header that names these two."""
+    """Yields the number, path and label of each line of `file`. With more columns, a header must name these two."""
 
     def __init__(self, file: str, root: str) -> None:
         self._file, self._root = file, root
@@ -64,6 +63,7 @@ class ListFile:
         return self._label_first or bool(self._suffix)
 
     def error(self, number: int, problem: str) -> ValueError:
+        """Return the error for a `problem` in line `number`."""
         return ValueError(f"{self._file}, line {number}: {problem.rstrip('.')}.")
 
     def __iter__(self) -> Iterator[tuple[int, str, str]]:
@@ -115,7 +115,7 @@ class ListFile:
             raise self._too_many(*first)
 
     def _spans_columns(self, row: str, labels: set[str]) -> bool:
-        """Whether the labels' words are the cells of several columns, to judge by a header with spaces."""
+        """Return whether the labels' words are the cells of several columns, to judge by a header with spaces."""
         if self._columns or not (header := self._header) or any(delimiter in row for delimiter in DELIMITERS):
             return False
         others = len(header.cells) - 1
@@ -123,7 +123,7 @@ class ListFile:
         return names_paths and 1 < others == min(len(label.split()) for label in labels)
 
     def _check_headers(self, labels: set[str]) -> None:
-        """Without suffixes, the row of a missing image looks like a header."""
+        """Report lines taken as headers that may be rows: without suffixes, a missing image looks like a header."""
         delimiter = None  # of the header that names the paths
         for number, line, header in self._above:
             if header.paths:
@@ -147,7 +147,7 @@ class ListFile:
         return self.error(number, f"{problem}. Set root to where the paths start, or correct or remove the line")
 
     def _is_row(self, line: str) -> bool:
-        """Whether a line that may be a header or a comment names a file that is there."""
+        """Return whether a line that may be a header or a comment names a file that exists."""
         paths = [self._pair(line)[0]] if len(line) <= _LONGEST_PAIR else []
         if columns := self._columns:
             paths += cells_of(line, columns.delimiter)[columns.paths[0] :][:1]
@@ -155,7 +155,7 @@ class ListFile:
         return any(self._exists(self._locate(path)) for path in paths if path.startswith("#") or not remark)
 
     def _fits_columns(self, line: str) -> bool:
-        """Whether it has a number for its label or goes on in the next line, as a second header would not."""
+        """Return whether `line` has a numeric label or goes on in the next line, as a second header would not."""
         if not (columns := self._columns) or columns.delimiter == " ":
             return False
         return line.count('"') % 2 == 1 or "".join(cells_of(line, columns.delimiter)[columns.labels[0] :][:1]).isdigit()
@@ -223,7 +223,7 @@ class ListFile:
         raise self._too_many(number, line)
 
     def _pair(self, line: str) -> tuple[str, str, bool]:
-        """The path, the rest of the line, and whether the rest comes first."""
+        """Return the path, the rest of the line, and whether the rest comes first."""
         line = line.strip(f" {DELIMITERS}").removesuffix('""').rstrip(f" {DELIMITERS}")
         if match := _AT_SUFFIX.fullmatch(line):
             return unquote(match[1]), _without_remark(match[2]), False
@@ -245,14 +245,14 @@ class ListFile:
 
     @staticmethod
     def _ends_of(path: str) -> list[str]:
-        """What follows each gap."""
+        """Return what follows each gap in `path`."""
         return [unquote(path[gap.end() :]) for gap in _GAPS.finditer(path[:_LONGEST_PAIR])][:_MOST_GAPS]
 
     def _exists(self, path: str) -> bool:
         return os.path.isfile(os.path.join(self._root, path))
 
     def _locate(self, typed: str) -> str:
-        """The path as it is on disk. Empty if there is no such file, unless it has an image's suffix."""
+        """Return the path as it is on disk, or "" if there is no such file and it has no image's suffix."""
         path = self._as_on_disk(typed)
         if path.startswith("/") and self._is_under_root(path):
             path = path.lstrip("/")
@@ -265,7 +265,7 @@ class ListFile:
         return ""
 
     def _is_under_root(self, path: str) -> bool:
-        """Some lists start their paths with a slash, and still mean the root. Decided once for each folder."""
+        """Return whether a path that starts with a slash still means the root. It is decided once for a folder."""
         folder = os.path.dirname(path)
         if folder == "/":
             return not self._exists(path) and self._exists(path.lstrip("/"))
@@ -274,7 +274,7 @@ class ListFile:
         return self._slashes[folder]
 
     def _as_on_disk(self, path: str) -> str:
-        """A list from Windows has backslashes, one from macOS decomposed accents, and a typed one may have `~`."""
+        """Return the form of `path` that exists: it may have Windows's backslashes, macOS's accents, or `~`."""
         if path.isascii() and "\\" not in path and not path.startswith("~"):
             return path
         slashed = os.path.expanduser(path.replace("\\", "/"))
@@ -282,7 +282,7 @@ class ListFile:
         return next(filter(self._exists, (path, slashed, *forms, slashed.replace("\u00a0", " "))), slashed)
 
     def whole_number(self, number: int, label: str) -> int | None:
-        """None if the label is a name."""
+        """Return the `label` of line `number` as an int, or None if it is a name."""
         label = label.replace("\u2212", "-")
         if match := re.fullmatch(r"([-+]?\d{1,18})(?:[.,]0{1,2})?", label):
             return int(match[1])

@@ -49,22 +49,24 @@ class Mnist(DataFromArrays):
 
     @property
     def images(self) -> np.ndarray:
+        """All the images, as float32 from 0 to 1."""
         return _scaled(self.arrays[0])
 
     @property
     def labels(self) -> np.ndarray:
+        """All the labels, as int32."""
         return self.arrays[1]
 
     def _item(self, number: int) -> Any:
         return [_scaled(self.arrays[0][number]), int(self.labels[number])]
 
-    def _read_batch(self, lap: int, rows: range) -> Any:
-        images, labels = super()._read_batch(lap, rows)
+    def read_batch_at(self, pass_num: int, rows: range) -> Any:
+        images, labels = super().read_batch_at(pass_num, rows)
         return [_scaled(images), labels]
 
 
 class FashionMnist(Mnist):
-    """Like Mnist. Without `dir`, the files of Debian's `dataset-fashion-mnist` save the download."""
+    """Fashion-MNIST, in the format of Mnist. Without `dir`, Debian's `dataset-fashion-mnist` saves the download."""
 
     url = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/"
     checksums: ClassVar[dict[str, str]] = {

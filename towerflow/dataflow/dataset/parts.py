@@ -1,4 +1,4 @@
-"""A dataset root, which holds a training and a validation part as folders or as packs."""
+"""Opening and packing the training and validation parts of a dataset, which are folders or packs under one root."""
 
 import os
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from towerflow.utils import checks, linux, logger
 
 
 def find_classes(root: str | os.PathLike[str]) -> list[str]:
-    """From `root/synsets.txt`, or else those of the training part, or else those of the validation part."""
+    """Return the classes in `root/synsets.txt`, or else those of the training part, or else of the validation part."""
     parts = [class_folders(part) for part in (part_folder(root, "train"), part_folder(root, "val")) if part.is_dir()]
     packs = [pack for pack in (Path(root, "train.lmdb"), Path(root, "val.lmdb")) if pack.exists()]
     if not parts and not packs:
@@ -31,13 +31,13 @@ def find_classes(root: str | os.PathLike[str]) -> list[str]:
 def open_part(
     root: str | os.PathLike[str], name: str, shuffle: bool, classes: Sequence[str], on_error: str = "raise"
 ) -> ImageSource:
-    """RGB images from `root/<name>/<class>/`, from ImageNet's flat `root/val/`, or else from `root/<name>.lmdb`."""
+    """Return the RGB images in `root/<name>/<class>/`, in ImageNet's flat `root/val/`, or in `root/<name>.lmdb`."""
     folder, pack = part_folder(root, name), Path(root, f"{name}.lmdb")
     if pack.exists() and not folder.is_dir():
         return ImagePack(pack, shuffle, classes, on_error=on_error)
     if folder.name == "val" and next(folder.glob("ILSVRC2012_val_*"), None):
         images = ILSVRC12(root, name, shuffle=shuffle, dir_structure="original", rgb=True, on_error=on_error)
-        images._relabel(list(classes))
+        images.relabel(list(classes))
         return images
     return ImageFolder(folder, shuffle, classes, on_error=on_error)
 

@@ -1,1 +1,1 @@
-"""From the bytes of an image file to upright, three-channel uint8 pixels."""
+"""Decoding the bytes of an image file into upright, three-channel uint8 pixels."""

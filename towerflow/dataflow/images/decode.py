@@ -23,6 +23,7 @@ class Resized:
         return self.decode()[box]
 
     def decode(self, into: np.ndarray | None = None) -> np.ndarray:
+        """Return the pixels, which are written to `into` if that is given."""
         height, width, _ = self.shape
         # Decoding at a smaller scale averages pixels, which "nearest" must not.
         pixels = self._source.decode(None if self._interp == _NEAREST else (height, width))
@@ -31,7 +32,7 @@ class Resized:
 
 
 def open_image(content: bytes, max_pixels: int = formats.MAX_PIXELS, bgr: bool = False) -> Jpeg | np.ndarray:
-    """A JPEG is left undecoded. Any other format is decoded now."""
+    """Return the image in `content`: a JPEG undecoded, and any other format as pixels, in BGR order with `bgr`."""
     if content.startswith(b"\xff\xd8"):
         return Jpeg(content, max_pixels, bgr)
     pixels = formats.upright(*formats.decode_as_stored(content, max_pixels))
@@ -39,4 +40,5 @@ def open_image(content: bytes, max_pixels: int = formats.MAX_PIXELS, bgr: bool =
 
 
 def pixels_of(image: Any) -> np.ndarray:
+    """Return `image` as an array, after decoding it if it is not one yet."""
     return np.ascontiguousarray(image.decode()) if isinstance(image, (Jpeg, Resized)) else image

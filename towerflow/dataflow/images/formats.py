@@ -26,9 +26,10 @@ _LONGEST_SIDE = 2**20  # as in OpenCV
 
 
 class BadImage(ValueError):
-    """Its argument is the rest of a sentence that starts with the file's name."""
+    """An image cannot be used. The argument is the rest of a sentence that starts with the file's name."""
 
     def about(self, name: str) -> str:
+        """Return the message for the file called `name`."""
         return f"{name} {self.args[0]}"
 
     def __str__(self) -> str:
@@ -36,14 +37,16 @@ class BadImage(ValueError):
 
 
 class TooThin(BadImage):
-    """A whole image, which a step cannot enlarge."""
+    """An image is valid, but so thin that a resize would make it enormous."""
 
 
 def unreadable(detail: Any) -> BadImage:
+    """Return the error for a file that cannot be decoded, with the decoder's `detail`."""
     return BadImage(f"is empty, cut short or not an image ({checks.shorten(str(detail))}). Replace or remove it.")
 
 
 def check_size(height: int, width: int, max_pixels: int) -> None:
+    """Raise BadImage if an image of this size has more than `max_pixels`, or too long a side."""
     if height * width > max_pixels:
         raise BadImage(f"has {width}x{height} pixels, over the limit of {max_pixels:,}. Shrink it or raise max_pixels.")
     if max(height, width) > _LONGEST_SIDE:
@@ -51,7 +54,7 @@ def check_size(height: int, width: int, max_pixels: int) -> None:
 
 
 def upright(pixels: np.ndarray, orientation: Any) -> np.ndarray:
-    """A view that undoes an EXIF orientation."""
+    """Return a view of `pixels` that undoes the EXIF `orientation`."""
     if orientation in (5, 6, 7, 8):
         pixels = pixels.swapaxes(0, 1)
     return pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
@@ -63,6 +66,7 @@ def _open(file: Any, formats: tuple[str, ...] = _FORMATS) -> Any:
 
 
 def is_image(path: str) -> bool:
+    """Return whether the header of the file `path` is that of an ordinary image."""
     try:
         with _open(path):
             return True
@@ -71,7 +75,7 @@ def is_image(path: str) -> bool:
 
 
 def decode_as_stored(content: bytes, max_pixels: int) -> tuple[np.ndarray, Any]:
-    """The RGB pixels of the first frame, without alpha, and the orientation that is still to be undone."""
+    """Return the RGB pixels of the first frame in `content`, and the EXIF orientation that is still to be undone."""
     if tiff := DeepTiff.read(content):
         check_size(tiff.height, tiff.width, max_pixels)
         if (pixels := tiff.decode()) is None:

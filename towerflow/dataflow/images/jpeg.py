@@ -1,4 +1,4 @@
-"""A JPEG of which only the header has been read, so that a crop or a resize can spare most of the decoding."""
+"""Lazy JPEG decoding. Only the header is read at first, so that a crop or a resize can spare most of the work."""
 
 import contextlib
 import re
@@ -24,7 +24,7 @@ _SHRINKS = (8, 4, 2)  # libjpeg-turbo's other scales are slower than none
 
 
 class Jpeg:
-    """Has an upright image's `shape`, and can be sliced like one along its rows and columns."""
+    """An undecoded JPEG that has the `shape` of the upright image, and can be sliced along its rows and columns."""
 
     def __init__(self, content: bytes, max_pixels: int, bgr: bool) -> None:
         self._content, self._bgr, self._orientation = content, bgr, None
@@ -65,7 +65,7 @@ class Jpeg:
         raise formats.unreadable("the JPEG's header is incomplete")
 
     def _has_every_scan(self, first: int) -> bool:
-        """Whether each channel gets the last bit of all 64 coefficients. libjpeg does not miss a whole scan."""
+        """Return whether each channel gets the last bit of all 64 coefficients. libjpeg ignores a missing scan."""
         finished = set[tuple[int, int]]()
         for found in _SCAN_HEADER.finditer(self._content, first):
             size = 2 * found[0][-1] + 3
@@ -76,7 +76,7 @@ class Jpeg:
         return self._kind in (*_SEQUENTIAL, _PROGRESSIVE) and len(finished) == 64 * self._channels
 
     def _first_warning(self) -> str:
-        """From reading all the data, at the smallest scale. libjpeg tells only one, so the header is tidied."""
+        """Return libjpeg's warning on reading all the data. It reports only one, so the metadata is left out."""
         parts = (slice(2), *self._tables, slice(self._scan, None))
         content = b"".join(self._content[part] for part in parts)
         try:
@@ -87,6 +87,7 @@ class Jpeg:
 
     @property
     def shape(self) -> tuple[int, int, int]:
+        """The height, the width and the number of channels."""
         return len(self._rows), len(self._columns), 3
 
     def __getitem__(self, box: tuple[slice, slice]) -> "Jpeg":
@@ -95,7 +96,7 @@ class Jpeg:
         return part
 
     def decode(self, at_least: tuple[int, int] | None = None) -> np.ndarray:
-        """The pixels. With `at_least`, at the smallest scale that leaves that height and width."""
+        """Return the pixels. With `at_least`, they are at the smallest scale that leaves that height and width."""
         rows, columns = self._rows, self._columns
         room = min(len(rows) // at_least[0], len(columns) // at_least[1]) if at_least else 1
         shrink = next((shrink for shrink in _SHRINKS if shrink <= room), 1)
@@ -120,7 +121,7 @@ class Jpeg:
         return pixels
 
     def _decode_quickly(self, shrink: int) -> np.ndarray | None:
-        """None for what is left to Pillow: CMYK, rare codings, and whatever libjpeg warns of."""
+        """Return the pixels, or None for what is left to Pillow: CMYK, rare codings, and what libjpeg warns of."""
         if self._channels not in (1, 3) or self._kind not in (*_SEQUENTIAL, _PROGRESSIVE):
             return None
         content, height = self._content, self._height

@@ -1,4 +1,4 @@
-"""A PNG's chunks. Pillow does not verify those of the pixels, and gives up on metadata that it dislikes."""
+"""Checking and cleaning a PNG's chunks. Pillow does not verify the pixels, and gives up on bad metadata."""
 
 import struct
 import zlib
@@ -9,7 +9,7 @@ _PICTURE = (b"IHDR", b"PLTE", b"IDAT", b"IEND")
 
 
 def _chunks(content: bytes) -> Iterator[tuple[bytes, memoryview]]:
-    """The kind and all the bytes of each chunk that is whole."""
+    """Yield the kind and all the bytes of each complete chunk."""
     at, kind = len(SIGNATURE), b""
     while kind != b"IEND" and at + 12 <= len(content):
         length, kind = struct.unpack_from(">I4s", content, at)
@@ -19,10 +19,11 @@ def _chunks(content: bytes) -> Iterator[tuple[bytes, memoryview]]:
 
 
 def is_damaged(content: bytes) -> bool:
+    """Return whether a chunk of pixels in the PNG `content` has a wrong checksum."""
     chunks = (chunk for kind, chunk in _chunks(content) if kind == b"IDAT")
     return any(zlib.crc32(chunk[4:-4]) != int.from_bytes(chunk[-4:], "big") for chunk in chunks)
 
 
 def without_metadata(content: bytes) -> bytes:
-    """The picture and its orientation."""
+    """Return the PNG `content` with only the picture and its orientation."""
     return SIGNATURE + b"".join(chunk for kind, chunk in _chunks(content) if kind in (*_PICTURE, b"eXIf"))

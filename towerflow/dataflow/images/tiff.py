@@ -1,4 +1,4 @@
-"""The TIFFs of over 8 bits that Pillow garbles or cannot open, and OpenCV reads."""
+"""Decoding with OpenCV the TIFFs of over 8 bits that Pillow garbles or cannot open."""
 
 import io
 from typing import NamedTuple
@@ -12,6 +12,8 @@ _PIECES = (273, 279), (324, 325)  # the offsets and the sizes of strips, and of 
 
 
 class DeepTiff(NamedTuple):
+    """A TIFF that needs OpenCV, with what its header says."""
+
     content: bytes
     height: int
     width: int
@@ -20,7 +22,7 @@ class DeepTiff(NamedTuple):
 
     @classmethod
     def read(cls, content: bytes) -> "DeepTiff | None":
-        """None for any other file."""
+        """Return the header of `content` if it is such a TIFF, and None for any other file."""
         if not content.startswith((b"II*\0", b"MM\0*")):
             return None
         try:
@@ -34,7 +36,7 @@ class DeepTiff(NamedTuple):
         return tiff if tiff.bits in (10, 12, 14) or (tiff.bits == 16 and is_odd) else None
 
     def decode(self) -> np.ndarray | None:
-        """Upright RGB pixels, or None if it is damaged."""
+        """Return the upright RGB pixels, or None if the file is damaged."""
         if self.end > len(self.content):  # OpenCV would fill a cut plane with black
             return None
         library = cv2()

@@ -12,13 +12,13 @@ _Method = TypeVar("_Method")
 
 
 def takes_undecoded(augment: _Method) -> _Method:
-    """Marks an `augment` that can take an image before it is decoded, and may return it so."""
+    """Mark and return an `augment` method that accepts an undecoded image, and may return one."""
     augment.takes_undecoded = True  # type: ignore[attr-defined]
     return augment
 
 
 class ImageAugmentor:
-    """Override `augment`, and draw random numbers from `self.rng`.
+    """The base class of augmentors. Override `augment`, and draw random numbers from `self.rng`.
 
     Inside any dataflow, thread or data process, `rng` is seeded anew for each datapoint.
     """
@@ -27,6 +27,7 @@ class ImageAugmentor:
 
     @property
     def rng(self) -> np.random.RandomState:
+        """The NumPy RandomState to draw from."""
         return self._rng or seeding.ambient_rng()
 
     @rng.setter
@@ -34,13 +35,15 @@ class ImageAugmentor:
         self._rng = rng
 
     def reset_state(self) -> None:
+        """Go back to the generator that the dataflow seeds."""
         self._rng = None
 
     def seed(self, seed: int) -> None:
-        """Use a generator of its own, until `reset_state`."""
+        """Draw from a generator of its own, with this `seed`, until `reset_state`."""
         self._rng = np.random.RandomState(seed % 2**32)
 
     def augment(self, img: np.ndarray) -> np.ndarray:
+        """Return the augmented form of the HWC image `img`."""
         raise NotImplementedError(f"{type(self).__name__} must define augment(img).")
 
 
@@ -81,6 +84,8 @@ class RandomOrderAug(AugmentorList):
 
 
 class MapImage(ImageAugmentor):
+    """Applies `func`, which takes an image and returns one."""
+
     def __init__(self, func: Callable[[np.ndarray], np.ndarray]) -> None:
         self.func = func
 

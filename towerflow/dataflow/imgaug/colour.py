@@ -1,4 +1,4 @@
-"""Colour steps. Each is one affine map of a pixel's channels, which OpenCV applies in a single pass."""
+"""Colour augmentors. Each is one affine map of a pixel's channels, which OpenCV applies in a single pass."""
 
 from typing import Any
 
@@ -12,12 +12,12 @@ _GREY_OF_RGB = np.array([0.299, 0.587, 0.114])
 
 
 class _Affine(ImageAugmentor):
-    """A uint8 image stays uint8 and is always clipped; any other is clipped if `clip` is set."""
+    """The base class of affine maps. A uint8 image stays uint8 and is always clipped, any other only with `clip`."""
 
     clip: bool
 
     def _draw(self, img: np.ndarray, channels: int) -> tuple[np.ndarray, Any]:
-        """The matrix and the offset."""
+        """Return a random matrix and offset."""
         raise NotImplementedError
 
     def _grey_weights(self, channels: int, rgb: bool) -> np.ndarray:
@@ -46,7 +46,7 @@ class _Affine(ImageAugmentor):
 
 
 class BrightnessScale(_Affine):
-    """Multiplies by a factor drawn from `range`."""
+    """Multiplies the image by a factor drawn from `range`."""
 
     def __init__(self, range: tuple[float, float], clip: bool = True) -> None:
         self.range = checks.bounds("range", range)
@@ -100,10 +100,14 @@ class Lighting(_Affine):
 
 
 class ToFloat32(ImageAugmentor):
+    """Converts the image to float32, without scaling it."""
+
     def augment(self, img: np.ndarray) -> np.ndarray:
         return img.astype(np.float32)
 
 
 class ToUint8(ImageAugmentor):
+    """Clips the image to the range from 0 to 255, and converts it to uint8."""
+
     def augment(self, img: np.ndarray) -> np.ndarray:
         return np.clip(img, 0, 255).astype(np.uint8)

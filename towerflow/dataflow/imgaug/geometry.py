@@ -1,4 +1,4 @@
-"""Resizing, cropping and flipping. `interp` is an OpenCV constant."""
+"""Augmentors that resize, crop and flip. `interp` is one of OpenCV's interpolation constants."""
 
 import math
 from typing import Any
@@ -26,13 +26,13 @@ def _resize(img: Any, height: int, width: int, interp: int) -> Any:
 
 
 def _blows_up(img: Any, size: int) -> bool:
-    """Whether a strip would grow to more than a large photograph if its short side were brought to `size`."""
+    """Return whether a thin image would outgrow a large photograph if its short side were brought to `size`."""
     short, long = sorted(img.shape[:2])
     return short < size and long > _THINNEST * short and size * size * long > _HARMLESS_PIXELS * short
 
 
 def _side(name: str, value: Any) -> int:
-    """Of an image that a step makes, however small the one that it gets."""
+    """Return `value`, checked as a side of the image that an augmentor makes."""
     if checks.whole_number(name, value) > _LONGEST_SIDE:
         raise ValueError(f"{name} must be at most {_LONGEST_SIDE}, not {value}. It is a side, in pixels.")
     return int(value)
@@ -46,6 +46,8 @@ def _two_sides(name: str, shape: Any) -> list[int]:
 
 
 class ResizeShortestEdge(ImageAugmentor):
+    """Resizes the image so that its shorter side is `size`, and keeps its aspect ratio."""
+
     def __init__(self, size: int, interp: int = _LINEAR) -> None:
         self.size = _side("size", size)
         self.interp = interp
@@ -62,6 +64,8 @@ class ResizeShortestEdge(ImageAugmentor):
 
 
 class _Crop(ImageAugmentor):
+    """The base class of crops to a fixed shape."""
+
     def __init__(self, crop_shape: int | tuple[int, int]) -> None:
         self.crop_shape = _two_sides("crop_shape", crop_shape)
 
@@ -81,21 +85,21 @@ class _Crop(ImageAugmentor):
 
 
 class CenterCrop(_Crop):
-    """`crop_shape` is a side, or (height, width)."""
+    """Crops the middle of the image to `crop_shape`, which is a side or (height, width)."""
 
     def _margin(self, spare: int) -> int:
         return spare // 2
 
 
 class RandomCrop(_Crop):
-    """`crop_shape` is a side, or (height, width)."""
+    """Crops the image at a random place to `crop_shape`, which is a side or (height, width)."""
 
     def _margin(self, spare: int) -> int:
         return self.rng.randint(spare + 1)
 
 
 class CenterPaste(ImageAugmentor):
-    """Puts the image in the middle of a black background: a side, or (height, width)."""
+    """Puts the image in the middle of a black background, whose shape is a side or (height, width)."""
 
     def __init__(self, background_shape: int | tuple[int, int]) -> None:
         self.background_shape = _two_sides("background_shape", background_shape)
@@ -113,7 +117,7 @@ class CenterPaste(ImageAugmentor):
 
 
 class GoogleNetRandomCropAndResize(ImageAugmentor):
-    """A crop of random area and shape, resized to a square. After ten misses it takes the centre."""
+    """Resizes a crop of random area and shape to a square. If ten tries do not fit, it takes the centre."""
 
     def __init__(
         self,
@@ -147,6 +151,8 @@ class GoogleNetRandomCropAndResize(ImageAugmentor):
 
 
 class Flip(ImageAugmentor):
+    """Flips the image with probability `prob`, either horizontally or vertically."""
+
     def __init__(self, horiz: bool = False, vert: bool = False, prob: float = 0.5) -> None:
         if bool(horiz) == bool(vert):
             raise ValueError("Flip takes exactly one of horiz=True and vert=True. For both, use two Flips.")

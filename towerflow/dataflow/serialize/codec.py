@@ -1,4 +1,4 @@
-"""A datapoint as bytes, in pickle or msgpack. Reading rebuilds plain values and arrays, and calls nothing else."""
+"""Encoding datapoints as pickle or msgpack. Decoding rebuilds plain values and arrays, and runs no other code."""
 
 import collections
 import io
@@ -12,6 +12,8 @@ from towerflow.utils import checks
 
 
 class NeedsTrust(pickle.UnpicklingError):
+    """A pickle holds an object that is rebuilt only if the user trusts the file."""
+
     def __init__(self, name: str) -> None:
         super().__init__(f"it holds {name}, and rebuilding that could run code")
 
@@ -53,6 +55,8 @@ _ALLOWED: dict[tuple[str, str], Any] = {
 
 
 class _Unpickler(pickle.Unpickler):
+    """An unpickler that rebuilds only plain values and arrays."""
+
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) not in _ALLOWED:
             raise NeedsTrust(f"{module}.{name}")
@@ -60,12 +64,13 @@ class _Unpickler(pickle.Unpickler):
 
 
 def unpickle(content: bytes | IO[bytes], trusted: bool = False) -> Any:
+    """Return the value that is pickled in `content`. Only with `trusted` may that run arbitrary code."""
     file = io.BytesIO(content) if isinstance(content, bytes) else content
     return (pickle.Unpickler if trusted else _Unpickler)(file, encoding="bytes").load()  # for Python 2's files
 
 
 class _Pickler(pickle.Pickler):
-    """NumPy's own pickles name private modules that its older releases, which Tensorpack needs, do not have."""
+    """Pickles arrays without NumPy's private modules, which the older releases that Tensorpack needs do not have."""
 
     def reducer_override(self, obj: Any) -> Any:
         if is_array(obj):
@@ -79,13 +84,15 @@ class _Pickler(pickle.Pickler):
 
 
 def to_pickle(value: Any) -> bytes:
-    """Tensors are stored as arrays, as torch's pickles cannot be opened without running code."""
+    """Return `value` pickled. Tensors are stored as arrays, as opening torch's own pickles runs code."""
     file = io.BytesIO()
     _Pickler(file, protocol=4).dump(value)
     return file.getvalue()
 
 
 def to_msgpack(value: Any) -> bytes:
+    """Return `value` as msgpack, with arrays in the format of msgpack-numpy."""
+
     def encode(obj: Any) -> Any:
         array = np.asarray(obj)
         if not (is_array(obj) or isinstance(obj, np.generic)) or array.dtype.kind in "OV":
@@ -113,14 +120,17 @@ def _from_msgpack(content: bytes, trusted: bool) -> Any:
 
 
 def is_pickle(content: bytes) -> bool:
+    """Return whether `content` is a pickle rather than msgpack."""
     return content.startswith(b"\x80") and len(content) > 1  # in msgpack, that byte is a whole empty map
 
 
 def load(content: bytes, trusted: bool = False) -> Any:
+    """Return the value in `content`, in either format. Only with `trusted` may that run arbitrary code."""
     return unpickle(content, trusted) if is_pickle(content) else _from_msgpack(content, trusted)
 
 
 def explain(name: str, error: Exception) -> Exception:
+    """Return the exception to raise when decoding the file or record `name` has failed with `error`."""
     if isinstance(error, NeedsTrust):
         return ValueError(f"{name} was not opened: {error}. If you trust the file's author, pass trusted=True.")
     if isinstance(error, (ImportError, MemoryError)):

@@ -1,4 +1,4 @@
-"""LMDB files in Tensorpack's layout: records under 8-digit numbers, and the list of those under `__keys__`."""
+"""Reading and writing LMDB files in Tensorpack's layout: records under 8-digit numbers, listed under `__keys__`."""
 
 import io
 import os
@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from towerflow.dataflow.base import length_of
+from towerflow.dataflow.base import Transient, length_of
+from towerflow.dataflow.byte_strings import ByteStrings
+from towerflow.dataflow.lifecycle import fresh_pass
 from towerflow.dataflow.serialize import codec
-from towerflow.dataflow.strings import ByteStrings
+from towerflow.dataflow.sources import Shuffled
 from towerflow.folders import files
 from towerflow.utils import checks
 
@@ -51,24 +53,22 @@ def _environment(path: Path, readahead: bool = True) -> Any:
         return environment
 
 
-class Records:
-    """Random access by number. It holds no handle, so it can be sent to other processes.
+class Records(Shuffled):
+    """The base class of the flows over an LMDB's records. Each process opens the file when it first reads it."""
 
-    `keys` is a list, or a format string for the numbers from 0. For `shuffled` reads, the kernel is told not to read
-    ahead: most of what it read would leave the cache unused.
-    """
+    _db_handle = Transient[Any]()
 
-    def __init__(self, path: str | os.PathLike[str], shuffled: bool, keys: Sequence[Any] | str | None = None) -> None:
-        self.path, self._shuffled = _data_file(path), shuffled
-        self.note = b""  # what follows the pickled keys, where Tensorpack does not look
-        environment = _environment(self.path)
+    def _list_records(self, path: str | os.PathLike[str], keys: Sequence[Any] | str | None = None) -> None:
+        self._db_path = _data_file(path)
+        self._db_note = b""  # what follows the pickled keys, where Tensorpack does not look
+        environment = _environment(self._db_path)
         with environment.begin() as reading:
             stored, listed = reading.get(_KEYS), keys
             if isinstance(keys, str):
                 listed = map(keys.format, range(environment.stat()["entries"] - (stored is not None)))  # type: ignore[assignment]
             elif keys is None:
                 listed = reading.cursor().iternext(values=False) if stored is None else self._read_keys(stored)
-            self._keys = ByteStrings(key.encode() if isinstance(key, str) else key for key in listed)  # type: ignore[union-attr]
+            self._db_keys = ByteStrings(key.encode() if isinstance(key, str) else key for key in listed)  # type: ignore[union-attr]
 
     def _read_keys(self, stored: bytes) -> Any:
         try:
@@ -76,34 +76,79 @@ class Records:
                 return codec.load(stored)
             keys = codec.unpickle(file := io.BytesIO(stored))
         except codec.NeedsTrust as error:
-            raise ValueError(f"The list of keys in {self.path} was not opened: {error}.") from error
+            raise ValueError(f"The list of keys in {self._db_path} was not opened: {error}.") from error
         except Exception as error:
-            raise codec.explain(f"The list of keys in {self.path}", error) from error
-        self.note = file.read()
+            raise codec.explain(f"The list of keys in {self._db_path}", error) from error
+        self._db_note = file.read()
         return keys
 
     def __len__(self) -> int:
-        return len(self._keys)
+        return len(self._db_keys)
 
-    def name(self, number: int) -> str:
-        return f"Record {self._keys[number].decode(errors='backslashreplace')} of {self.path}"
+    def name_of(self, number: int) -> str:
+        """Return the name of record `number`, for messages."""
+        return f"Record {self._db_keys[number].decode(errors='backslashreplace')} of {self._db_path}"
 
-    def raw(self, number: int, cache: dict[str, Any]) -> list[bytes]:
-        """The key and the value. `cache` keeps the file open."""
-        if "lmdb" not in cache:
-            cache["lmdb"] = _environment(self.path, readahead=not self._shuffled)
-        with cache["lmdb"].begin() as reading:
-            value = reading.get(key := self._keys[number])
+    def _key_and_value(self, number: int) -> list[bytes]:
+        if (environment := self._db_handle) is None:
+            # Most of what the kernel read ahead of shuffled reads would leave its cache unused.
+            environment = self._db_handle = _environment(self._db_path, readahead=not self.shuffle)
+        with environment.begin() as reading:
+            value = reading.get(key := self._db_keys[number])
         if value is None:
-            raise LookupError(f"{self.name(number)} is missing. Check `keys`, or write the file again.")
+            raise LookupError(f"{self.name_of(number)} is missing. Check `keys`, or write the file again.")
         return [key, value]
 
-    def datapoint(self, number: int, cache: dict[str, Any], trusted: bool = False) -> Any:
-        value = self.raw(number, cache)[1]
+    def _datapoint(self, number: int, trusted: bool = False) -> Any:
+        value = self._key_and_value(number)[1]
         try:
             return codec.load(value, trusted)
         except Exception as error:
-            raise codec.explain(self.name(number), error) from error
+            raise codec.explain(self.name_of(number), error) from error
+
+
+class LMDBData(Records):
+    """Yields `[key, value]` as bytes, from any LMDB.
+
+    `keys` is a list, or a format string such as "{:0>8d}". By default they are the file's own.
+    """
+
+    def __init__(
+        self, lmdb_path: str | os.PathLike[str], shuffle: bool = True, keys: Sequence[Any] | str | None = None
+    ) -> None:
+        self._list_records(lmdb_path, keys)
+        self.shuffle = shuffle
+
+    def _item(self, number: int) -> Any:
+        return self._key_and_value(number)
+
+
+class _Datapoints(LMDBData):
+    """Yields the decoded values of an LMDB."""
+
+    def __init__(self, path: str | os.PathLike[str], shuffle: bool, trusted: bool) -> None:
+        super().__init__(path, shuffle)
+        self._trusted = trusted
+
+    def _item(self, number: int) -> Any:
+        return self._datapoint(number, self._trusted)
+
+
+class LMDBSerializer:
+    """Saves a flow to an LMDB file, and loads it again."""
+
+    @staticmethod
+    def save(df: Any, path: str | os.PathLike[str], write_frequency: int = 5000) -> None:
+        """Write a pass of `df` to a new file at `path`, or in that folder, `write_frequency` records at a time."""
+        encoders = {"pickle": codec.to_pickle, "msgpack": codec.to_msgpack}
+        checks.one_of("TENSORPACK_SERIALIZE", choice := os.environ.get("TENSORPACK_SERIALIZE") or "pickle", encoders)
+        with fresh_pass(df) as flow:
+            write_records(flow, path, encoders[choice], checks.whole_number("write_frequency", write_frequency))
+
+    @staticmethod
+    def load(path: str | os.PathLike[str], shuffle: bool = True, *, trusted: bool = False) -> LMDBData:
+        """Return an indexed flow of the datapoints at `path`. Only with `trusted` may opening them run code."""
+        return _Datapoints(path, shuffle, trusted)
 
 
 def write_records(
@@ -114,7 +159,7 @@ def write_records(
     note: bytes = b"",
     needs_records: bool = False,
 ) -> int:
-    """Write one pass, and return its length. The file appears only once it is whole."""
+    """Write a pass of `flow` to `path` through `encode`, and return its length. The file appears only when complete."""
     from tqdm import tqdm  # here, or every data process would pay for it as it starts
 
     target, library = _data_file(path), _lmdb()
@@ -141,7 +186,7 @@ def write_records(
 
 
 def _commit(environment: Any, records: list[tuple[bytes, bytes]], target: Path) -> None:
-    """A full map undoes the whole transaction, so all of it is written again."""
+    """Write `records` in one transaction. A full map undoes all of it, so it is then written again."""
     while True:
         try:
             with environment.begin(write=True) as writing:

@@ -1,4 +1,4 @@
-"""A whole flow in one `.npz` file, as the array of objects `buffer`."""
+"""Storing a whole flow in one `.npz` file, as an array of objects called `buffer`."""
 
 import os
 import zipfile
@@ -21,9 +21,11 @@ def _with_suffix(path: str | os.PathLike[str]) -> Path:
 
 
 class NumpySerializer:
+    """Saves a flow to a `.npz` file, and loads it again."""
+
     @staticmethod
     def save(df: Any, path: str | os.PathLike[str]) -> None:
-        """Write one pass, which must fit in memory. As in NumPy, `.npz` is added if `path` lacks it."""
+        """Write a pass of `df`, which must fit in memory, to `path`. As in NumPy, `.npz` is added if it is missing."""
         with fresh_pass(df) as flow:
             buffer = np.fromiter(map(copy_arrays, flow), object)
         target = _with_suffix(path)
@@ -38,7 +40,7 @@ class NumpySerializer:
 
     @staticmethod
     def load(path: str | os.PathLike[str], shuffle: bool = True, *, trusted: bool = False) -> DataFromList:
-        """An indexed flow of the datapoints. Only with `trusted` may they hold objects that run code when opened."""
+        """Return an indexed flow of the datapoints at `path`. Only with `trusted` may opening them run code."""
         source = Path(path).expanduser() if Path(path).expanduser().is_file() else _with_suffix(path)
         with open(source, "rb") as file:
             try:

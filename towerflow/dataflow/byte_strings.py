@@ -1,4 +1,4 @@
-"""A list of millions of byte strings, in two arrays."""
+"""A compact list of millions of byte strings, such as file names."""
 
 import array
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ import numpy as np
 
 
 class ByteStrings:
-    """Unlike a list, it costs nothing for each string, and processes share it without ever copying a page."""
+    """Holds `strings` in two arrays, so that there is no object for each and processes can share the memory."""
 
     def __init__(self, strings: Iterable[bytes]) -> None:
         content, ends = bytearray(), array.array("q", [0])
