@@ -80,7 +80,7 @@ class SampleGrid(tf.Callback):
         self.noise = torch.randn(GRID * GRID, NOISE)
 
     def _trigger(self) -> None:
-        generator = self.trainer.model.generator.eval()
+        generator = self.trainer.model.get_submodule("generator").eval()
         with torch.no_grad():
             samples = generator(self.noise.to(next(generator.parameters()).device))
         generator.train()

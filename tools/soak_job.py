@@ -71,7 +71,8 @@ class Wanderer(tf.Callback):
             self.trainer.monitors.put_scalar("total", self.total + random.random())
 
     def _trigger_epoch(self) -> None:
-        self.trainer.model.smoothing *= 0.5 + 0.1 * np.random.rand()
+        model: Any = self.trainer.model
+        model.smoothing *= 0.5 + 0.1 * np.random.rand()
 
     def state_dict(self) -> Any:
         return {"total": self.total}

@@ -3,26 +3,53 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import torch
 
 from towerflow.callbacks.base import Callback, innermost
 from towerflow.callbacks.monitors import MonitorBase
 from towerflow.callbacks.param import ObjAttrParam
-from towerflow.dataflow.shards import PerTowerInput
+from towerflow.dataflow.input_source import PerTowerInput
 from towerflow.dataflow.stage import as_dataflow
-from towerflow.device.runner import COMPILE_MODES, PRECISIONS
+from towerflow.device.settings import COMPILE_MODES, PRECISIONS
 from towerflow.model import ModelDesc
 from towerflow.sesscreate import NewSessionCreator, SessionConfig
 from towerflow.sessinit import SessionInit
 from towerflow.torch_utils import model_tensors
 from towerflow.utils import checks
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class ConfigKeywords(TypedDict, total=False):
+    """`TrainConfig`'s fields, for type checkers to follow through `**kwargs`."""
+
+    dataflow: Any
+    data: Any
+    model: ModelDesc
+    callbacks: Sequence[Callback] | None
+    extra_callbacks: Sequence[Callback] | None
+    monitors: Sequence[MonitorBase] | None
+    session_creator: NewSessionCreator | None
+    session_config: SessionConfig | None
+    session_init: SessionInit | None
+    starting_epoch: int
+    steps_per_epoch: int | None
+    max_epoch: int
+    split_batch: bool
+    seed: int | None
+    precision: str
+    clip_grad_norm: float | None
+    compile: bool | str
+    channels_last: bool | None
+    cast_inputs: bool
+
 
 @dataclass(eq=False, repr=False)
 class TrainConfig:
-    """The fields are described in docs/training.md. They may be assigned until the launch."""
+    """A model, its data and its callbacks. The fields are described in docs/training.md. Set them before the launch."""
 
     dataflow: Any = None
     data: Any = None
@@ -52,6 +79,7 @@ class TrainConfig:
         self.check()
 
     def check(self) -> None:
+        """Raise if a field is wrong, and draw a seed if there is none."""
         if self.seed is None:
             self.seed = int(torch.randint(2**31, (), device="cpu"))
         self.seed = checks.whole_number("seed", self.seed, minimum=0)
@@ -98,18 +126,25 @@ class TrainConfig:
 
     @property
     def source(self) -> Any:
+        """The training data, whether it was given as `dataflow` or as `data`."""
         return self.data if self.dataflow is None else self.dataflow
 
     @property
     def gpu_memory_fraction(self) -> float | None:
+        """The share of each GPU's memory that the run may use, or None for all of it."""
         return (self.session_creator or NewSessionCreator(config=self.session_config)).mem_fraction
 
+    @property
+    def resumes(self) -> bool:
+        """Whether a launch continues from the newest checkpoint."""
+        return False
+
     def counterpart_of(self, obj: Any) -> Any:
-        """After `replace`, a setter that was made for part of the old model acts on that part of the new one."""
+        """Return the part of this model that stands for `obj`, a part of the model from before `replace`."""
         return next((new for old, new in self._counterparts if old is obj), obj)
 
-    def replace(self, **changes: Any) -> "TrainConfig":
-        """A config with the same seed and its own copy of the model as it now stands."""
+    def replace(self, **changes: "Unpack[ConfigKeywords]") -> "TrainConfig":
+        """Return a config with these changes, the same seed and its own copy of the model as it now stands."""
         names = [field.name for field in fields(self)]
         for name in changes.keys() - {*names, *vars(self)}:
             raise TypeError(f"A config has no field {name!r}. {checks.suggest(name, names)}")
@@ -135,11 +170,11 @@ class AutoResumeTrainConfig(TrainConfig):
     With `always_resume=False`, a `session_init` or a `starting_epoch` starts a new run instead.
     """
 
-    def __init__(self, always_resume: bool = True, **kwargs: Any) -> None:
+    def __init__(self, always_resume: bool = True, **kwargs: "Unpack[ConfigKeywords]") -> None:
         if not isinstance(always_resume, bool):
             raise TypeError("AutoResumeTrainConfig takes TrainConfig's arguments by keyword: dataflow=...")
         self.always_resume = always_resume
-        super().__init__(**kwargs)
+        super().__init__(**kwargs)  # type: ignore[arg-type]
 
     @property
     def resumes(self) -> bool:

@@ -15,7 +15,7 @@ _MOST_UNREAD_MARKS = 256
 
 
 class Meter:
-    """A device is always in one phase. The count starts with the first step's data.
+    """Times one device, which is always in one of `PHASES`. The count starts with the first step's data.
 
     A GPU's phases are timed by events on its stream, so the host never waits, and work that it hides costs nothing.
     """
@@ -31,7 +31,7 @@ class Meter:
         self.norms: collections.deque[tuple[torch.Tensor, torch.Tensor]] = collections.deque(maxlen=MOST_NORMS)
 
     def switch(self, phase: str) -> str:
-        """Returns the phase that ends."""
+        """Enter a phase, and return the one that ends."""
         previous = self._phase
         if phase == previous or (previous is None and phase != "data"):
             return phase
@@ -46,11 +46,25 @@ class Meter:
         return previous or "callbacks"
 
     def during(self, phase: str) -> "_During":
+        """Return a context in which the device is in this phase."""
         return _During(self, phase)
 
     def count_sent(self, size: float) -> None:
+        """Count bytes that the device has sent."""
         if self._phase:
             self.bytes_sent += size
+
+    def count_samples(self, batch_weight: float) -> None:
+        """Count samples that the device has trained on."""
+        self.samples += batch_weight
+
+    def reset_gpu_peak(self) -> None:
+        """Begin to look for the GPU's peak memory afresh."""
+        torch.cuda.reset_peak_memory_stats(self._gpu)
+
+    def peak_memory(self) -> float:
+        """Return the most bytes that the GPU's tensors, or else the process, have taken."""
+        return torch.cuda.max_memory_allocated(self._gpu) if self._gpu else linux.peak_memory()
 
     def _mark(self, phase: str) -> None:
         event = torch.cuda.Event(enable_timing=True)
@@ -64,16 +78,10 @@ class Meter:
             phase, start = self._marks.popleft()
             self.seconds[phase] += start.elapsed_time(self._marks[0][1]) / 1000
 
-    def _peak_memory(self, recent_will_do: bool) -> float:
-        if not recent_will_do or time.monotonic() - self._peak[0] > 1:
-            self._peak = (
-                time.monotonic(),
-                torch.cuda.max_memory_allocated(self._gpu) if self._gpu else linux.peak_memory(),
-            )
-        return self._peak[1]
-
     def read(self, in_passing: bool = False) -> dict[str, Any]:
-        """`in_passing`, the memory may be a second old, as finding it takes longer than all the rest."""
+        """Return the device's entry of `get_stats`. `in_passing` allows the memory, a slow read, to be a second old."""
+        if not in_passing or time.monotonic() - self._peak[0] > 1:
+            self._peak = time.monotonic(), self.peak_memory()
         seconds = self.seconds
         if self._gpu and self._phase:
             self._mark(self._phase)
@@ -92,13 +100,15 @@ class Meter:
             "waiting_time_ms": 1000 * seconds["waiting"],
             "callback_time_ms": 1000 * seconds["callbacks"],
             "bytes_sent": round(self.bytes_sent),
-            "memory_usage_mb": self._peak_memory(in_passing) / 1e6,
+            "memory_usage_mb": self._peak[1] / 1e6,
             "gradient_norms_before": before,
             "gradient_norms_after": after,
         }
 
 
 class _During:
+    """A context for one phase. It is a class because `contextmanager` costs too much for every step."""
+
     def __init__(self, meter: Meter, phase: str) -> None:
         self._meter, self._phase = meter, phase
 

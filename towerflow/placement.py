@@ -3,7 +3,7 @@
 import functools
 import numbers
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,8 +13,19 @@ from towerflow.utils import checks, linux, logger
 _MOST_THREADS_FOR_A_GPU = 4
 
 
+class Hardware(NamedTuple):
+    """What a trainer's arguments ask for. `place` turns it into a `Placement`."""
+
+    towers: int
+    gpu_ids: list[int] | None
+    devices: int | list[torch.device] | None
+    threads: int | None
+
+
 @dataclass(frozen=True)
 class Placement:
+    """The devices of a launch, by rank. Each runs a run of consecutive towers, and rank 0 is the chief."""
+
     towers: int
     devices: tuple[torch.device, ...]
     threads: int | None  # for each device; None leaves torch's own choice
@@ -24,6 +35,7 @@ class Placement:
     address: str | None = None
 
     def towers_of(self, rank: int) -> range:
+        """Return the towers that a device runs."""
         return self._spans[rank]
 
     @functools.cached_property
@@ -31,13 +43,16 @@ class Placement:
         return [part_range(self.towers, rank, len(self.devices)) for rank in range(len(self.devices))]
 
     def by_device(self, each_towers: list[Any]) -> list[list[Any]]:
+        """Cut a list with an entry for each tower into a list for each device."""
         return [each_towers[span.start : span.stop] for span in self._spans]
 
     def rank_of(self, tower: int) -> int:
+        """Return the device that runs a tower."""
         return next(rank for rank, span in enumerate(self._spans) if tower in span)
 
     @property
     def on_cpus(self) -> bool:
+        """Whether the devices are CPU processes."""
         return self.devices[0].type == "cpu"
 
     @property
@@ -47,28 +62,27 @@ class Placement:
 
     @property
     def has_distinct_gpus(self) -> bool:
+        """Whether each device is a GPU of its own."""
         return self.devices[0].type == "cuda" and len(set(self.cards or self.devices)) == len(self.devices)
 
     def ranks_beside(self, rank: int) -> list[int]:
-        """Those on this rank's machine, itself included."""
+        """Return the ranks on this rank's machine, itself included."""
         return [other for other in range(len(self.devices)) if not self.hosts or self.hosts[other] == self.hosts[rank]]
 
     @property
-    def ranks_here(self) -> list[int]:
-        """Those on the chief's machine."""
-        return self.ranks_beside(0)
-
-    @property
     def devices_here(self) -> tuple[torch.device, ...]:
-        return tuple(self.devices[rank] for rank in self.ranks_here)
+        """The devices on the chief's machine."""
+        return tuple(self.devices[rank] for rank in self.ranks_beside(0))
 
     def _where(self, rank: int) -> str:
         return f"{self.devices[rank]} on {self.hosts[rank]}" if self.hosts else str(self.devices[rank])
 
     def name_of(self, rank: int) -> str:
+        """Return a device's name for messages."""
         return f"Device {rank} ({self._where(rank)}, {name_towers(self.towers_of(rank))})"
 
     def describe(self) -> None:
+        """Log where each tower runs."""
         if self.on_cpus:
             reason = "The GPUs are not used" if torch.cuda.is_available() else "No GPU was found"
             logger.info("%s, so training runs on the CPU, with %d thread(s) a device.", reason, self.threads)
@@ -79,11 +93,12 @@ class Placement:
 
 
 def name_towers(towers: range) -> str:
+    """Return the towers' names for messages."""
     return f"tower {towers[0]}" if len(towers) == 1 else f"towers {towers[0]} to {towers[-1]}"
 
 
 def count_towers(gpus: Any) -> tuple[int, list[int] | None]:
-    """The number of towers that a trainer's first argument means, and their GPU ids if it lists them."""
+    """Return the number of towers that a trainer's first argument means, and their GPU ids if it lists them."""
     if isinstance(gpus, (list, tuple, range)):
         ids = [checks.whole_number("A GPU id", gpu, minimum=0) for gpu in gpus]
         return max(len(ids), 1), ids or None
@@ -91,6 +106,7 @@ def count_towers(gpus: Any) -> tuple[int, list[int] | None]:
 
 
 def check_devices(devices: Any) -> int | list[torch.device] | None:
+    """Return a trainer's `devices` argument as a count, a list of torch devices or None, or raise."""
     if devices is None or isinstance(devices, numbers.Number):
         return None if devices is None else checks.whole_number("devices", devices)
     try:
@@ -105,6 +121,7 @@ def check_devices(devices: Any) -> int | list[torch.device] | None:
 def place(
     towers: int, gpu_ids: list[int] | None, devices: int | list[torch.device] | None, threads: int | None
 ) -> Placement:
+    """Choose this machine's devices for a trainer's settings."""
     chosen = devices if isinstance(devices, list) else _choose(gpu_ids, devices)
     chosen = [torch.device("cuda", device.index or 0) if device.type == "cuda" else device for device in chosen]
     if len(chosen) > towers and devices is not None:
@@ -123,7 +140,7 @@ def place(
 
 
 def default_threads(device: torch.device, cores: int) -> int | None:
-    """torch's threads in a process that has these cores. On a GPU they only copy, and data processes need the rest."""
+    """Return torch's thread count for a process with these cores. On a GPU they only copy, so few are enough."""
     if device.type == "cuda":
         return max(min(cores, torch.get_num_threads(), _MOST_THREADS_FOR_A_GPU), 1)
     return max(cores, 1) if device.type == "cpu" else None

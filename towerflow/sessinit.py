@@ -227,3 +227,8 @@ def _load_by_name(model: torch.nn.Module, saved: Mapping[str, Any], origin: str,
     ):
         if names:
             logger.warning("%s: %s", what, checks.abridge(names))
+
+
+def files_read_by(init: SessionInit) -> list[Path]:
+    """Return the files that `init` will read."""
+    return init._files()

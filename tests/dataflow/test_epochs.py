@@ -173,8 +173,8 @@ def test_a_run_that_never_called_it_finishes_its_pass_first(source, devices, log
     saver = lambda: tf.PeriodicTrigger(tf.ModelSaver(), every_k_steps=1)  # noqa: E731
     fields, fetches = {"kind": tf.AutoResumeTrainConfig}, [Fetch("y"), Fetch("y")]
     with monkeypatch.context() as patch, pytest.raises(Crash):
-        patch.setattr("towerflow.dataflow.epochs.Announcer.announce", lambda self, lap: None)
-        patch.setattr("towerflow.dataflow.epochs.Epochs.state_dict", lambda self: None)
+        patch.setattr("towerflow.dataflow.set_epoch.Announcer.announce", lambda self, lap: None)
+        patch.setattr("towerflow.dataflow.set_epoch.EpochSetter.state_dict", lambda self: None)
         labels(make(), saver(), crash_at(5), seen=fetches[0], **fields)
     with pytest.raises(Crash):
         labels(make(), saver(), crash_at(7), seen=fetches[1], devices=devices, **fields)

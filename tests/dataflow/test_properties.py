@@ -20,10 +20,10 @@ from tests.support.pipelines import (
     stop_and_resume,
     values_of,
 )
-from towerflow.chief.feed import _Reader
 from towerflow.dataflow.seeking import can_seek
 from towerflow.dataflow.stage import is_indexed
 from towerflow.dataflow.stream import Stream
+from towerflow.device.readers import IndexedReader
 
 EVERYTHING = {*SOURCES, *STAGES}
 
@@ -39,7 +39,7 @@ def examples(count):
 def test_devices_that_read_their_own_shares_from_any_step(plan, towers, first_step, batch):
     def read(flow, split):
         shares = [range(0, towers // 2), range(towers // 2, towers)]
-        readers = [_Reader(pickle.loads(pickle.dumps(flow)), own, towers, split, 1) for own in shares if own]
+        readers = [IndexedReader(pickle.loads(pickle.dumps(flow)), own, towers, split, 1) for own in shares if own]
         return [[point for reader in readers for point in reader.take(step)] for step in range(first_step, 8)]
 
     flow = build(plan)

@@ -58,13 +58,13 @@ def test_nccls_collectives_on_one_card_equal_the_plain_loop(owners, monkeypatch)
     """NCCL refuses two ranks on a card, so this is as much of it as one card can run."""
 
     def use_nccl(self):
-        group = self.trainer.group
-        own = [0] * len(group.replica.parameters) if owners else None
-        group.transport = Distributed(group.link, group.placement, group.replica, own)
-        assert "NCCL" in group.transport.description
+        worker = self.trainer.train_session.pool.worker
+        own = [0] * len(worker.runner.parameters) if owners else None
+        worker.comm = Distributed(worker.control, worker.placement, worker.runner.parameters, own)
+        assert "NCCL" in worker.comm.description
         sent = [torch.arange(5, device="cuda", dtype=torch.int32), torch.ones(2, 3, device="cuda")]
-        group.transport.sum_everywhere(sent)
-        assert [message.sum().item() for message in group.transport.share_messages(sent)] == [10, 6]
+        worker.comm.all_reduce(sent)
+        assert [message.sum().item() for message in worker.comm.all_gather(sent)] == [10, 6]
 
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     model, data = seeded(Convolutional, "reshape"), awkward_data()[:2]
@@ -131,7 +131,7 @@ def test_a_run_moves_between_gpu_and_cpu(first_on_gpu, logdir):
 
 def test_a_killed_gpu_worker_is_named():
     def kill(self):
-        os.kill(self.trainer.devices.watch.workers[0]._process.pid, signal.SIGKILL)
+        os.kill(self.trainer.train_session.pool.supervisor.workers[0]._process.pid, signal.SIGKILL)
 
     with pytest.raises(tf.TowerError, match=r"tower 1.*SIGKILL"):
         train(on(trigger_step=kill), trainer=on_gpus(2, 2))

@@ -37,7 +37,7 @@ def raising(error):
 
 
 def kill_worker(self):
-    os.kill(self.trainer.devices.watch.workers[0]._process.pid, signal.SIGKILL)
+    os.kill(self.trainer.train_session.pool.supervisor.workers[0]._process.pid, signal.SIGKILL)
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def test_a_half_precision_loss_takes_the_steps_of_grad_scaler():
         scaler.update()
     trainer = train(model=seeded(HalfLoss), trainer=on_gpus(1, 1), dataflow=DATA, precision="fp16", max_epoch=2)
     assert loss.dtype is torch.float16 and 1 < scaler.get_scale() < 2**16
-    assert trainer.group.updater.loss_scale == scaler.get_scale()
+    assert trainer.train_session.pool.worker.store.loss_scale == scaler.get_scale()
     assert_close(trainer.model, model, 1e-3)
 
 

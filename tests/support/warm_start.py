@@ -15,10 +15,10 @@ import types
 from multiprocessing import forkserver, reduction
 from unittest import mock
 
-from towerflow.device import worker
+from towerflow.device import service
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch._dynamo", worker.__name__, "tests.support.kit"])
+_context.set_forkserver_preload(["torch._dynamo", service.__name__, "tests.support.kit"])
 
 
 @functools.cache

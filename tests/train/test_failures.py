@@ -113,7 +113,7 @@ def test_a_worker_that_fails_frees_a_chief_that_is_stuck():
 @pytest.mark.fresh_workers
 def test_a_death_is_logged_and_the_others_stop_while_a_callback_is_busy(logdir):
     def busy(self):
-        workers = [psutil.Process(child._process.pid) for child in self.trainer.devices.watch.workers]
+        workers = [psutil.Process(child._process.pid) for child in self.trainer.train_session.pool.supervisor.workers]
         workers[-1].kill()
         wait_until(lambda: all(map(is_gone, workers[-2:])) and "SIGKILL" in (logdir / "log.log").read_text())
 

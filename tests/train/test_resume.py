@@ -416,7 +416,11 @@ def test_the_loss_scale_and_added_groups_are_restored():
     tf.logger.set_logger_dir("broken")
     crashing(on(trigger_step=add), every_step(), crash_at(8), model=seeded(Late), precision="fp16", max_epoch=3)
     resumed = resume(on(trigger_step=add), every_step(), model=seeded(Late), precision="fp16", max_epoch=3)
-    assert resumed.group.updater.loss_scale == expected.group.updater.loss_scale < 2**16
+    assert (
+        resumed.train_session.pool.worker.store.loss_scale
+        == expected.train_session.pool.worker.store.loss_scale
+        < 2**16
+    )
     assert_same_bits(resumed.model, expected.model)
 
 

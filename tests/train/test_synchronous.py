@@ -338,7 +338,7 @@ def test_fp16_skips_overflows_and_clips_once_after_unscaling(kind, devices):
         scaler.update()
     fields = {"precision": "fp16", "clip_grad_norm": 1, "steps_per_epoch": 12}
     trainer = train(model=model, dataflow=data, trainer=sync(4, devices, kind), **fields)
-    assert trainer.group.updater.loss_scale == scaler.get_scale() < 2**16
+    assert trainer.train_session.pool.worker.store.loss_scale == scaler.get_scale() < 2**16
     assert_close(model, expected, 1e-4)
 
 

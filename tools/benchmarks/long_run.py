@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 import towerflow as tf
 from benchmarks.timing import duration, interleave, median_and_range, print_table, ratios
-from towerflow.chief.feed import Feed
+from towerflow.chief.flow_feed import FlowFeed
 from towerflow.placement import place
 
 IMAGENET_ROWS = 1_281_167
@@ -20,7 +20,7 @@ IMAGENET_ROWS = 1_281_167
 
 def seek_seconds(flow: tf.DataFlow, step: int) -> float:
     """Return the time from loading a saved position to having the first datapoints."""
-    feed = Feed(flow, True, place(8, None, [torch.device("cpu")], 1), seed=0)
+    feed = FlowFeed(flow, True, place(8, None, [torch.device("cpu")], 1), seed=0)
     started = time.perf_counter()
     feed.load_state_dict({"steps": step, "stream": None})
     feed.deal()

@@ -150,7 +150,7 @@ class Steps(tf.Callback):
 
     def _trigger_step(self) -> None:
         self.taken.append(self.global_step)
-        self.trainer.monitors.put_scalar("head-sum", self.trainer.model.head.weight.detach().sum())
+        self.trainer.monitors.put_scalar("head-sum", self.trainer.model.get_parameter("head.weight").detach().sum())
 
 
 class Stop(tf.Callback):

@@ -1,17 +1,21 @@
 """The callback protocol."""
 
 import collections
+import contextlib
 import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from towerflow.utils import logger
 
+if TYPE_CHECKING:
+    from towerflow.train.base import TowerTrainer
+
 
 class RunContext(NamedTuple):
-    trainer: Any
+    trainer: "TowerTrainer"
 
 
 class RunValues(NamedTuple):
@@ -31,10 +35,18 @@ class RunValues(NamedTuple):
 _NOTHING = RunValues(None)
 
 
+class Ending(NamedTuple):
+    """How a run has ended."""
+
+    signal: str | None  # the name of the one that interrupted it
+    failure: type[BaseException] | None
+    is_complete: bool  # whether it got to the end of its last epoch
+
+
 class InRun:
     """What callbacks and inferencers know of the run, from its set-up on."""
 
-    trainer: Any
+    trainer: "TowerTrainer"
 
     @property
     def epoch_num(self) -> int:
@@ -86,7 +98,7 @@ class Callback(InRun):
         self._chief_only = v
         return self
 
-    def setup_graph(self, trainer: Any) -> None:
+    def setup_graph(self, trainer: "TowerTrainer") -> None:
         self.trainer = trainer
         if _overrides(self, "state_dict") and not _overrides(self, "load_state_dict"):
             raise TypeError(
@@ -223,7 +235,7 @@ class ProxyCallback(Callback):
         return f"{type(self).__name__}({self.cb})"
 
 
-def end_run_if_it_fails(thread: Any, trainer: Any) -> None:
+def end_run_if_it_fails(thread: Any, trainer: "TowerTrainer") -> None:
     """Otherwise the run would wait for a queue that nobody fills. Only for a thread that has yet to start."""
     if not isinstance(thread, threading.Thread) or not hasattr(thread, "_started") or thread.ident is not None:
         return
@@ -244,6 +256,28 @@ def end_run_if_it_fails(thread: Any, trainer: Any) -> None:
 def note_first_names(holder: Any) -> None:
     """The attributes that it had before any launch. Only those go along to a cluster."""
     vars(holder).setdefault("_first_names", frozenset(vars(holder)))
+
+
+@contextlib.contextmanager
+def as_before_any_launch(holders: list[Any]) -> Iterator[None]:
+    """Inside the block, these objects have only the attributes that `note_first_names` found."""
+    states = [vars(holder) for holder in holders]
+    added = [{key: own.pop(key) for key in own.keys() - own.get("_first_names", own)} for own in states]
+    try:
+        yield
+    finally:
+        for own, values in zip(states, added, strict=True):
+            own.update(values)
+
+
+def needs_towers(callback: Callback) -> bool:
+    """Return whether the callback works only with a `TowerTrainer`."""
+    return innermost(callback)._needs_towers
+
+
+def growing_state(callback: Callback) -> tuple[str, ...]:
+    """Return the keys of the callback's state that grow with the run."""
+    return innermost(callback)._growing_state
 
 
 def has_built_in_triggers(callback: Callback) -> bool:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -12,6 +12,9 @@ from towerflow.callbacks.saver import Folder, Saver
 from towerflow.checkpoint import encoding
 from towerflow.torch_utils import private_torch, tensors
 from towerflow.utils import checks, logger
+
+if TYPE_CHECKING:
+    from towerflow.train.base import TowerTrainer
 
 Tensors = dict[str, torch.Tensor]
 
@@ -32,7 +35,7 @@ class WeightEMA(Saver):
     def _writes_files(self) -> bool:
         return bool(self.filename and (self.checkpoint_dir or logger.get_logger_dir()))
 
-    def _start_afresh(self, trainer: Any) -> None:
+    def _start_afresh(self, trainer: "TowerTrainer") -> None:
         self.average: Tensors = {}
         self._updates = 0
         self._copied: set[str] = set()  # counters, and masks with infinities, have no mean

@@ -9,12 +9,11 @@ from torch.utils.data import DataLoader
 from towerflow.callbacks.base import Callback, RunContext, RunValues, innermost
 from towerflow.callbacks.ema import WeightEMA
 from towerflow.callbacks.inferencers import Inferencer
-from towerflow.chief.evaluation import Evaluation, ShardEvaluation
+from towerflow.chief.evaluation import Evaluation
 from towerflow.dataflow.base import length_of, separate_copy, stages
 from towerflow.dataflow.combine import Interleaved
 from towerflow.dataflow.dataset.classes import check_validation
-from towerflow.dataflow.lifecycle import release
-from towerflow.dataflow.shards import PerTowerInput
+from towerflow.dataflow.input_source import PerTowerInput
 from towerflow.dataflow.stage import as_dataflow, can_rewind, is_builtin
 from towerflow.dataflow.transforms import BatchData
 from towerflow.placement import count_towers
@@ -78,18 +77,14 @@ class InferenceRunner(Callback):
     def _setup_graph(self) -> None:
         if self._weights and not any(innermost(callback) is self._weights for callback in self.trainer.callbacks):
             raise ValueError(f"The WeightEMA that {self} validates must be among the callbacks too.")
-        if self.trainer.feed and {*map(id, stages(self._flow))} & {*map(id, stages(self.trainer.feed.flow))}:
-            self._flow = separate_copy(self._flow)  # or restarting it would move the training data too
-        if self.trainer.feed:
-            check_validation(self.trainer.feed.flow, self._flow)
+        if (training := self.trainer.feed.flow) is not None:
+            if {*map(id, stages(self._flow))} & {*map(id, stages(training))}:
+                self._flow = separate_copy(self._flow)  # or restarting it would move the training data too
+            check_validation(training, self._flow)
         ranks = self._ranks(len(self.trainer.placement.devices))
-        self._evaluation: Any = (
-            ShardEvaluation(self.trainer, self._flow, self._tower_name)
-            if isinstance(self._flow, PerTowerInput)
-            else Evaluation(self.trainer, self._flow, ranks, self._tower_name)
-        )
+        self._evaluation = Evaluation(self.trainer.train_session.chief, self._flow, ranks, self._tower_name)
         self.trainer.hyperparameters.flows.append(self._flow)
-        for stage in (stage for flow in self._evaluation.own_flows for stage in stages(flow)):
+        for stage in (stage for flow in self._evaluation.flows for stage in stages(flow)):
             if isinstance(stage, Interleaved):
                 logger.warning("With independent=True, validation may repeat some samples and miss others.")
             if dropped := _count_dropped(stage):
@@ -130,8 +125,7 @@ class InferenceRunner(Callback):
                 self.trainer.monitors.put_scalar(name, value)
 
     def _after_train(self) -> None:
-        for flow in (self._flow, *self._evaluation.own_flows):
-            release(flow)
+        self._evaluation.close()
 
 
 class DataParallelInferenceRunner(InferenceRunner):

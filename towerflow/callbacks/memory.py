@@ -3,10 +3,7 @@
 import re
 from collections.abc import Sequence
 
-import torch
-
 from towerflow.callbacks.base import Callback
-from towerflow.device.worker import Group
 from towerflow.utils import checks, linux, logger
 
 
@@ -27,13 +24,14 @@ class GPUMemoryTracker(Callback):
             return
         if self._ids != self._wanted:
             logger.warning("GPUMemoryTracker was given the GPUs %s, but the run uses %s.", self._wanted, in_use)
-        self.trainer.devices.run(_forget_peak)
+        pool = self.trainer.train_session.pool
+        pool.run(pool.worker.meter.reset_gpu_peak)
 
     def _trigger(self) -> None:
-        peaks = self.trainer.devices.run(_peak_bytes) if self._ids else []
-        placement = self.trainer.placement
+        pool, placement = self.trainer.train_session.pool, self.trainer.placement
+        peaks = pool.run(pool.worker.meter.peak_memory) if self._ids else []
         for index in self._ids:
-            own = (peaks[rank] for rank in placement.ranks_here if placement.devices[rank].index == index)
+            own = (peaks[rank] for rank in placement.ranks_beside(0) if placement.devices[rank].index == index)
             self.trainer.monitors.put_scalar(f"PeakMemory(MB)/gpu:{index}", sum(own) / 1e6)
 
 
@@ -45,14 +43,6 @@ def _gpu_id(device: int | str) -> int:
     if not match:
         raise ValueError(f"A GPU is named by a number or as 'gpu:0', not {device!r}.")
     return int(match[1])
-
-
-def _forget_peak(group: Group) -> None:
-    torch.cuda.reset_peak_memory_stats(group.replica.device)
-
-
-def _peak_bytes(group: Group) -> int:
-    return torch.cuda.max_memory_allocated(group.replica.device)
 
 
 class HostMemoryTracker(Callback):

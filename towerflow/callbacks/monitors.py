@@ -46,12 +46,16 @@ class Monitors:
             value = float(val.item() if hasattr(val, "item") else val)
         except (TypeError, ValueError, RuntimeError):
             raise TypeError(f"The stat {name!r} must be one number, not {val!r:.60}.") from None
+        self.remember(name, value)
+        for listener in (*(monitor.process_scalar for monitor in self.members), *self.listeners):
+            listener(name, value)
+
+    def remember(self, name: str, value: float) -> None:
+        """Add a stat to the history, and tell no monitor of it."""
         with self._lock:
             steps, values = self._history.setdefault(name, (array.array("q"), array.array("d")))
             steps.append(self._get_step())
             values.append(value)
-        for listener in (*(monitor.process_scalar for monitor in self.members), *self.listeners):
-            listener(name, value)
 
     def put_image(self, name: str, val: Any) -> None:
         takers = [m for m in self.members if type(m).process_image is not MonitorBase.process_image]

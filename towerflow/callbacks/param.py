@@ -2,12 +2,15 @@
 
 import bisect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from towerflow.callbacks.base import Callback
 from towerflow.utils import checks, logger
+
+if TYPE_CHECKING:
+    from towerflow.train.base import TowerTrainer
 
 
 class HyperParam:
@@ -16,7 +19,7 @@ class HyperParam:
     readable_name = "the hyper-parameter"
     in_optimizer = False  # and so already in every checkpoint
 
-    def setup(self, trainer: Any) -> None:
+    def setup(self, trainer: "TowerTrainer") -> None:
         self._all = trainer.hyperparameters
 
     def get_value(self) -> Any:
@@ -34,7 +37,7 @@ class _NamedParam(HyperParam):
     def __init__(self, name: str) -> None:
         self.readable_name = name
 
-    def setup(self, trainer: Any) -> None:
+    def setup(self, trainer: "TowerTrainer") -> None:
         super().setup(trainer)
         self.get_value()  # an unknown name fails now
         self.in_optimizer = self._all.is_optimizers(self.readable_name)
@@ -62,7 +65,7 @@ class ObjAttrParam(HyperParam):
         self.attrname = attrname
         self.readable_name = readable_name or attrname
 
-    def setup(self, trainer: Any) -> None:
+    def setup(self, trainer: "TowerTrainer") -> None:
         super().setup(trainer)
         self._holder = trainer.config.counterpart_of(self.obj)
         self._all.holders.append(self._holder)
@@ -89,7 +92,7 @@ class HyperParamSetter(Callback):
             raise TypeError(f"param must be a name such as 'learning_rate', or an ObjAttrParam, not {param!r}.")
         self.param = _NamedParam(param) if isinstance(param, str) else param
 
-    def setup_graph(self, trainer: Any) -> None:
+    def setup_graph(self, trainer: "TowerTrainer") -> None:
         self.param.setup(trainer)
         super().setup_graph(trainer)
 

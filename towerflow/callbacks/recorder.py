@@ -1,6 +1,5 @@
 """Logging where each epoch's time went, and keeping what a report needs."""
 
-import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -30,7 +29,6 @@ class RunRecorder(Callback):
         self._adviser = time_split.Adviser(trainer) if self._has_towers else None
         self._readings: list[time_split.Reading] = []
         self._best: dict[str, float] = {}
-        self._callers_error = sys.exc_info()[1]  # the launch may stand in an `except` block
         self._has_started = True
         self._mark()
         if logger.get_logger_dir():
@@ -45,7 +43,7 @@ class RunRecorder(Callback):
 
     def _mark(self) -> None:
         self._marked_at, self._marked_step = time.perf_counter(), self.global_step
-        self._marked_callback_seconds = self.trainer._clock.total_seconds
+        self._marked_callback_seconds = self.trainer.train_loop.callbacks.clock.total_seconds
 
     def _before_epoch(self) -> None:
         if not self._readings and self.global_step == self._marked_step:  # starting up is no part of an epoch
@@ -63,7 +61,9 @@ class RunRecorder(Callback):
         if devices:
             parts = time_split.split(devices, seconds)
         elif steps:  # a bare loop knows only `run_step` and the callbacks
-            in_callbacks = min(self.trainer._clock.total_seconds - self._marked_callback_seconds, seconds)
+            in_callbacks = min(
+                self.trainer.train_loop.callbacks.clock.total_seconds - self._marked_callback_seconds, seconds
+            )
             parts = {"compute": seconds - in_callbacks, "callbacks": in_callbacks}
         else:
             parts = {"callbacks": seconds}
@@ -96,15 +96,13 @@ class RunRecorder(Callback):
         if self._has_started:
             self._record_best()
             self._record("end", how=self._ending())
-            self._callers_error = None
 
     def _ending(self) -> str:
-        trainer, error = self.trainer, sys.exc_info()[1]
-        if trainer.stop_signals.received:
-            return f"interrupted by {trainer.stop_signals.name}"
-        if error is not None and error is not self._callers_error:
-            return f"failed with {type(error).__name__}"  # its message may hold a secret
-        is_complete = trainer.progress.stage == "between_epochs" and self.epoch_num >= trainer.max_epoch
+        signal, failure, is_complete = self.trainer.train_loop.ending
+        if signal:
+            return f"interrupted by {signal}"
+        if failure:
+            return f"failed with {failure.__name__}"  # its message may hold a secret
         return "finished" if is_complete else "stopped early"
 
     def _record(self, kind: str, **fields: Any) -> None:

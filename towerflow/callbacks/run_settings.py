@@ -1,13 +1,16 @@
 """A run's config in words. Of users' objects it takes only the class names, as anything else may hold a secret."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from towerflow.callbacks.base import Callback, layers
 from towerflow.dataflow.base import stages
 
+if TYPE_CHECKING:
+    from towerflow.train.base import TowerTrainer
 
-def describe_loop(trainer: Any) -> dict[str, str]:
+
+def describe_loop(trainer: "TowerTrainer") -> dict[str, str]:
     return {
         "trainer": type(trainer).__name__,
         "steps_per_epoch": str(trainer.steps_per_epoch),
@@ -16,33 +19,34 @@ def describe_loop(trainer: Any) -> dict[str, str]:
     }
 
 
-def describe_towers(trainer: Any) -> dict[str, str]:
+def describe_towers(trainer: "TowerTrainer") -> dict[str, str]:
     config, feed, parameters = trainer.config, trainer.feed, list(trainer.model.parameters())
+    session = trainer.train_session
     trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
     settings = {
         "model": type(trainer.model).__name__,
         "parameters": f"{sum(parameter.numel() for parameter in parameters):,}, of which {trained:,} are trained",
-        "optimizer": _listed(type(optimizer).__name__ for optimizer in trainer.group.updater.optimizers.values()),
+        "optimizer": _listed(type(optimizer).__name__ for optimizer in session.pool.worker.store.optimizers.values()),
         **_optimizer_settings(trainer),
-        "dataflow": feed and ", ".join(type(stage).__name__ for stage in stages(feed.flow)),
-        "batch size": (feed and _listed(feed.describe().get("batch size", ()))) or None,
+        "dataflow": None if feed.flow is None else ", ".join(type(stage).__name__ for stage in stages(feed.flow)),
+        "batch size": _listed(feed.describe().get("batch size", ())) or None,
         "split_batch": config.split_batch,
         "towers": trainer.towers,
-        "algorithm": trainer._algorithm(),
+        "algorithm": session.strategy.describe(),
         "threads": trainer.placement.threads,
         "seed": trainer.seed,
         **{name: getattr(config, name) for name in ("precision", "clip_grad_norm", "compile", "channels_last")},
         "cast_inputs": None if config.cast_inputs else False,
-        "steps_per_epoch": "one pass" if trainer.fixed_steps is None else trainer.fixed_steps,
+        "steps_per_epoch": "one pass" if session.fixed_steps is None else session.fixed_steps,
     }
     return describe_loop(trainer) | {name: str(value) for name, value in settings.items() if value is not None}
 
 
-def _optimizer_settings(trainer: Any) -> dict[str, str]:
+def _optimizer_settings(trainer: "TowerTrainer") -> dict[str, str]:
     """The numbers that its groups started with, but for zeros."""
     return {
         f"optimizer's {name}": _listed(values)
-        for name, values in trainer.starting_settings.items()
+        for name, values in trainer.train_session.description.starting_settings.items()
         if any(value and type(value) in (int, float, tuple) for value in values)
     }
 

@@ -8,10 +8,10 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from towerflow import checkpoint
-from towerflow.callbacks.base import Callback, innermost, is_unscheduled
+from towerflow.callbacks.base import Callback, growing_state, innermost, is_unscheduled
 from towerflow.callbacks.trigger import warn_of_unseen_stat
 from towerflow.checkpoint import encoding
 from towerflow.checkpoint.file import saved_at
@@ -22,8 +22,13 @@ from towerflow.folders.pointer import numbered_in
 from towerflow.torch_utils.tensors import is_finite
 from towerflow.utils import checks, logger
 
+if TYPE_CHECKING:
+    from towerflow.train.base import TowerTrainer
+
 Folder = str | os.PathLike[str] | None
 _WRITE_ATTEMPTS = 3  # as the folder may be deleted during one
+# The last epoch's save waits this long for the run's final one, which also has the later callbacks' work.
+_WAIT_FOR_FINAL_SECONDS = 5
 
 
 class Saver(Callback):
@@ -41,7 +46,7 @@ class Saver(Callback):
             )
         return files.local_path(folder)
 
-    def setup_graph(self, trainer: Any) -> None:
+    def setup_graph(self, trainer: "TowerTrainer") -> None:
         if self._writes_files():
             self._folder = self.folder()
             self._folder.mkdir(parents=True, exist_ok=True)
@@ -53,7 +58,7 @@ class Saver(Callback):
     def _writes_files(self) -> bool:
         return True
 
-    def _start_afresh(self, trainer: Any) -> None:
+    def _start_afresh(self, trainer: "TowerTrainer") -> None:
         raise NotImplementedError
 
     def follow_folder(self) -> None:
@@ -89,11 +94,13 @@ class Saver(Callback):
         is_newest: bool = False,
         outdated: Sequence[str] = (),
         abridge: Callable[[Path], dict[str, Any]] | None = None,
+        delay: float = 0,
     ) -> None:
         """`abridge` takes the folder, and gives what to write there instead of `state`."""
         if not self.trainer.placement.on_cpus:  # an aborted collective leaves nonsense in the weights, and no error
-            self.trainer.devices.watch.check()
-        folder, losses, expected_finite = self._folder, self._losses, self.trainer.model_extras.finite_at_launch
+            self.trainer.train_session.pool.supervisor.check()
+        folder, losses = self._folder, self._losses
+        expected_finite = self.trainer.train_session.model_state.extras.finite_at_launch
 
         def write() -> None:
             # The last update can ruin the weights before any loss shows it.
@@ -116,7 +123,7 @@ class Saver(Callback):
                 path.with_name(old).unlink(missing_ok=True)
             logger.info("Saved %s.", path)
 
-        self.trainer.writer.submit(write)
+        self.trainer.writer.submit(write, key=(id(self), folder, name), delay=delay)
 
 
 class ModelSaver(Saver):
@@ -143,7 +150,7 @@ class ModelSaver(Saver):
         self._spare_every = 3600 * checks.positive_number("keep_checkpoint_every_n_hours", hours) if hours else math.inf
         self.checkpoint_dir = checkpoint_dir
 
-    def _start_afresh(self, trainer: Any) -> None:
+    def _start_afresh(self, trainer: "TowerTrainer") -> None:
         self._earlier = [path.name for path in numbered_in(self._folder).values()]
         self._kept: list[tuple[str, float]] = []  # names and times, oldest first
         self._outdated: list[str] = []
@@ -185,7 +192,7 @@ class ModelSaver(Saver):
     def save(self) -> None:
         self.trainer.when_resumable(self._save_now)
 
-    def _save_now(self, with_whole_history: bool = False) -> None:
+    def _save_now(self, is_final: bool = False) -> None:
         name, now = checkpoint.name_for(self.global_step), time.time()
         self._make_room_for(name)
         self._kept = [*(entry for entry in self._kept if entry[0] != name), (name, now)]
@@ -201,14 +208,15 @@ class ModelSaver(Saver):
         abridge = None
         if (weights := self._get_weights()) is None:
             state = self.trainer.checkpoint()
-            if not with_whole_history:
-                listed = zip(self.trainer.callback_keys, map(innermost, self.trainer.callbacks), strict=True)
-                fields = {key: callback._growing_state for key, callback in listed if callback._growing_state}
+            if not is_final:
+                listed = self.trainer.train_loop.callbacks.by_key.items()
+                fields = {key: growing_state(callback) for key, callback in listed if growing_state(callback)}
                 abridge = functools.partial(self._in_same_folder()[0]._history_file.abridge, state, fields)
         else:
             checks.instance(f"What {self}._get_weights returns", weights, Mapping, "a module's state_dict()")
             state = checkpoint.of_weights(self.global_step, encoding.plain(weights, f"{self}._get_weights()"))
-        self._write(state, name, is_newest=True, outdated=list(self._outdated), abridge=abridge)
+        delay = _WAIT_FOR_FINAL_SECONDS if self.trainer.train_loop.is_about_to_end and not is_final else 0
+        self._write(state, name, is_newest=True, outdated=list(self._outdated), abridge=abridge, delay=delay)
 
     def _keeps(self, path: Path) -> bool:
         return path.parent == self._folder and (path.name in self._spared or path.name in dict(self._kept))
@@ -234,7 +242,7 @@ class ModelSaver(Saver):
         """Record that the triggers after this one have run, or that the run was interrupted here."""
         saved_this_step = bool(self._kept) and self._kept[-1][0] == checkpoint.name_for(self.global_step)
         if saved_this_step or (always and self._saves_checkpoints()):
-            self._save_now(with_whole_history=True)  # a launch's last is the one that people copy
+            self._save_now(is_final=True)  # with the whole history, as a launch's last is the one that people copy
 
     def state_dict(self) -> Any:
         return {name: getattr(self, f"_{name}") for name in ("kept", "outdated", "earlier", "spared", "last_spared")}
@@ -256,7 +264,7 @@ class MinSaver(Saver):
         name = os.fspath(filename or "") or ("max-" if reverse else "min-") + re.sub(r'[\\/:*?"<>|]', "-", monitor_stat)
         self.filename = name if name.endswith(".pt") else f"{name}.pt"
 
-    def _start_afresh(self, trainer: Any) -> None:
+    def _start_afresh(self, trainer: "TowerTrainer") -> None:
         self.best: float | None = None
         self._earlier = [self.filename]
         self._triggered_at: int | None = None

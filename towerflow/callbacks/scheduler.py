@@ -38,11 +38,11 @@ class LRSchedulerCallback(Callback):
         self._monitor_stat, self._optimizer = monitor_stat, optimizer
 
     def _setup_graph(self) -> None:
-        optimizers = self.trainer.group.updater.optimizers
-        if self._optimizer is None and len(optimizers) > 1:
-            raise ValueError(f"The model has the optimizers {list(optimizers)}. Give {self} one as optimizer=...")
+        store = self.trainer.train_session.pool.worker.store
+        if self._optimizer is None and len(store.optimizers) > 1:
+            raise ValueError(f"The model has the optimizers {list(store.optimizers)}. Give {self} one as optimizer=...")
         # Checkpoints hold every scheduler that is an attribute of a callback.
-        self.scheduler = self._make(self.trainer.group.updater.choose(self._optimizer)[0])
+        self.scheduler = self._make(store.choose(self._optimizer)[0])
         checks.instance("The scheduler", self.scheduler, torch.optim.lr_scheduler.LRScheduler, "an LRScheduler class")
         if isinstance(self.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau) != bool(self._monitor_stat):
             raise ValueError("ReduceLROnPlateau needs monitor_stat, such as 'val-error', and no other takes it.")

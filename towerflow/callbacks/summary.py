@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from towerflow.callbacks.base import Callback
-from towerflow.device.runner import Scalars
+from towerflow.device.messages import Scalars
 from towerflow.utils import checks, logger
 from towerflow.utils.means import Means
 

@@ -2,11 +2,14 @@
 
 import collections
 import statistics
-from typing import Any
+from typing import TYPE_CHECKING
 
 from towerflow.dataflow.stage import in_data_processes
 from towerflow.launches import PHASES
 from towerflow.utils import logger
+
+if TYPE_CHECKING:
+    from towerflow.train.base import TowerTrainer
 
 # One device's seconds in each phase, and its "samples".
 Reading = dict[str, float]
@@ -19,7 +22,7 @@ _MESSAGE_SECONDS = 0.001  # a data process cannot deliver a step's data much fas
 _PROCESS_START_SECONDS = 30
 
 
-def read_devices(trainer: Any) -> list[Reading]:
+def read_devices(trainer: "TowerTrainer") -> list[Reading]:
     """Totals since the launch's first step."""
     pairs = list(zip(PHASES, _STAT_NAMES, strict=True))
     return [
@@ -42,8 +45,8 @@ def split(devices: list[Reading], seconds: float) -> dict[str, float]:
 class Adviser:
     """Logs each piece of advice once. Slow callbacks are named by the loop's clock, which times each of them."""
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: "TowerTrainer") -> None:
+        self._trainer, self._is_asynchronous = trainer, trainer.make_strategy().is_asynchronous
         self._given: set[str] = set()
         self._is_first = True
         self._forget()
@@ -75,9 +78,14 @@ class Adviser:
         if seconds < max(_DATA_SHARE * self._seconds, _MESSAGE_SECONDS * self._steps):
             return
         feed = self._trainer.feed
-        if self._is_first and seconds < _PROCESS_START_SECONDS and feed and in_data_processes(feed.flow):
+        if (
+            self._is_first
+            and seconds < _PROCESS_START_SECONDS
+            and feed.flow is not None
+            and in_data_processes(feed.flow)
+        ):
             return
-        if feed is None:
+        if feed.flow is None:
             fix = "That is your loop between its steps. Prepare its batches ahead, in a MultiProcessRunner."
         elif feed.indexed:
             fix = "Use more data workers: MultiProcessRunner(dataflow, num_prefetch=16, num_proc=4), or raise num_proc."
@@ -96,16 +104,15 @@ class Adviser:
     def _judge_devices(self) -> None:
         """By the time for a sample, as devices may have unequal numbers of towers."""
         paces = {rank: d["compute"] / d["samples"] for rank, d in enumerate(self._devices) if d["samples"]}
-        is_asynchronous = self._trainer._algorithm().startswith("asynchronous")
         for rank, pace in paces.items():
             others = [other for number, other in paces.items() if number != rank]
-            if not others or (is_asynchronous and rank == 0):  # whose time includes everyone's updates
+            if not others or (self._is_asynchronous and rank == 0):  # whose time includes everyone's updates
                 continue
             usual = statistics.median(others)
             lost = (pace - usual) * self._devices[rank]["samples"]
             if pace >= _SLOW_DEVICE_RATIO * usual > 0 and lost >= _SLOW_DEVICE_SHARE * self._seconds:
                 name = self._trainer.placement.name_of(rank)
-                instead = "" if is_asynchronous else " AsyncMultiGPUTrainer would not wait for it."
+                instead = "" if self._is_asynchronous else " AsyncMultiGPUTrainer would not wait for it."
                 self._advise(
                     name,
                     f"{name} is slow: it takes {pace / usual:.1f} times as long for a sample as the others. "

@@ -3,7 +3,6 @@
 import collections
 import functools
 import secrets
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -12,7 +11,6 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from towerflow.callbacks.events import named_pictures
 from towerflow.callbacks.monitors import MonitorBase
-from towerflow.errors import Interrupted, StopTraining
 from towerflow.utils import checks, logger
 
 Outcome = Literal["finished", "failed", "killed"]
@@ -146,7 +144,6 @@ class TrackingMonitor(MonitorBase):
 
     def _before_train(self) -> None:
         self._running = True
-        self._error_outside = sys.exc_info()[1]  # the launch may itself stand in an `except` block
         if self.trainer.resuming:
             self._courier = None  # the stats of the set-up were sent the first time round
 
@@ -157,12 +154,8 @@ class TrackingMonitor(MonitorBase):
             courier.start(functools.partial(self._open, self._key, name))
 
     def _outcome(self) -> Outcome:
-        error = sys.exc_info()[1]  # `_after_train` runs in a `finally`
-        if error is self._error_outside or isinstance(error, (StopTraining, Interrupted)):
-            error = None
-        if self.trainer.stop_signals.received or isinstance(error, KeyboardInterrupt):
-            return "killed"
-        return "finished" if error is None else "failed"
+        signal, failure, _ = self.trainer.train_loop.ending
+        return "killed" if signal or failure is KeyboardInterrupt else "failed" if failure else "finished"
 
     def _after_train(self) -> None:
         try:
@@ -171,7 +164,7 @@ class TrackingMonitor(MonitorBase):
             if self._courier and self._courier.thread:
                 self._courier.close(self._outcome(), 0 if self.trainer.stop_signals.urgent else self._timeout)
         finally:
-            self._courier, self._running, self._error_outside = None, False, None
+            self._courier, self._running = None, False
 
     def state_dict(self) -> Any:
         return {"key": self._key, "unsent": list(self._outbox().scalars)}

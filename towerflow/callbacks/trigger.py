@@ -1,10 +1,13 @@
 """Scheduling a callback's action."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from towerflow.callbacks.base import Callback, ProxyCallback, RunContext, RunValues, innermost, layers
 from towerflow.utils import checks
+
+if TYPE_CHECKING:
+    from towerflow.train.base import TowerTrainer
 
 
 class PeriodicTrigger(ProxyCallback):
@@ -112,7 +115,7 @@ def warn_of_unseen_stat(callback: Callback, name: str) -> None:
         callback.trainer.warn_once(f"{callback} has not yet seen the stat {name!r}. Check its name.")
 
 
-def _all_have_had_a_turn(trainer: Any) -> bool:
+def _all_have_had_a_turn(trainer: "TowerTrainer") -> bool:
     """Whether the longest period has passed in an earlier epoch, so that every stat should have been logged."""
     done = trainer.epoch_num - trainer.starting_epoch
     wrappers = [layer for callback in trainer.callbacks for layer in layers(callback)]

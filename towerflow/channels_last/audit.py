@@ -17,7 +17,8 @@ from towerflow.channels_last import layout, rollback
 from towerflow.channels_last.unreached_views import ViewCalls
 from towerflow.dataflow import datapoints, rows
 from towerflow.device.parameters import ParameterStore
-from towerflow.device.runner import PRECISIONS, TowerRunner
+from towerflow.device.runner import TowerRunner
+from towerflow.device.settings import PRECISIONS
 from towerflow.torch_utils import tensors
 from towerflow.utils import bytecode
 
@@ -34,38 +35,38 @@ class Doubt(Exception):
     """A reason not to use channels_last."""
 
 
-def audit(updater: ParameterStore, datapoint: Any) -> None:
+def audit(store: ParameterStore, datapoint: Any) -> None:
     """Raise a Doubt unless the model trains alike on `datapoint` in both formats. It is left in row order."""
-    replica, views = updater.replica, ViewCalls()
+    runner, views = store.runner, ViewCalls()
     with views:
-        plain = _in_row_order(lambda: _tower(replica, datapoint))
-    _compare_towers(replica, datapoint, plain, _MOST_GAP[replica.settings.precision])
-    if not updater.is_elementwise():
-        _compare_updates(updater, plain)
+        plain = _in_row_order(lambda: _tower(runner, datapoint))
+    _compare_towers(runner, datapoint, plain, _MOST_GAP[runner.settings.precision])
+    if not store.is_elementwise():
+        _compare_updates(store, plain)
     del plain
     # Other calls that the run may make. One that fails in row order too is not this audit's concern.
-    if (row := _first_row(datapoint)) is not None and (plain := _attempt(lambda: _tower(replica, row))):
-        _compare_towers(replica, row, plain, math.inf)
+    if (row := _first_row(datapoint)) is not None and (plain := _attempt(lambda: _tower(runner, row))):
+        _compare_towers(runner, row, plain, math.inf)
     with views:
-        plain = _attempt(lambda: _forward(replica, datapoint, training=False))
+        plain = _attempt(lambda: _forward(runner, datapoint, training=False))
     if plain is not None:
-        _compare_in_eval_mode(replica, datapoint, plain)
-    _check_code(replica)
-    if place := views.first_unreached(replica.model):
+        _compare_in_eval_mode(runner, datapoint, plain)
+    _check_code(runner)
+    if place := views.first_unreached(runner.model):
         raise Doubt(f"a view() that the first step does not reach could fail in it ({place})")
 
 
-def _check_code(replica: TowerRunner) -> None:
+def _check_code(runner: TowerRunner) -> None:
     """Raise a Doubt if a branch that the first step does not take could make the call that is silently wrong."""
-    functions = rollback.functions_reached_from(replica.model)
+    functions = rollback.functions_reached_from(runner.model)
     if any("instance_norm" in bytecode.names_in(function.__code__) for function in functions):
         raise Doubt(f"the model's code may call {layout.INSTANCE_NORM}")
 
 
-def check_calls(replica: TowerRunner, datapoint: Any) -> None:
+def check_calls(runner: TowerRunner, datapoint: Any) -> None:
     """Raise a Doubt if `forward` on `datapoint` makes a hazardous call outside the layers that stay in row order."""
-    _attempt(lambda: _forward(replica, datapoint, training=True))
-    _check_code(replica)
+    _attempt(lambda: _forward(runner, datapoint, training=True))
+    _check_code(runner)
 
 
 def _first_row(datapoint: Any) -> Any:
@@ -93,8 +94,8 @@ def _in_row_order(trial: Callable[[], Any]) -> Any:
     return _attempt(trial, "a trial step to compare it with fails")
 
 
-def _in_channels_last(replica: TowerRunner, trial: Callable[[], Any]) -> Any:
-    moved, viewed = layout.to_channels_last(replica.model)
+def _in_channels_last(runner: TowerRunner, trial: Callable[[], Any]) -> Any:
+    moved, viewed = layout.to_channels_last(runner.model)
     try:
         if viewed:
             raise Doubt(f"another tensor is a view of {viewed[0]}")
@@ -125,54 +126,54 @@ class _Hazards(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def _trial(replica: TowerRunner, *more: Any) -> Iterator[TorchFunctionMode]:
-    with rollback.trial([replica.model, *more], replica.device) as mode, warnings.catch_warnings():
+def _trial(runner: TowerRunner, *more: Any) -> Iterator[TorchFunctionMode]:
+    with rollback.trial([runner.model, *more], runner.device) as mode, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the real step will give them
-        replica.clear_gradients()
-        replica.seed("audit")
+        runner.clear_gradients()
+        runner.seed("audit")
         yield mode
 
 
-def _run_forward(replica: TowerRunner, datapoint: Any) -> Any:
-    inputs, hazards = replica.stager.to_host(datapoints.copy_arrays(datapoint)), _Hazards()
+def _run_forward(runner: TowerRunner, datapoint: Any) -> Any:
+    inputs, hazards = runner.stager.to_host(datapoints.copy_arrays(datapoint)), _Hazards()
     with contextlib.ExitStack() as stack:
-        for module in layout.spared_layers(replica.model):
+        for module in layout.spared_layers(runner.model):
             stack.enter_context(module.register_forward_pre_hook(hazards.count(+1)))
             stack.enter_context(module.register_forward_hook(hazards.count(-1)))
         with hazards:
-            return replica.forward(inputs, replica.model)
+            return runner.forward(inputs, runner.model)
 
 
-def _forward(replica: TowerRunner, datapoint: Any, training: bool) -> Results:
-    with _trial(replica) as guarded, guarded, torch.set_grad_enabled(training):
+def _forward(runner: TowerRunner, datapoint: Any, training: bool) -> Results:
+    with _trial(runner) as guarded, guarded, torch.set_grad_enabled(training):
         if not training:
-            replica.model.eval()
-        named = _run_forward(replica, datapoint).items()
+            runner.model.eval()
+        named = _run_forward(runner, datapoint).items()
         dense = (
             (name, value) for name, value in named if isinstance(value, torch.Tensor) and tensors.is_strided(value)
         )
         return {name: value.detach().clone() for name, value in dense if value.is_floating_point()}
 
 
-def _tower(replica: TowerRunner, datapoint: Any, nudge: float = 0) -> Results:
+def _tower(runner: TowerRunner, datapoint: Any, nudge: float = 0) -> Results:
     """Return the scalar outputs of a trial, and the gradient of their sum, which covers every phase's loss."""
-    with _trial(replica) as guarded:
-        _stir(replica, nudge)
+    with _trial(runner) as guarded:
+        _stir(runner, nudge)
         with guarded:
-            named = _run_forward(replica, datapoint)
+            named = _run_forward(runner, datapoint)
         losses = {n: v for n, v in named.items() if isinstance(v, torch.Tensor) and v.requires_grad and v.numel() == 1}
         del named
         torch.stack([loss.reshape(()).float() for loss in losses.values()]).sum().backward()
-        pairs = zip(replica.parameter_names(), replica.parameters, strict=True)
+        pairs = zip(runner.parameter_names(), runner.parameters, strict=True)
         results = {f"the output {name!r}": loss.detach().clone() for name, loss in losses.items()}
         return results | {f"the gradient of {name}": p.grad for name, p in pairs if p.grad is not None}
 
 
 @torch.no_grad()
-def _stir(replica: TowerRunner, nudge: float) -> None:
+def _stir(runner: TowerRunner, nudge: float) -> None:
     """Fill all-zero weights, which would hide the layers before them, and perturb each by a relative `nudge`."""
     filling, nudging = torch.Generator().manual_seed(0), torch.Generator().manual_seed(1)
-    for parameter in replica.parameters:
+    for parameter in runner.parameters:
         if parameter.requires_grad and tensors.is_dense(parameter):
             if not parameter.any():
                 parameter.copy_(0.02 * torch.randn(parameter.shape, generator=filling, device="cpu"))
@@ -181,17 +182,17 @@ def _stir(replica: TowerRunner, nudge: float) -> None:
                 parameter.mul_(noise.mul_(nudge).add_(1).to(parameter.device))
 
 
-def _compare_towers(replica: TowerRunner, datapoint: Any, plain: Results, most_gap: float) -> None:
+def _compare_towers(runner: TowerRunner, datapoint: Any, plain: Results, most_gap: float) -> None:
     """Compare the two formats. Rounding can flip a ReLU, so nudged weights show how large a gap is only noise."""
-    gaps = _gaps(_in_channels_last(replica, lambda: _tower(replica, datapoint)), plain)
+    gaps = _gaps(_in_channels_last(runner, lambda: _tower(runner, datapoint)), plain)
     sizes = {name: _norm(value) for name, value in plain.items()}
     whole = math.hypot(*(size for name, size in sizes.items() if "gradient" in name))
     allowed = {name: _ROUNDING * size + _NEGLIGIBLE * whole for name, size in sizes.items()}
     if all(gaps[name] <= allowed[name] for name in plain):
         return
-    kinds = [PRECISIONS[replica.settings.precision], *(p.dtype for p in replica.parameters if p.requires_grad)]
+    kinds = [PRECISIONS[runner.settings.precision], *(p.dtype for p in runner.parameters if p.requires_grad)]
     nudge = max(_NUDGE, *(torch.finfo(kind).eps for kind in kinds if kind), 0)
-    noise = _gaps(_in_row_order(lambda: _tower(replica, datapoint, nudge)), plain)
+    noise = _gaps(_in_row_order(lambda: _tower(runner, datapoint, nudge)), plain)
     for name in plain:
         if not gaps[name] <= allowed[name] + 3 * noise[name]:
             raise Doubt(f"{name} differs in it, by {gaps[name] / (sizes[name] or 1):.2g} of its norm")
@@ -199,43 +200,43 @@ def _compare_towers(replica: TowerRunner, datapoint: Any, plain: Results, most_g
         raise Doubt(f"rounding alone changes the gradient by {gap / whole:.2g} of its norm, too much to check it")
 
 
-def _compare_in_eval_mode(replica: TowerRunner, datapoint: Any, plain: Results) -> None:
+def _compare_in_eval_mode(runner: TowerRunner, datapoint: Any, plain: Results) -> None:
     """Compare the outputs, but for those that change shape, as detections do when rounding moves a threshold."""
-    got = _in_channels_last(replica, lambda: _forward(replica, datapoint, training=False))
+    got = _in_channels_last(runner, lambda: _forward(runner, datapoint, training=False))
     for name in (name for name in plain if name in got and got[name].shape == plain[name].shape):
-        if _norm(got[name] - plain[name]) > _MOST_GAP[replica.settings.precision] * _norm(plain[name]):
+        if _norm(got[name] - plain[name]) > _MOST_GAP[runner.settings.precision] * _norm(plain[name]):
             raise Doubt(f"the output {name!r} differs in it, in eval mode")
 
 
-def _compare_updates(updater: ParameterStore, gradients: Results) -> None:
+def _compare_updates(store: ParameterStore, gradients: Results) -> None:
     """Compare the updates from the same gradients, as Adam and its kind would turn rounding into whole steps."""
-    replica = updater.replica
-    plain = _in_row_order(lambda: _updates(updater, gradients))
-    gaps = _gaps(_in_channels_last(replica, lambda: _updates(updater, gradients)), plain)
-    for (name, change), parameter in zip(plain.items(), _changing(updater).values(), strict=True):
+    runner = store.runner
+    plain = _in_row_order(lambda: _updates(store, gradients))
+    gaps = _gaps(_in_channels_last(runner, lambda: _updates(store, gradients)), plain)
+    for (name, change), parameter in zip(plain.items(), _changing(store).values(), strict=True):
         if not gaps[name] <= 10 * _ROUNDING * _norm(change) + _NEGLIGIBLE * _norm(parameter):
             raise Doubt(f"{name} differs in it")
 
 
-def _changing(updater: ParameterStore) -> dict[str, torch.nn.Parameter]:
-    pairs = zip(updater.replica.parameter_names(), updater.replica.parameters, strict=True)
+def _changing(store: ParameterStore) -> dict[str, torch.nn.Parameter]:
+    pairs = zip(store.runner.parameter_names(), store.runner.parameters, strict=True)
     return {name: p for name, p in pairs if tensors.is_strided(p) and (p.requires_grad or p.ndim == 4)}
 
 
-def _updates(updater: ParameterStore, gradients: Results) -> Results:
-    replica = updater.replica
-    with _trial(replica, updater.optimizers) as guarded:
-        updater.conform_state()
-        before = {name: parameter.detach().clone() for name, parameter in _changing(updater).items()}
+def _updates(store: ParameterStore, gradients: Results) -> Results:
+    runner = store.runner
+    with _trial(runner, store.optimizers) as guarded:
+        store.conform_state()
+        before = {name: parameter.detach().clone() for name, parameter in _changing(store).items()}
         for _ in range(_UPDATES):
-            for name, parameter in zip(replica.parameter_names(), replica.parameters, strict=True):
+            for name, parameter in zip(runner.parameter_names(), runner.parameters, strict=True):
                 if (gradient := gradients.get(f"the gradient of {name}")) is not None:
                     parameter.grad = tensors.laid_out_as(parameter, gradient.clone())
             with guarded:
-                replica.model.before_update()
-                for optimizer in updater.optimizers.values():
+                runner.model.before_update()
+                for optimizer in store.optimizers.values():
                     optimizer.step()
-        return {f"the update of {name}": before[name].sub_(p.detach()) for name, p in _changing(updater).items()}
+        return {f"the update of {name}": before[name].sub_(p.detach()) for name, p in _changing(store).items()}
 
 
 def _gaps(got: Results, wanted: Results) -> dict[str, float]:

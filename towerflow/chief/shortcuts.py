@@ -1,7 +1,7 @@
 """Deciding, at a run's first step, whether its model trains in channels_last, and logging which shortcuts are on."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,15 +9,17 @@ import torch
 from towerflow.channels_last import audit, layout
 from towerflow.channels_last.row_order import AsInRowOrder
 from towerflow.cluster.pool import WorkerPool
-from towerflow.device.worker import Group, Share
+from towerflow.device.messages import Batches
+from towerflow.errors import TowerError
+from towerflow.processes.error_context import advice_on
 from towerflow.utils import logger
 
 
 class Shortcuts:
-    """`asked` is the config's `channels_last`, and `saved` the choice in the checkpoint that the run resumes from."""
+    """Owns the choice. `asked` is the config's `channels_last`, and `saved` that of the checkpoint, if any."""
 
-    def __init__(self, group: Group, asked: bool | None, saved: bool | None) -> None:
-        self._group, self._model = group, group.replica.model
+    def __init__(self, pool: WorkerPool, asked: bool | None, saved: bool | None) -> None:
+        self._pool, self._worker, self._model = pool, pool.worker, pool.worker.runner.model
         self.channels_last = saved if asked is None else asked  # None until the audit
         self.are_settled = False
         self._reason = "the config says so" if asked is False else "it was off when the checkpoint was written"
@@ -39,26 +41,36 @@ class Shortcuts:
         layout.restore(self._moved)
 
     def hidden(self) -> contextlib.AbstractContextManager[Any]:
-        """Around a user's callback, which was written for weights in row order."""
+        """Return the context for a user's callback, which was written for weights in row order."""
         return AsInRowOrder(self._shapes) if self.channels_last else contextlib.nullcontext()
 
-    def settle(self, devices: WorkerPool, shares: Sequence[Share]) -> None:
-        """Call it with each step's data until `are_settled`, which it is once a tower has something to run."""
+    @contextlib.contextmanager
+    def explaining_errors(self) -> Iterator[None]:
+        """Log advice if the block raises an error that the format may have caused. The error goes on as it is."""
+        try:
+            yield
+        except RuntimeError as error:
+            if self.channels_last and not isinstance(error, TowerError) and (advice := advice_on(error)):
+                logger.error("%s", advice.strip())
+            raise
+
+    def settle(self, batches: Sequence[Batches]) -> None:
+        """Decide by a step's data. Call it until `are_settled`, which is once a tower has something to run."""
         if self.channels_last is not False:
-            if (datapoint := _first_datapoint(devices, shares)) is None:
+            if (datapoint := self._first_datapoint(batches)) is None:
                 return
-            with devices.watch, self._group.meter.during("compute"):
+            with self._pool.supervisor, self._worker.meter.during("compute"):
                 self._try_out(datapoint)
-            self._group.mirror.stale = True  # the weights may have moved
+            self._worker.changes.mark_all()  # the weights may have moved
         self.are_settled = True
-        logger.info("%s %s", self._describe_layout(), self._group.updater.describe_kernels())
+        logger.info("%s %s", self._describe_layout(), self._worker.store.describe_kernels())
 
     def _try_out(self, datapoint: Any) -> None:
         try:
             if self.channels_last:
-                audit.check_calls(self._group.replica, datapoint)
+                audit.check_calls(self._worker.runner, datapoint)
             else:
-                audit.audit(self._group.updater, datapoint)
+                audit.audit(self._worker.store, datapoint)
                 self._turn_on()
         except audit.Doubt as doubt:
             self._turn_off(str(doubt))
@@ -69,23 +81,15 @@ class Shortcuts:
         spared = len(layout.spared_layers(self._model))
         return f"channels_last is on{f', but for {spared} layer(s) that torch gets wrong in it' if spared else ''}."
 
-
-def _first_datapoint(devices: WorkerPool, shares: Sequence[Share]) -> Any:
-    """That of the first tower that will run, whichever device has it."""
-    for rank, share in enumerate(shares):
-        if rank and isinstance(share, int):
-            each = [share if other == rank else None for other in range(devices.count)]
-            found = devices.run(_peek, each=each)[rank]
-        else:
-            with devices.watch:
-                found = _peek(devices.group, share)
-        if found is not None:
-            return found
-    return None
-
-
-def _peek(group: Group, share: Share | None) -> Any:
-    for datapoint in () if share is None else group.peek(share):
-        if datapoint is not None and group.replica.will_run(datapoint):
-            return datapoint
-    return None
+    def _first_datapoint(self, batches: Sequence[Batches]) -> Any:
+        """Return that of the first tower that will run, whichever device has it."""
+        for rank, own in enumerate(batches):
+            if rank and isinstance(own, int):
+                each: list[Batches] = [own if other == rank else [] for other in range(self._pool.count)]
+                found = self._pool.run(self._worker.first_datapoint, each=each)[rank]
+            else:
+                with self._pool.supervisor:
+                    found = self._worker.first_datapoint(own)
+            if found is not None:
+                return found
+        return None

@@ -11,7 +11,7 @@ from typing import Any
 
 from towerflow.cluster.team import WorkerInfo, describe_loss, guest_numbers
 from towerflow.comm.distributed import drop_process_group
-from towerflow.device.worker import serve
+from towerflow.device.service import serve
 from towerflow.processes import network, process
 from towerflow.processes.channel import PeerLost
 from towerflow.processes.network import Endpoint

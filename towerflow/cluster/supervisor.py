@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from towerflow.cluster.team import Member, Team
-from towerflow.comm.base import Transport
-from towerflow.device.worker import serve
+from towerflow.comm.base import Communicator
+from towerflow.device.service import serve
 from towerflow.errors import Interrupted, TowerError
 from towerflow.placement import Placement
 from towerflow.processes import process
@@ -35,7 +35,7 @@ class Supervisor:
         self._team = team
         self.failure: str | None = None
         self.abandoned = False
-        self._comm: Transport | None = None  # until the devices are connected
+        self._comm: Communicator | None = None  # until the devices are connected
         self._on_wake = on_nudge
         self._tower_thread: threading.Thread | None = None
         self._placement = placement
@@ -67,7 +67,7 @@ class Supervisor:
                 self._threads.append(watchdog)
             yield
 
-    def watch_collectives(self, comm: Transport) -> None:
+    def watch_collectives(self, comm: Communicator) -> None:
         """From now on, a failure aborts the chief's collectives, and the time-out is that of a step."""
         self._comm = comm
 

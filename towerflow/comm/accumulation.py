@@ -23,7 +23,7 @@ class GradientSums:
                 self._small.append(number)
 
     def set_aside(self) -> None:
-        """Call it before each tower."""
+        """Move the sum so far out of `.grad`, before a tower's backward."""
         self.put_back(self._small)
         for number in self._small:
             parameter = self._parameters[number]

@@ -1,122 +1,134 @@
-"""How tensors move between devices. This base class serves one device, where nothing has to."""
+"""The collectives that move tensors between devices. This base class serves one device, where nothing has to move."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from towerflow.comm.accumulation import GradientSums
 from towerflow.comm.control_channel import ControlChannel
-from towerflow.device.runner import TowerRunner
 from towerflow.placement import Placement
 from towerflow.torch_utils import tensors
+from towerflow.torch_utils.buffers import Buffers
 
 Gradient = torch.Tensor | None
 
 
-class Transport:
-    """Every device makes the same calls in the same order. Parameters are named by their numbers."""
+class Communicator:
+    """One device's end of the collectives. Every device must make the same calls in the same order.
+
+    A parameter's *number* is its index in `parameters`. `owners` gives, for each, the rank that updates it.
+    Without `owners`, every device updates its own copy of every parameter, as in DDP.
+    """
 
     description = "no transport"
+    matters_on_one_device = False
 
     def __init__(
-        self, link: ControlChannel, placement: Placement, replica: TowerRunner, owners: list[int] | None
+        self, control: ControlChannel, placement: Placement, parameters: list[Any], owners: list[int] | None = None
     ) -> None:
-        """Without `owners`, every device updates its own copy of every parameter."""
-        self.link = link
-        self.placement = placement
-        self.replica = replica
-        self.parameters = replica.parameters
-        self.owners = owners
-        self.is_owner = owners is None or link.rank == 0 or link.rank in owners
+        self.control, self.placement, self.parameters, self.owners = control, placement, parameters, owners
+        self.rank, self.device = control.rank, placement.devices[control.rank]
+        self.is_owner = owners is None or self.rank == 0 or self.rank in owners
         # Those with no block of memory to share, such as sparse ones. They and their gradients travel in messages.
-        self.irregular = {number for number, p in enumerate(self.parameters) if not tensors.is_strided(p)}
+        self.irregular = {number for number, p in enumerate(parameters) if not tensors.is_strided(p)}
 
     def owns(self, number: int) -> bool:
-        return self.owners is None or self.owners[number] == self.link.rank
+        """Return whether this device updates that parameter."""
+        return self.owners is None or self.owners[number] == self.rank
 
-    def mark(self, number: int, gradient: Gradient) -> Any:
-        """What other devices are told of a gradient: None, True if it travels in a block, or else the tensor itself."""
-        is_whole = gradient is None or gradient.layout is not torch.strided or number in self.irregular
-        return gradient if is_whole else True
+    def start_reduce(self, numbers: list[int], towers: Sequence[int]) -> None:
+        """Begin to sum these parameters' gradients over all towers, of which this device will run `towers`."""
+        self._reducing = numbers
+        self._sums = GradientSums(self.parameters, numbers if len(towers) > 1 and self.device.type == "cuda" else ())
 
-    def _share_irregular(self, numbers: Iterable[int], source: int | None = None) -> None:
-        """From `source`, or else from their owners."""
-        for number in sorted(self.irregular.intersection(numbers)):
-            sender = self.owners[number] if source is None and self.owners else source or 0
-            value = self.link.broadcast(self.parameters[number].detach() if self.link.rank == sender else None, sender)
-            if self.link.rank != sender:
-                tensors.write(self.parameters[number], value)
+    def before_tower(self, tower: int) -> None:
+        """Get ready for a tower's backward."""
+        self._sums.set_aside()
 
-    def _take_chiefs_strides(self) -> None:
-        own = [None if n in self.irregular else parameter.stride() for n, parameter in enumerate(self.parameters)]
-        for parameter, ours, theirs in zip(self.parameters, own, self.link.broadcast(own), strict=True):
-            if ours != theirs:
-                parameter.data = tensors.restrided(parameter, theirs)
+    def after_tower(self, tower: int) -> None:
+        """Take in the gradients that a tower's backward has left in `.grad`."""
 
-    def _new_sums(self, numbers: list[int], towers: Sequence[int]) -> GradientSums:
-        return GradientSums(self.parameters, numbers if len(towers) > 1 and self.replica.device_type == "cuda" else ())
+    def finish_reduce(self) -> bool:
+        """Leave the sums in the owners' `.grad`, and return whether any of them is sparse."""
+        self._sums.put_back(self._reducing)
+        return has_sparse_gradients(self.parameters)
 
-    def sum_gradients(self, numbers: list[int], towers: Sequence[int], backward: Callable[[int], None]) -> bool:
-        """Run `backward` for this device's `towers`, and leave the sum over all devices in the owners' `.grad`.
+    def all_reduce(self, values: list[torch.Tensor]) -> None:
+        """Replace each tensor's values with their sum over all devices."""
 
-        Returns whether any of the gradients is sparse.
-        """
-        sums = self._new_sums(numbers, towers)
-        for tower in towers:
-            sums.set_aside()
-            backward(tower)
-        sums.put_back(numbers)
-        return self.replica.has_sparse_gradients()
-
-    def merge(self, vector: torch.Tensor) -> torch.Tensor:
-        """Join vectors in which each owner has filled in its own entries and left the rest zero."""
-        return vector
-
-    def sum_everywhere(self, values: list[torch.Tensor]) -> None:
-        """Replace each tensor with its sum over all devices."""
-
-    def share_messages(self, own: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Every device's tensors, of any shapes, in the devices' order."""
+    def all_gather(self, own: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Return every device's tensors, which may have any shapes, in one list in rank order."""
         return own
 
-    def follow_chief(self, numbers: list[int]) -> None:
-        """Before a step, where devices share their weights: pass on what a callback has written to these."""
+    def merge_owned(self, vector: torch.Tensor) -> torch.Tensor:
+        """Return the whole of a vector in which each owner has filled in its own entries and left the rest zero."""
+        return vector
 
-    def share_updates(self, numbers: list[int]) -> None:
-        """Give every device the owners' new weights."""
+    def copy_chiefs_writes(self, numbers: list[int]) -> None:
+        """Before a step in which devices share their weights, pass on what a callback has written to these."""
 
-    def share_weights(self) -> None:
-        """Give every device the chief's weights, in the chief's memory format."""
+    def broadcast_updates(self, numbers: list[int]) -> None:
+        """Give every device the owners' new values of these parameters."""
 
-    def reclaim_weights(self) -> None:
-        """Called after a user's update code, which may have given a parameter new memory."""
+    def broadcast_parameters(self) -> None:
+        """Give every device the chief's parameters, in the chief's memory format."""
 
-    def share_buffers(self, source: int) -> None:
+    def broadcast_buffers(self, buffers: Buffers, source: int) -> None:
         """Give every device the buffers of device `source`."""
 
+    def reclaim_parameters(self) -> None:
+        """Put back into shared memory any parameter that a user's update code has given new memory."""
+
     def drifted(self) -> list[int]:
-        """The parameters that are no longer the same on every device."""
+        """Return the parameters that are no longer the same on every device."""
         return []
 
     def set_idle(self, idle: bool) -> None:
-        """The chief is idle while it runs callbacks."""
+        """Tell the chief's communicator whether the chief is running callbacks."""
 
     def queued_work(self) -> object:
-        """For another thread: a token for the last collective, if the GPU has yet to get past it, or None."""
+        """Return a token for the last collective if the GPU has yet to get past it, or None. Any thread may ask."""
 
     def leave(self) -> None:
         """End the connection together with the other devices, after a run that has not failed."""
 
     def abort(self) -> None:
-        """Called from another thread after a failure, to free the chief from a wait."""
+        """Free the chief from a wait after a failure. Another thread calls it."""
 
     def close(self) -> None:
         """Let go of everything, without waiting for another device."""
 
+    def _announce(self, number: int, gradient: Gradient) -> Any:
+        """Other devices hear None for no gradient, True for one that travels in a block, or else the tensor itself."""
+        is_whole = gradient is None or gradient.layout is not torch.strided or number in self.irregular
+        return gradient if is_whole else True
 
-def size_of(values: Sequence[torch.Tensor]) -> int:
-    parts = (
-        part for value in values for part in (tensors.sparse_parts(value) if tensors.is_sparse(value) else [value])
-    )
-    return sum(part.nbytes for part in parts)
+    def _broadcast_irregular(self, numbers: Iterable[int], source: int | None = None) -> None:
+        """They come from `source`, or else from their owners."""
+        for number in sorted(self.irregular.intersection(numbers)):
+            sender = self.owners[number] if source is None and self.owners else source or 0
+            value = self.control.broadcast(self.parameters[number].detach() if self.rank == sender else None, sender)
+            if self.rank != sender:
+                tensors.write(self.parameters[number], value)
+
+    def _take_chiefs_strides(self) -> None:
+        own = [None if n in self.irregular else parameter.stride() for n, parameter in enumerate(self.parameters)]
+        for parameter, ours, theirs in zip(self.parameters, own, self.control.broadcast(own), strict=True):
+            if ours != theirs:
+                parameter.data = tensors.restrided(parameter, theirs)
+
+
+class CommPlan(NamedTuple):
+    """How the devices of a run are connected: the kind of communicator, and each parameter's owner."""
+
+    kind: type[Communicator]
+    owners: list[int] | None = None
+
+
+def has_sparse_gradients(parameters: Iterable[torch.Tensor]) -> bool:
+    """Return whether any of the parameters has a sparse `.grad`."""
+    for parameter in parameters:
+        if (gradient := parameter.grad) is not None and gradient.layout is not torch.strided:
+            return True
+    return False

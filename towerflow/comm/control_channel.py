@@ -11,27 +11,27 @@ SPIN_SECONDS = 0.005
 
 
 class ControlChannel:
-    def __init__(self, rank: int, size: int, channels: list[Channel]) -> None:
-        """The chief has a channel to each worker; a worker has one, to the chief."""
-        self.rank = rank
-        self.size = size
-        self.channels = channels
-        self.meter = Meter()  # the group puts its device's in its place
+    """One device's end. The chief has a channel to each worker, and a worker has one, to the chief."""
+
+    def __init__(self, rank: int, size: int, channels: list[Channel], meter: Meter) -> None:
+        self.rank, self.size, self.channels, self.meter = rank, size, channels, meter
 
     def receive_all(self) -> list[Any]:
+        """Wait for a message on each channel, and return them in rank order."""
         if not self.channels:
             return []
         with error_context(""), self.meter.during("waiting"):
             return [channel.receive(SPIN_SECONDS) for channel in self.channels]
 
     def send_all(self, value: Any) -> None:
+        """Send a value on each channel."""
         parcel = Serialized.pack(value)
         with error_context(""):
             for channel in self.channels:
                 channel.send_parcel(parcel)
 
     def gather(self, value: Any) -> list[Any]:
-        """Every device's value, in rank order, on every device. It is also a barrier."""
+        """Return every device's value, in rank order, on every device. It is also a barrier."""
         if self.size == 1:
             return [value]
         if self.size == 2 and self.rank == 0:  # nothing to pass on, so there is no need to wait first
@@ -49,6 +49,7 @@ class ControlChannel:
         return values
 
     def broadcast(self, value: Any, source: int = 0) -> Any:
+        """Return the value of device `source` on every device."""
         if source != 0:
             return self.gather(value if self.rank == source else None)[source]
         if self.rank != 0:

@@ -1,4 +1,4 @@
-"""The transport on torch.distributed: NCCL between GPUs, gloo between CPUs."""
+"""The communicator on torch.distributed: NCCL between GPUs, gloo between CPUs."""
 
 import contextlib
 import ctypes
@@ -6,7 +6,7 @@ import datetime
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
@@ -14,11 +14,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from towerflow.comm.base import Transport
+from towerflow.comm.base import Communicator
 from towerflow.comm.rendezvous import Rendezvous
 from towerflow.processes.channel import PeerLost
 from towerflow.processes.error_context import error_context
 from towerflow.torch_utils import private_torch, tensors
+from towerflow.torch_utils.buffers import Buffers
 
 BUCKET_BYTES = 25 << 20
 _MOST_PLANS = 4  # sets of buckets kept: one for each phase of a step
@@ -72,8 +73,8 @@ def _ends_soon(work: Any) -> bool:
     return work.is_completed()
 
 
-class Distributed(Transport):
-    """Bytes are counted as a ring sends them."""
+class Distributed(Communicator):
+    """Gradients travel in buckets, as in DDP, while the last tower's backward runs. Bytes are counted as in a ring."""
 
     _gradients_travel_as: torch.dtype | None = None
 
@@ -86,15 +87,16 @@ class Distributed(Transport):
             )
         self._nccl = self.placement.has_distinct_gpus  # it refuses two ranks on one card
         self.description = f"torch.distributed ({'NCCL' if self._nccl else 'gloo'})"
-        self._meeting = Rendezvous(self.link, self.placement.address)
+        self._rendezvous = Rendezvous(self.control, self.placement.address)
         self._plans: dict[tuple[int, ...], list[_Bucket]] = {}
         self._hooks: dict[int, Any] = {}
-        self._on_ready: Callable[[int], None] | None = None
+        self._works: list[Any] = []  # the collectives that this step has started
+        self._is_last_backward = False
         self._world: Any = None
         self._last_wait: Any = None
         self._aborting, self._ending = False, threading.RLock()
         try:
-            self.link.gather(None)  # a device that fails in its set-up must not leave a thread waiting for it
+            self.control.gather(None)  # a device that fails in its set-up must not leave a thread waiting for it
             self._join()
             self._world = dist.GroupMember.WORLD
         except BaseException:
@@ -109,17 +111,17 @@ class Distributed(Transport):
             try:
                 dist.init_process_group(
                     "nccl" if self._nccl else "gloo",
-                    store=self._meeting.store(),
-                    rank=self.link.rank,
-                    world_size=self.link.size,
+                    store=self._rendezvous.store(),
+                    rank=self.rank,
+                    world_size=self.control.size,
                     timeout=_NEVER,
-                    device_id=self.replica.device if self._nccl else None,
+                    device_id=self.device if self._nccl else None,
                 )
                 joined.set_result(None)
             except Exception as error:
                 joined.set_exception(error)
 
-        with _environment(self._meeting.interface_variables() | _NO_WATCHDOG):
+        with _environment(self._rendezvous.interface_variables() | _NO_WATCHDOG):
             # In a thread, because no signal ends this wait if a peer dies before it arrives.
             (thread := threading.Thread(target=join, daemon=True)).start()
             with _collective():
@@ -127,7 +129,7 @@ class Distributed(Transport):
             thread.join()
 
     def _buckets(self, numbers: list[int]) -> list[_Bucket]:
-        """In about the order in which backward finishes them: last parameters first."""
+        """Return them in about the order in which backward finishes them: last parameters first."""
         if tuple(numbers) not in self._plans:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
@@ -166,56 +168,57 @@ class Distributed(Transport):
         private_torch.copy_each([view for view, _ in dense], [gradient for _, gradient in dense])
         if bucket.owner is None or (bucket.flat.is_cuda and not self._nccl):  # gloo cannot `reduce` on GPUs
             return self._start_all_reduce(bucket.flat)
-        self.link.meter.count_sent(0 if bucket.owner == self.link.rank else bucket.flat.nbytes)
+        self.control.meter.count_sent(0 if bucket.owner == self.rank else bucket.flat.nbytes)
         with _collective():
             return dist.reduce(bucket.flat, bucket.owner, async_op=True)
 
     def _start_all_reduce(self, flat: torch.Tensor) -> Any:
-        self.link.meter.count_sent(2 * flat.nbytes * (self.link.size - 1) / self.link.size)
+        self.control.meter.count_sent(2 * flat.nbytes * (self.control.size - 1) / self.control.size)
         with _collective():
             return dist.all_reduce(flat, async_op=True)
 
     def _start_broadcast(self, flat: torch.Tensor, source: int) -> Any:
-        self.link.meter.count_sent(flat.nbytes * (self.link.size - 1) if source == self.link.rank else 0)
+        self.control.meter.count_sent(flat.nbytes * (self.control.size - 1) if source == self.rank else 0)
         with _collective():
             return dist.broadcast(flat.view(torch.uint8), source, async_op=True)  # as bytes, which every back end takes
 
-    def _ready(self, number: int, parameter: torch.Tensor) -> None:
-        if self._on_ready:
-            self._on_ready(number)
-
-    def sum_gradients(self, numbers: list[int], towers: Sequence[int], backward: Callable[[int], None]) -> bool:
-        buckets = self._buckets(numbers)
+    def start_reduce(self, numbers: list[int], towers: Sequence[int]) -> None:
+        super().start_reduce(numbers, towers)
         for number in numbers:
             if number not in self._hooks:
-                hook = private_torch.EngineHook(self._ready, number)
+                hook = private_torch.EngineHook(self._on_gradient, number)
                 self._hooks[number] = self.parameters[number].register_post_accumulate_grad_hook(hook)
-        bucket_of = {number: index for index, bucket in enumerate(buckets) for number in bucket.numbers}
-        awaited = [set(bucket.numbers) for bucket in buckets]
-        works: list[Any] = []
-        sums = self._new_sums(numbers, towers)
-        early: set[int] = set()  # sent before their last contribution, as re-entrant checkpointing can cause
+        self._towers, self._plan = towers, self._buckets(numbers)
+        self._bucket_of = {number: index for index, bucket in enumerate(self._plan) for number in bucket.numbers}
+        self._awaited = [set(bucket.numbers) for bucket in self._plan]
+        self._works = []
+        self._early: set[int] = set()  # sent before their last contribution, as re-entrant checkpointing can cause
 
-        def on_ready(number: int) -> None:
-            if (index := bucket_of.get(number)) is None:
-                return
-            if index < len(works):
-                early.add(index)
-            awaited[index].discard(number)
-            while len(works) < len(buckets) and not awaited[len(works)]:
-                sums.put_back(buckets[len(works)].numbers)
-                works.append(self._launch(buckets[len(works)]))
+    def before_tower(self, tower: int) -> None:
+        super().before_tower(tower)
+        self._is_last_backward = tower == self._towers[-1]
 
-        for tower in towers:
-            sums.set_aside()
-            self._on_ready = on_ready if tower == towers[-1] else None
-            backward(tower)
-        self._on_ready = None
-        sums.put_back(numbers)
+    def after_tower(self, tower: int) -> None:
+        self._is_last_backward = False
+
+    def _on_gradient(self, number: int, parameter: torch.Tensor) -> None:
+        if not self._is_last_backward or (index := self._bucket_of.get(number)) is None:
+            return
+        buckets, works = self._plan, self._works
+        if index < len(works):
+            self._early.add(index)
+        self._awaited[index].discard(number)
+        while len(works) < len(buckets) and not self._awaited[len(works)]:
+            self._sums.put_back(buckets[len(works)].numbers)
+            works.append(self._launch(buckets[len(works)]))
+
+    def finish_reduce(self) -> bool:
+        numbers, buckets, works, self._works = self._reducing, self._plan, self._works, []
+        self._sums.put_back(numbers)
         works.extend([self._launch(bucket) for bucket in buckets[len(works) :]])
-        # Only the exceptions are told, as every device hears from every other.
-        own = ((number, self.mark(number, self.parameters[number].grad)) for number in numbers)
-        reports = self.link.gather((early, {number: told for number, told in own if told is not True}))
+        # Report only missing or sparse gradients, to keep the all-gather small.
+        own = ((number, self._announce(number, self.parameters[number].grad)) for number in numbers)
+        reports = self.control.gather((self._early, {number: told for number, told in own if told is not True}))
         unusual = {number for report in reports for number in report[1]}
         self._wait(works)
         self._wait([self._launch(buckets[index]) for index in sorted(set().union(*(r[0] for r in reports)))])
@@ -231,7 +234,7 @@ class Distributed(Transport):
         return sparse
 
     def _received(self, bucket: _Bucket) -> list[torch.Tensor]:
-        """The bucket's gradients, in their parameters' type."""
+        """Return the bucket's gradients, in their parameters' type."""
         flat = bucket.flat.to(self.parameters[bucket.numbers[0]].dtype)
         if flat is bucket.flat:
             return bucket.views
@@ -245,26 +248,26 @@ class Distributed(Transport):
                         raise PeerLost
                 work.wait()
             if self._nccl and works:  # it has only made the GPU wait, and calls a work that has failed completed
-                (passed := torch.cuda.Event()).record(torch.cuda.current_stream(self.replica.device))
+                (passed := torch.cuda.Event()).record(torch.cuda.current_stream(self.device))
                 self._last_wait = passed
 
-    def merge(self, vector: torch.Tensor) -> torch.Tensor:
+    def merge_owned(self, vector: torch.Tensor) -> torch.Tensor:
         if self.owners:
             self._wait([self._start_all_reduce(vector)])
         return vector
 
-    def sum_everywhere(self, values: list[torch.Tensor]) -> None:
+    def all_reduce(self, values: list[torch.Tensor]) -> None:
         for dtype in dict.fromkeys(tensor.dtype for tensor in values):
             alike = [tensor.view(-1) for tensor in values if tensor.dtype == dtype]
             self._wait([self._start_all_reduce(flat := torch.cat(alike))])
             private_torch.copy_each(alike, flat.split([len(tensor) for tensor in alike]))
 
-    def share_messages(self, own: list[torch.Tensor]) -> list[torch.Tensor]:
-        device, messages, works = self.replica.device, [], []
-        for rank, kinds in enumerate(self.link.gather([(tuple(message.shape), message.dtype) for message in own])):
+    def all_gather(self, own: list[torch.Tensor]) -> list[torch.Tensor]:
+        device, messages, works = self.device, [], []
+        for rank, kinds in enumerate(self.control.gather([(tuple(message.shape), message.dtype) for message in own])):
             for index, (shape, dtype) in enumerate(kinds):
                 messages.append(message := torch.empty(shape, dtype=dtype, device=device))
-                if rank == self.link.rank:
+                if rank == self.rank:
                     message.copy_(own[index])
                 if message.numel():
                     works.append(self._start_broadcast(message.view(-1), rank))
@@ -274,27 +277,26 @@ class Distributed(Transport):
     @torch.no_grad()
     def _broadcast(self, bucket: _Bucket, source: int) -> None:
         parameters = [self.parameters[number].data for number in bucket.numbers]
-        if self.link.rank == source:
+        if self.rank == source:
             private_torch.copy_each(bucket.views, parameters)
         self._wait([self._start_broadcast(bucket.flat, source)])
-        if self.link.rank != source:
+        if self.rank != source:
             tensors.write_each(parameters, bucket.views)
 
-    def share_updates(self, numbers: list[int]) -> None:
+    def broadcast_updates(self, numbers: list[int]) -> None:
         for bucket in self._buckets(numbers):
             if bucket.owner is not None:
                 self._broadcast(bucket, bucket.owner)
-        self._share_irregular(numbers if self.owners else ())
+        self._broadcast_irregular(numbers if self.owners else ())
 
-    def share_weights(self) -> None:
+    def broadcast_parameters(self) -> None:
         self._take_chiefs_strides()
-        self._share_irregular(self.irregular, source=0)
+        self._broadcast_irregular(self.irregular, source=0)
         self._plans.clear()
         for group in self._group(range(len(self.parameters))):
             self._broadcast(self._bucket(group), 0)
 
-    def share_buffers(self, source: int) -> None:
-        buffers = self.replica.buffers
+    def broadcast_buffers(self, buffers: Buffers, source: int) -> None:
         if not buffers:
             return
 
@@ -302,20 +304,19 @@ class Distributed(Transport):
             self._wait([self._start_broadcast(flat, source)])
             return flat
 
-        layout = self.link.broadcast(buffers.layout(), source)
-        if self.link.rank == source:
+        layout = self.control.broadcast(buffers.layout(), source)
+        if self.rank == source:
             for flat in buffers.flatten().values():
                 broadcast(flat)
         else:
-            device = self.replica.device
-            buffers.assign_flat(layout, lambda dtype, size: broadcast(torch.empty(size, dtype=dtype, device=device)))
+            buffers.assign_flat(layout, lambda kind, size: broadcast(torch.empty(size, dtype=kind, device=self.device)))
 
     def drifted(self) -> list[int]:
         # A sum of integers is exact in any order, so only the weights can make it differ.
         stored = (tensors.stored_values(parameter.data) for parameter in self.parameters)
         as_real = (torch.view_as_real(data) if data.is_complex() else data for data in stored)
         sums = torch.stack([data.view(_SAME_SIZE_INTEGER[data.element_size()]).sum() for data in as_real]).tolist()
-        return [n for n, seen in enumerate(zip(*self.link.gather(sums), strict=True)) if len(set(seen)) > 1]
+        return [n for n, seen in enumerate(zip(*self.control.gather(sums), strict=True)) if len(set(seen)) > 1]
 
     def set_idle(self, idle: bool) -> None:
         """Callbacks see no process group. torchmetrics, for one, would wait for ever for the workers to join in."""
@@ -347,6 +348,7 @@ class Distributed(Transport):
     def close(self) -> None:
         for hook in self._hooks.values():
             hook.remove()
+        self._plans, self._plan, self._works = {}, [], []
         if self._nccl:
             self.abort()
         else:
@@ -356,10 +358,12 @@ class Distributed(Transport):
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._world))
             self._world = None
             drop_process_group()
-        self._meeting.close()
+        self._rendezvous.close()
 
 
 class DistributedInBf16(Distributed):
+    """Gradients are rounded to bfloat16 on their way between devices."""
+
     _gradients_travel_as = torch.bfloat16
 
 

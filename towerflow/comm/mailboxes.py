@@ -1,20 +1,21 @@
-"""The transport for asynchronous training. Only the chief updates, so workers need nothing from each other."""
+"""The communicator for asynchronous training. Only the chief updates, so workers need nothing from each other."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from towerflow.comm.base import Transport, size_of
+from towerflow.comm.base import Communicator
 from towerflow.comm.shared_memory import NoSharedMemory, allocate
 from towerflow.torch_utils import private_torch, tensors
 from towerflow.utils import linux, logger
 
 Tensors = dict[int, torch.Tensor]  # by parameter number
-Slip = dict[int, torch.Tensor | None]  # None for a tensor that is in the mailbox
+Posted = dict[int, torch.Tensor | None]  # None for a tensor that is in the mailbox
 _HOST = torch.device("cpu")
 
 
-class Mailboxes(Transport):
+class Mailboxes(Communicator):
     """Each worker has a shared tensor for each parameter, which takes the weight to it and the gradient back.
 
     What has no place there, such as a sparse gradient, travels in the message.
@@ -27,39 +28,45 @@ class Mailboxes(Transport):
         numbers = [
             n for n, parameter in enumerate(self.parameters) if parameter.requires_grad and n not in self.irregular
         ]
-        keys = [(rank, number) for rank in range(1, self.link.size) for number in numbers]
+        keys = [(rank, number) for rank in range(1, self.control.size) for number in numbers]
         try:
-            self._slots = dict(zip(keys, allocate(self.link, [self.parameters[n] for _, n in keys]), strict=True))
+            self._slots = dict(zip(keys, allocate(self.control, [self.parameters[n] for _, n in keys]), strict=True))
         except NoSharedMemory as error:
             self._slots = {}
-            if self.link.rank == 0:
+            if self.rank == 0:
                 logger.warning("%s. Using messages instead, which is slower.", error)
 
-    def post(self, worker: int, values: Tensors) -> Slip:
+    def post(self, worker: int, values: Tensors) -> Posted:
+        """Put tensors into a worker's mailbox, and return the message with which the other side collects them."""
         boxed = [n for n, tensor in values.items() if (worker, n) in self._slots and tensor.layout is torch.strided]
         _send([self._slots[worker, number] for number in boxed], [values[number] for number in boxed])
-        self.link.meter.count_sent(size_of(list(values.values())))
+        self.control.meter.count_sent(_size_of(values.values()))
         return {**values, **dict.fromkeys(boxed)}
 
-    def collect(self, worker: int, slip: Slip) -> Tensors:
-        """On CPUs these are the mailbox itself, and hold until the next `post`."""
-        device = self.replica.device
-        arrived = iter(_receive([self._slots[worker, n] for n, tensor in slip.items() if tensor is None], device))
-        return {number: next(arrived) if tensor is None else tensor.to(device) for number, tensor in slip.items()}
+    def collect(self, worker: int, posted: Posted) -> Tensors:
+        """Return the tensors that were posted. On CPUs they are the mailbox itself, and hold until the next `post`."""
+        device = self.device
+        arrived = iter(_receive([self._slots[worker, n] for n, tensor in posted.items() if tensor is None], device))
+        return {number: next(arrived) if tensor is None else tensor.to(device) for number, tensor in posted.items()}
 
-    def share_weights(self) -> None:
+    def broadcast_parameters(self) -> None:
         self._take_chiefs_strides()
         for (worker, number), slot in self._slots.items():  # the first step may have changed the memory format
             self._slots[worker, number] = slot.as_strided(slot.shape, tensors.dense_strides(self.parameters[number]))
         weights = [parameter.detach() for parameter in self.parameters]
-        if self.link.rank == 0:
-            self.link.meter.count_sent(size_of(weights) * (self.link.size - 1))
-        weights = self.link.broadcast(weights)
-        for parameter, value in zip(self.parameters, weights, strict=True) if self.link.rank else ():
+        if self.rank == 0:
+            self.control.meter.count_sent(_size_of(weights) * (self.control.size - 1))
+        weights = self.control.broadcast(weights)
+        for parameter, value in zip(self.parameters, weights, strict=True) if self.rank else ():
             tensors.write(parameter, value)
 
     def close(self) -> None:
         self._slots = {}
+
+
+def _size_of(values: Iterable[torch.Tensor]) -> int:
+    parts = (tensors.sparse_parts(value) if tensors.is_sparse(value) else [value] for value in values)
+    return sum(part.nbytes for each in parts for part in each)
 
 
 def _send(slots: list[torch.Tensor], values: list[torch.Tensor]) -> None:

@@ -16,22 +16,23 @@ from towerflow.processes import network
 class Rendezvous:
     """The chief's own children meet through a file, and other workers at a port of the chief's `address`."""
 
-    def __init__(self, link: ControlChannel, address: str | None) -> None:
-        self._link, self._address = link, address
+    def __init__(self, control: ControlChannel, address: str | None) -> None:
+        self._control, self._address = control, address
         self._cleanup = contextlib.ExitStack()
         place: Any = None
-        if link.rank == 0 and address is None:
+        if control.rank == 0 and address is None:
             place = tempfile.mkdtemp(prefix="towerflow-")
             self._cleanup.callback(shutil.rmtree, place, ignore_errors=True)
-        elif link.rank == 0:
+        elif control.rank == 0:
             self._listener = self._cleanup.enter_context(network.listen(address))
             place = self._listener.getsockname()[1]
-        self._place = link.broadcast(place)
+        self._place = control.broadcast(place)
 
     def store(self) -> Any:
+        """Return this rank's handle on the store, for `init_process_group`."""
         if self._address is None:
-            return dist.FileStore(os.path.join(self._place, "store"), self._link.size)
-        if self._link.rank:
+            return dist.FileStore(os.path.join(self._place, "store"), self._control.size)
+        if self._control.rank:
             return dist.TCPStore(self._address, self._place)
         # By itself it would listen on every interface.
         return dist.TCPStore(
@@ -44,10 +45,11 @@ class Rendezvous:
         )
 
     def interface_variables(self) -> dict[str, str]:
-        """gloo would bind to the host name's address, which is often loopback. Between machines NCCL knows best."""
+        """Return the variables that name the interface, as gloo would often bind to loopback. NCCL finds its own."""
         interface = network.interface_towards(self._address or network.LOOPBACK)
         names = {"GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"} if interface == "lo" else {"GLOO_SOCKET_IFNAME"}
         return dict.fromkeys(names - os.environ.keys(), interface) if interface else {}
 
     def close(self) -> None:
+        """Remove the file, or close the port."""
         self._cleanup.close()

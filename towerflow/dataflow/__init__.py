@@ -5,7 +5,7 @@ from towerflow.dataflow.augment import AugmentImageComponent
 from towerflow.dataflow.base import DataFlow, ProxyDataFlow, RNGDataFlow
 from towerflow.dataflow.combine import ConcatData, JoinData, RandomMixData
 from towerflow.dataflow.diagnostics import PrintData, TestDataSpeed
-from towerflow.dataflow.input_source import FeedInput, QueueInput, StagingInput, TFDatasetInput
+from towerflow.dataflow.input_source import FeedInput, PerTowerInput, QueueInput, StagingInput, TFDatasetInput
 from towerflow.dataflow.parallel_map import MultiProcessMapData, MultiProcessMapDataZMQ, MultiThreadMapData
 from towerflow.dataflow.passes import CacheData, FixedSizeData, LocallyShuffleData, RepeatedData
 from towerflow.dataflow.prefetch import (
@@ -17,7 +17,6 @@ from towerflow.dataflow.prefetch import (
     PrefetchDataZMQ,
 )
 from towerflow.dataflow.serialize import LMDBData, LMDBSerializer, NumpySerializer
-from towerflow.dataflow.shards import PerTowerInput
 from towerflow.dataflow.sources import (
     DataFromArrays,
     DataFromDataset,

@@ -11,7 +11,7 @@ from towerflow.dataflow.base import stages
 from towerflow.dataflow.dataset.image_source import ImageSource
 from towerflow.dataflow.images.decode import Resized, pixels_of
 from towerflow.dataflow.images.formats import BadImage, TooThin
-from towerflow.dataflow.stage import Dropped, Router, extent
+from towerflow.dataflow.stage import Dropped, Router, indexed_length
 from towerflow.dataflow.transforms import MapDataComponent
 from towerflow.utils import checks, logger
 
@@ -66,7 +66,7 @@ class AugmentImageComponent(MapDataComponent):
 
     def _read_with(self, augment: Callable[[Any], Any], pass_num: int, index: int) -> Any:
         """Return a datapoint as `read_at` does, but pass an image that a dataset has not yet decoded to `augment`."""
-        number, source = pass_num * extent(self) + index, self.ds
+        number, source = pass_num * indexed_length(self) + index, self.ds
         while isinstance(source, Router):
             source, pass_num, index = source.route_at(pass_num, index)
         if not (isinstance(source, ImageSource) and self.index == 0):

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from towerflow.dataflow.position import StagePosition
+from towerflow.processes.serialization import Serialized
 from towerflow.utils import checks, seeding
 from towerflow.utils.nested import map_leaves
 
@@ -31,11 +32,15 @@ class FlowState:
     served: int = 0  # the datapoints drawn from a user's `__iter__`
     started: bool = False  # whether this pass belongs to the current pass of the stage that reads it
     resuming: bool = False  # whether the next `iter` continues this pass
-    cache: dict[str, Any] = field(default_factory=dict)  # holds only "parcel", the flow as it was packed for workers
+    packed: Serialized | None = None  # the flow as it was before any read, which is what data processes must get
     _transients: "dict[Transient[Any], Any]" = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "cache": {}, "_transients": {}}
+        return {**vars(self), "packed": None, "_transients": {}}
+
+    def keep_packed(self, packed: Serialized | None) -> None:
+        """Keep the `packed` flow for data processes that start later. None forgets it."""
+        self.packed = packed
 
     def begin_pass(self) -> bool:
         """Move on to the next pass, unless this one is being resumed. Return whether the pass is a new one."""
@@ -171,9 +176,6 @@ def state_of(flow: DataFlow) -> FlowState:
         set_seed(flow, seeding.draw_seed())
     assert flow._flow_state is not None, f"{type(flow).__name__}.seed must call super().seed(seed)."
     return flow._flow_state
-
-
-place_of = state_of
 
 
 def is_seeded(flow: DataFlow) -> bool:

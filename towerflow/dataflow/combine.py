@@ -9,7 +9,7 @@ import numpy as np
 
 from towerflow.dataflow.base import DataFlow, Transient, length_of, state_of
 from towerflow.dataflow.rows import as_components
-from towerflow.dataflow.stage import Router, Stage, as_dataflow, extent, is_indexed, library_stages, one_pass
+from towerflow.dataflow.stage import Router, Stage, as_dataflow, indexed_length, is_indexed, library_stages, one_pass
 from towerflow.utils import checks, seeding
 
 
@@ -46,7 +46,7 @@ class ConcatData(_Several, Router):
     def route_at(self, pass_num: int, index: int) -> tuple[Any, int, int]:
         if (starts := self._first_indices) is None:
             self._known_length = length_of(self)
-            starts = self._first_indices = [0, *itertools.accumulate(map(extent, self.df_lists))]
+            starts = self._first_indices = [0, *itertools.accumulate(map(indexed_length, self.df_lists))]
         number = bisect.bisect_right(starts, index) - 1
         return self.df_lists[number], pass_num, index - starts[number]
 

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from towerflow.dataflow.base import DataFlow, restart, separate_copy, set_seed, state_of
-from towerflow.dataflow.pool import ReaderPool, pack_flow
+from towerflow.dataflow.data_processes import ReaderPool, pack_flow
 from towerflow.dataflow.stage import (
     as_dataflow,
+    background_stages,
     can_rewind,
     is_indexed,
     library_stages,
-    reads_elsewhere,
     runs_user_code,
 )
 from towerflow.utils import linux, seeding
@@ -48,7 +48,7 @@ def first_datapoint(stage: DataFlow, flow: DataFlow) -> Any:
     twin: Any = separate_copy(stage)  # which calls no `set_epoch`
     set_seed(twin, state_of(stage).given_seed)
     packed = None
-    if runs_user_code(stage) and any(stage is other for other in reads_elsewhere(flow)) and linux.is_linux():
+    if runs_user_code(stage) and any(stage is other for other in background_stages(flow)) and linux.is_linux():
         with contextlib.suppress(Exception):  # then it is read here in any case
             packed = pack_flow(twin)
     if packed:

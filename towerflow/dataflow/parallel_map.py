@@ -6,7 +6,7 @@ from typing import Any
 
 from towerflow.dataflow import datapoints
 from towerflow.dataflow.base import Transient, copy_without_input, stages, state_of
-from towerflow.dataflow.pool import ReaderPool
+from towerflow.dataflow.data_processes import ReaderPool
 from towerflow.dataflow.position import StagePosition
 from towerflow.dataflow.prefetch import ReadsAhead, usable_processes
 from towerflow.dataflow.seeking import position_of, seek

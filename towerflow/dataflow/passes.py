@@ -8,7 +8,7 @@ import numpy as np
 
 from towerflow.dataflow import datapoints
 from towerflow.dataflow.base import DataFlow, Transient, UnknownLength, state_of
-from towerflow.dataflow.stage import MOST_EMPTY_PASSES, Router, Wrapper, extent, is_indexed, one_pass
+from towerflow.dataflow.stage import MOST_EMPTY_PASSES, Router, Wrapper, indexed_length, is_indexed, one_pass
 from towerflow.utils import checks, seeding
 
 
@@ -24,7 +24,7 @@ def _forever(flow: DataFlow) -> Iterator[Any]:
 
 def _wrap_round(flow: DataFlow, first_pass: int, number: int) -> tuple[Any, int, int]:
     """Return the flow, pass and index of datapoint `number`, counting on through the passes from `first_pass`."""
-    if not (length := extent(flow)):
+    if not (length := indexed_length(flow)):
         raise _cannot_repeat(flow)
     return flow, first_pass + number // length, number % length
 
@@ -52,7 +52,7 @@ class FixedSizeData(Wrapper, Router):
     def route_at(self, pass_num: int, index: int) -> tuple[Any, int, int]:
         if self.spans_passes:
             return _wrap_round(self.ds, 0, pass_num * self._size + index)
-        return _wrap_round(self.ds, pass_num * -(-self._size // (extent(self.ds) or 1)), index)
+        return _wrap_round(self.ds, pass_num * -(-self._size // (indexed_length(self.ds) or 1)), index)
 
     def _stream(self) -> Iterator[Any]:
         source = self._continue_pass(_forever(self.ds)) if self.spans_passes else _forever(self.ds)

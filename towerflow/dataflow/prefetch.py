@@ -48,7 +48,11 @@ class Prefetch(PassThrough, ReadsAhead):
 
     _process_count, _ahead = 1, 50
     _pass_phase = Transient[Literal["in a pass", "being read", "between passes"]](is_positional=True)
-    _staging: Staging | None = None  # a trainer sets it on the stage that it reads
+    _staging: Staging | None = None
+
+    def set_staging(self, staging: Staging | None) -> None:
+        """Have the producer keep datapoints ready for a device as `staging` says. None ends that."""
+        self._staging = staging
 
     def _new_producer(self) -> Producer:
         raise NotImplementedError

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from towerflow.dataflow import pool
+from towerflow.dataflow import data_processes
 from towerflow.dataflow.base import DataFlow, inputs_of, restart
 from towerflow.dataflow.position import StagePosition
 from towerflow.dataflow.seeking import position_of, same_stages, seek
@@ -89,19 +89,19 @@ class ProcessProducer(Producer):
         self._child = process.Child("The data process", _serve)
         self._child.channel.allocate = allocate
         self._stop = weakref.finalize(self, self._child.stop)
-        self._ahead, self._unconfirmed = min(ahead, pool.MOST_AHEAD_PER_PROCESS), 0
-        pool.send_quietly(self._child, (packed, seed, helpers))
+        self._ahead, self._unconfirmed = min(ahead, data_processes.MOST_AHEAD_PER_PROCESS), 0
+        data_processes.send_quietly(self._child, (packed, seed, helpers))
 
     def begin(self, start: Start | None) -> None:
         for message in (start, *itertools.repeat(_MORE, self._ahead)):
-            pool.send_quietly(self._child, message)
+            data_processes.send_quietly(self._child, message)
         self._unconfirmed += 1
 
     def take(self) -> Item:
         while self._unconfirmed:  # what comes before belongs to a pass that was abandoned
             self._unconfirmed -= self._child.receive() == _BEGUN
-        pool.send_quietly(self._child, _MORE)
-        return pool.receive_datapoint(self._child)
+        data_processes.send_quietly(self._child, _MORE)
+        return data_processes.receive_datapoint(self._child)
 
     def produce(self, start: Start | None) -> Iterator[Item]:
         """Yield the items of the pass that `start` names, as `begin` and `take` would give them."""
@@ -123,13 +123,13 @@ def slow_parts(flow: Any) -> list[Any]:
 
 def _serve(channel: Channel) -> None:
     packed, seed, helpers = channel.receive()
-    flow = pool.open_flow(packed)
+    flow = data_processes.open_flow(packed)
     restart(flow, seed)
     for part in slow_parts(flow) if helpers else ():
         if packed := pack_for_processes(part, part):
-            part.lend_reader(pool.ReaderPool(packed, helpers, 4 * helpers).answer)
+            part.lend_reader(data_processes.ReaderPool(packed, helpers, 4 * helpers).answer)
     producer, failure = InlineProducer(flow), None
-    for message in pool.incoming(channel):
+    for message in data_processes.incoming(channel):
         if message != _MORE:
             producer.begin(message)
             failure = None
@@ -140,5 +140,5 @@ def _serve(channel: Channel) -> None:
         except StopIteration:
             continue
         except Exception:
-            reply = failure = Serialized.pack(pool.Failure.current())
+            reply = failure = Serialized.pack(data_processes.Failure.current())
         channel.send_parcel(reply)

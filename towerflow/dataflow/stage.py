@@ -15,8 +15,8 @@ from typing import Any, Protocol
 
 from towerflow.dataflow import base
 from towerflow.dataflow.base import DataFlow, Transient, inputs_of, length_of, stages, state_of
+from towerflow.dataflow.data_processes import ReaderPool, pack_flow
 from towerflow.dataflow.datapoints import stack
-from towerflow.dataflow.pool import ReaderPool, pack_flow
 from towerflow.dataflow.position import StagePosition
 from towerflow.dataflow.rows import mark_collated, split
 from towerflow.dataflow.threads import ReadAhead, Threads
@@ -148,7 +148,7 @@ class Stage(base.RNGDataFlow):
 
     def _addressed_pass(self) -> Iterator[Any]:
         state, bad_files = state_of(self), 0
-        for answer in read(self, zip(itertools.repeat(state.pass_num), range(state.cursor, extent(self)))):
+        for answer in read(self, zip(itertools.repeat(state.pass_num), range(state.cursor, indexed_length(self)))):
             state.cursor += 1
             if not isinstance(answer, Dropped):
                 yield answer
@@ -204,7 +204,7 @@ class Stage(base.RNGDataFlow):
         """Stop every process and thread that works for this stage."""
         if not base.is_seeded(self):
             return
-        state_of(self).cache.pop("parcel", None)
+        state_of(self).keep_packed(None)
         state_of(self).forget_iterators()
         workers = self._worker_set
         running: list[Any] = [self._staging_thread, workers.pool, workers.producer, workers.threads]
@@ -340,13 +340,13 @@ def in_data_processes(flow: DataFlow) -> list[DataFlow]:
     return [stage for stage in library_stages(flow) if stage._is_copied()]
 
 
-def reads_elsewhere(flow: DataFlow) -> list[DataFlow]:
+def background_stages(flow: DataFlow) -> list[DataFlow]:
     """Return the stages of `flow` that data processes or threads compute, together with their inputs."""
     threaded = (stage for stage in library_stages(flow) if stage.uses_threads and not is_addressable(stage))
     return [inner for stage in (*in_data_processes(flow), *threaded) for inner in stages(stage)]
 
 
-def extent(flow: DataFlow) -> int:
+def indexed_length(flow: DataFlow) -> int:
     """Return the length of the addressable `flow`, or `ENDLESS` if it has none."""
     length = length_of(flow)
     return ENDLESS if length is None else length
@@ -386,7 +386,7 @@ def read(flow: Stage, requests: Iterable[Request], sharers: int = 1, staging: St
         return flow._lent_reader(requests)
     processes, ahead = flow._read_ahead()
     if processes and linux.is_linux() and not workers.pool:
-        packed = state_of(flow).cache.get("parcel") or pack_for_processes(flow, flow)
+        packed = state_of(flow).packed or pack_for_processes(flow, flow)
         if packed:
             workers.pool = ReaderPool(packed, processes, ahead, sharers, staging.allocate if staging else None)
     if not workers.pool:  # `map` would end quietly at a user's StopIteration

@@ -6,10 +6,10 @@ from typing import Any, cast
 
 from towerflow.dataflow.base import DataFlow, set_seed, state_of
 from towerflow.dataflow.datapoints import copy_arrays, fingerprint, first_length
-from towerflow.dataflow.epochs import Epochs
 from towerflow.dataflow.position import StagePosition, StreamPosition
 from towerflow.dataflow.rows import as_components
 from towerflow.dataflow.seeking import can_seek, may_hide_state, position_of, same_stages, seek, starts_passes_afresh
+from towerflow.dataflow.set_epoch import EpochSetter
 from towerflow.dataflow.stage import MOST_EMPTY_PASSES, Stage, can_rewind, library_stages, one_pass
 from towerflow.errors import START_ANEW, CheckpointError, StopTraining
 from towerflow.processes import process
@@ -32,8 +32,8 @@ class Stream:
     replay. `epochs` is what calls `set_epoch` for the flow, if anything does.
     """
 
-    def __init__(self, flow: DataFlow, saved: StreamPosition | None = None, epochs: Epochs | None = None) -> None:
-        self._flow, self._epochs = flow, Epochs(DataFlow(), 0) if epochs is None else epochs
+    def __init__(self, flow: DataFlow, saved: StreamPosition | None = None, epochs: EpochSetter | None = None) -> None:
+        self._flow, self._epochs = flow, EpochSetter(DataFlow(), 0) if epochs is None else epochs
         self._saved = saved  # not acted on until a datapoint is wanted
         self._pass: Iterator[Any] | None = None
         self._last: Any = None
@@ -193,7 +193,7 @@ class Stream:
         return "replaying it gave other datapoints"
 
 
-class Shard(Stream):
+class TowerStream(Stream):
     """Reads one tower's own flow a datapoint ahead, so that the end of each pass is known before the step."""
 
     _ahead_of: StagePosition | None = None
@@ -229,5 +229,5 @@ class Shard(Stream):
         self._last = self._next()
         return None
 
-    def state_dict(self) -> Any:
+    def state_dict(self) -> StreamPosition:
         return self._saved or {**super().state_dict(), "has_ended": self._last is None}

@@ -8,7 +8,7 @@ from typing import Any
 from towerflow.dataflow import datapoints
 from towerflow.dataflow.base import state_of
 from towerflow.dataflow.rows import part_range
-from towerflow.dataflow.stage import Dropped, Wrapper, extent, is_addressable, one_pass, runs_user_code
+from towerflow.dataflow.stage import Dropped, Wrapper, indexed_length, is_addressable, one_pass, runs_user_code
 from towerflow.utils import checks, seeding
 
 
@@ -35,7 +35,7 @@ class BatchData(Wrapper):
 
     def _rows(self, index: int) -> range:
         start, stop = index * self.batch_size, (index + 1) * self.batch_size
-        return range(start, min(stop, extent(self.ds)) if self.remainder else stop)
+        return range(start, min(stop, indexed_length(self.ds)) if self.remainder else stop)
 
     def _stack(self, pass_num: int, rows: range) -> Any:
         if self.use_list:
@@ -96,7 +96,7 @@ class MapData(Wrapper):
         return Dropped() if result is None else result
 
     def read_at(self, pass_num: int, index: int) -> Any:
-        return self.map_datapoint(self.ds.read_at(pass_num, index), pass_num * extent(self) + index)
+        return self.map_datapoint(self.ds.read_at(pass_num, index), pass_num * indexed_length(self) + index)
 
     def _stream(self) -> Iterator[Any]:
         state = state_of(self)

@@ -42,7 +42,13 @@ class Inputs:
     is_flat: bool = False  # whether every component is known to be a tensor
 
     def by_name(self) -> dict[str, Any]:
+        """Return every component under the name of its parameter in `forward`."""
         return {**dict(zip(self.names, self.args, strict=True)), **self.kwargs}
+
+    def replace(self, by_name: dict[str, Any]) -> None:
+        """Take the components from what `by_name` returned, after a hook has changed it."""
+        self.args = [by_name.pop(name) for name in self.names]
+        self.kwargs, self.is_flat = by_name, False
 
     def is_empty(self) -> bool:
         """Whether no component has a row. An empty one among others, such as no boxes, is still data."""

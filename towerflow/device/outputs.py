@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from towerflow.dataflow.rows import has_fields
+from towerflow.device.messages import StepResult
 from towerflow.utils import checks, nested
 from towerflow.utils.nested import map_leaves
 
@@ -91,8 +92,15 @@ def _to_numpy(leaf: Any) -> Any:
     return leaf.detach().to_dense().to("cpu", dtype, copy=True).numpy()
 
 
+def merge_fetches(names: Sequence[str], results: list[StepResult]) -> dict[str, Any]:
+    """Return each name's value for the whole step, from the devices' results. It is None if no tower ran."""
+    ran = [tower for result in results for tower in result.fetched]
+    weights = [weight for weight, _ in ran]
+    return {name: merge([own[index] for _, own in ran], weights) if ran else None for index, name in enumerate(names)}
+
+
 def merge(values: Sequence[Any], weights: Sequence[float]) -> Any:
-    """One value for the step from each tower's: the weighted mean of scalars, or else all the rows."""
+    """Return one value for the step from each tower's: the weighted mean of scalars, or else all the rows."""
     first = values[0]
     if len(values) == 1:
         return first

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import optim
 
-from towerflow.comm.base import Transport
-from towerflow.device import fused
+from towerflow.checkpoint import encoding
+from towerflow.comm.base import Communicator, has_sparse_gradients
+from towerflow.device import fused, optimizer_state
 from towerflow.device.runner import TowerRunner
+from towerflow.meter import Meter
 from towerflow.model import overrides_before_update
 from towerflow.torch_utils import model_tensors, private_torch, tensors
 from towerflow.utils import checks
-
-Chosen = list[optim.Optimizer]  # those that one step applies
 
 # These exact classes treat every tensor on its own, so several owners can share the work.
 _PER_TENSOR = {
@@ -29,18 +29,24 @@ _NORM_EVERY = 50  # updates, where only the stats want it, as it takes a pass ov
 
 
 class ParameterStore:
-    def __init__(self, replica: TowerRunner) -> None:
-        self.replica = replica
-        self.built = replica.model.optimizer()
+    """One device's optimizers, and the update that they make.
+
+    A parameter's *number* is its index in `model.parameters()`. A `name` is a key of the dict that the model's
+    `optimizer()` returned, or None for all of the optimizers.
+    """
+
+    def __init__(self, runner: TowerRunner, meter: Meter) -> None:
+        self.runner, self._meter = runner, meter
+        self.built = runner.model.optimizer()  # as the user made it: one optimizer, or a dict
         self.optimizers: dict[Any, optim.Optimizer] = (
             dict(self.built) if isinstance(self.built, dict) else {None: self.built}
         )
-        self._numbers = {id(parameter): number for number, parameter in enumerate(replica.parameters)}
-        self.sees_all_gradients = overrides_before_update(replica.model)
-        self.loss_scale = _FIRST_LOSS_SCALE if replica.settings.precision == "fp16" else 1.0
+        self._numbers = {id(parameter): number for number, parameter in enumerate(runner.parameters)}
+        self.has_before_update = overrides_before_update(runner.model)
+        self.loss_scale = _FIRST_LOSS_SCALE if runner.settings.precision == "fp16" else 1.0
         self.steps_since_overflow = self._updates = 0
         self.rate_used: Any = None
-        self.kept_gradients: dict[int, torch.Tensor] = {}
+        self._kept_gradients: dict[int, torch.Tensor] = {}
         for optimizer in self.optimizers.values() or [None]:
             if not hasattr(optimizer, "param_groups"):
                 raise TypeError(f"optimizer() must return a torch optimizer or a dict of them, not {self.built!r}.")
@@ -49,9 +55,10 @@ class ParameterStore:
             private_torch.repair_copy(optimizer)
         self.groups()
         self._all = list(self.optimizers.values())
-        self._steps = {id(optimizer): fused.choose_step(optimizer, replica.device) for optimizer in self._all}
+        self._steps = {id(optimizer): fused.choose_step(optimizer, runner.device) for optimizer in self._all}
 
     def numbers_of(self, parameters: list[torch.Tensor]) -> list[int]:
+        """Return the numbers of these parameters."""
         try:
             return [self._numbers[id(parameter)] for parameter in parameters]
         except KeyError:
@@ -61,14 +68,15 @@ class ParameterStore:
             ) from None
 
     def groups(self) -> list[list[dict[str, Any]]]:
-        """Each optimizer's parameter groups, with numbers for parameters."""
+        """Return each optimizer's parameter groups, with numbers for parameters."""
         return [
             [{**group, "params": self.numbers_of(group["params"])} for group in optimizer.param_groups]
             for optimizer in self.optimizers.values()
         ]
 
     def set_groups(self, groups: list[list[dict[str, Any]]]) -> None:
-        parameters = self.replica.parameters
+        """Make the parameter groups those that `groups` returned on another device, or before a save."""
+        parameters = self.runner.parameters
         for optimizer, wanted in zip(self.optimizers.values(), groups, strict=True):
             del optimizer.param_groups[len(wanted) :]
             for index, group in enumerate(wanted):
@@ -78,51 +86,52 @@ class ParameterStore:
                 else:
                     optimizer.add_param_group(group)
 
-    def choose(self, name: str | None) -> Chosen:
-        """The optimizer of that name or, without a name, all."""
+    def choose(self, name: str | None) -> list[optim.Optimizer]:
+        """Return the optimizer of that name or, without a name, all."""
         if name is None:
             return self._all
         if name not in self.optimizers:
             raise ValueError(f"There is no optimizer {name!r}. {checks.suggest(name, map(str, self.optimizers))}")
         return [self.optimizers[name]]
 
-    def trained_by(self, chosen: Chosen) -> list[int]:
-        """The parameters whose gradients a step of these optimizers needs."""
-        parameters = self.replica.parameters
-        numbers = range(len(parameters)) if len(chosen) == len(self._all) else self._held_by(chosen)
+    def trained_by(self, name: str | None) -> list[int]:
+        """Return the parameters whose gradients a step of this optimizer needs."""
+        parameters = self.runner.parameters
+        numbers = range(len(parameters)) if name is None or len(self._all) == 1 else self._held_by(self.choose(name))
         return [number for number in numbers if parameters[number].requires_grad]
 
-    def changed_by(self, chosen: Chosen) -> list[int]:
-        """The parameters that an update may change. `before_update` may move frozen ones too."""
-        return list(range(len(self.replica.parameters))) if self.sees_all_gradients else self.trained_by(chosen)
+    def changed_by(self, name: str | None) -> list[int]:
+        """Return the parameters that an update may change. `before_update` may move frozen ones too."""
+        return list(range(len(self.runner.parameters))) if self.has_before_update else self.trained_by(name)
 
-    def only(self, chosen: Chosen) -> list[Any] | None:
-        """The parameters that backward should be limited to, if there are other optimizers."""
-        return [self.replica.parameters[n] for n in self.trained_by(chosen)] if len(chosen) < len(self._all) else None
+    def only(self, name: str | None) -> list[Any] | None:
+        """Return the parameters that backward should be limited to, if there are other optimizers."""
+        is_limited = name is not None and len(self._all) > 1
+        return [self.runner.parameters[number] for number in self.trained_by(name)] if is_limited else None
 
-    def _held_by(self, chosen: Chosen) -> list[int]:
+    def _held_by(self, chosen: list[optim.Optimizer]) -> list[int]:
         groups = (group for optimizer in chosen for group in optimizer.param_groups)
         return sorted({n for group in groups for n in self.numbers_of(group["params"])})
 
     def count_hooks(self) -> int:
-        """An optimizer that does not show its hooks counts as having one."""
+        """Return how many step hooks there are. An optimizer that does not show its own counts as having one."""
         return sum(1 if hooks is None else len(hooks) for hooks in map(private_torch.step_hooks, self._all))
 
     def _runs_users_code(self) -> bool:
         standard = all(type(optimizer) in _PER_TENSOR for optimizer in self._all)
-        return self.sees_all_gradients or self.count_hooks() > 0 or not standard
+        return self.has_before_update or self.count_hooks() > 0 or not standard
 
     def is_elementwise(self) -> bool:
-        """Whether the update is known not to depend on the order of a weight's elements in memory."""
+        """Return whether the update is known not to depend on the order of a weight's elements in memory."""
         return not self._runs_users_code() and all(type(optimizer) in fused.FUSABLE for optimizer in self._all)
 
     def describe_kernels(self) -> str:
-        """A sentence for the log: whether the optimizers take fused kernels, and if not, why."""
-        names, states = self.replica.parameter_names(), []
+        """Return a sentence for the log: whether the optimizers take fused kernels, and if not, why."""
+        names, states = self.runner.parameter_names(), []
         for optimizer in self._all:
-            reason = fused.why_not(optimizer, self.replica.device_type, self._steps[id(optimizer)])
+            reason = fused.why_not(optimizer, self.runner.device_type, self._steps[id(optimizer)])
             if not reason and (
-                odd := [n for n in self._held_by([optimizer]) if not fused.fits(self.replica.parameters[n])]
+                odd := [n for n in self._held_by([optimizer]) if not fused.fits(self.runner.parameters[n])]
             ):
                 reason = f"{names[odd[0]]} is not a dense float32 or float64 tensor"
             states.append(
@@ -131,8 +140,8 @@ class ParameterStore:
         return f"Fused kernels are {'; '.join(states)}."
 
     def assign_owners(self, devices: int) -> list[int]:
-        """Each parameter's owner, with the sizes balanced. One owner takes all if it must see all."""
-        parameters = self.replica.parameters
+        """Return each parameter's owner, with the sizes balanced. One owner takes all if it must see all."""
+        parameters = self.runner.parameters
         owners = [0] * len(parameters)
         if self._runs_users_code() or model_tensors.overlapping(parameters):
             return owners
@@ -143,47 +152,60 @@ class ParameterStore:
             load[owners[number]] += parameters[number].numel()
         return owners
 
-    def update(self, chosen: Chosen, transport: Transport, sparse: bool) -> None:
-        """`sparse` says whether any owner has a sparse gradient."""
-        settings = self.replica.settings
-        if settings.precision == "fp16" and not self._unscale(transport):
+    def update(self, name: str | None, comm: Communicator | None = None, sparse: bool | None = None) -> None:
+        """Apply the gradients in `.grad`: unscale them, call `before_update`, clip them, and step the optimizer.
+
+        Where parameters have owners, pass the `comm` that knows them, and whether any owner has a `sparse` gradient.
+        """
+        runner, settings, chosen = self.runner, self.runner.settings, self.choose(name)
+        is_owner = comm is None or comm.is_owner
+        sparse = has_sparse_gradients(runner.parameters) if sparse is None else sparse
+        if settings.precision == "fp16" and not self._unscale(comm):
             return
-        if self.sees_all_gradients and transport.is_owner:
-            self.replica.model.before_update()
+        if self.has_before_update and is_owner:
+            runner.model.before_update()
             self.note_rate()
-            for parameter in self.replica.parameters:
+            for parameter in runner.parameters:
                 if parameter.grad is not None:
                     parameter.grad = tensors.laid_out_as(parameter, parameter.grad)
-        if settings.clip_grad_norm is not None or settings.own_loop or self._updates % _NORM_EVERY == 0:
-            self._measure_and_clip(chosen, transport)
+        if settings.clip_grad_norm is not None or settings.keeps_gradients or self._updates % _NORM_EVERY == 0:
+            self._measure_and_clip(chosen, comm)
         self._updates += 1
-        if settings.own_loop:
-            self.kept_gradients = {
-                n: p.grad.clone() for n, p in enumerate(self.replica.parameters) if p.grad is not None
-            }
-        for optimizer in chosen if transport.is_owner else ():
-            optimizer.step() if sparse else self._steps[id(optimizer)](optimizer, self.replica.device_type)
-            if self.sees_all_gradients or type(optimizer) not in _PER_TENSOR:
-                transport.reclaim_weights()
+        if settings.keeps_gradients:
+            self._kept_gradients = {n: p.grad.clone() for n, p in enumerate(runner.parameters) if p.grad is not None}
+        for optimizer in chosen if is_owner else ():
+            optimizer.step() if sparse else self._steps[id(optimizer)](optimizer, runner.device_type)
+            if comm and (self.has_before_update or type(optimizer) not in _PER_TENSOR):
+                comm.reclaim_parameters()
+
+    def kept_gradients(self, comm: Communicator) -> dict[int, torch.Tensor]:
+        """Return this device's part of the last update's gradients, which are kept for a user's own loop."""
+        return self._kept_gradients if comm.rank == 0 or comm.owners else {}
+
+    @property
+    def learning_rate(self) -> float | None:
+        """The rate of the first optimizer's first group, if it has one."""
+        rate = self._all[0].param_groups[0].get("lr")
+        return None if rate is None else float(rate)
 
     def note_rate(self) -> None:
         """Keep the first group's rate as that of the step under way, for the log. A tensor is not read yet."""
         rate = self._all[0].param_groups[0].get("lr")
         self.rate_used = rate.clone() if isinstance(rate, torch.Tensor) else rate
 
-    def _measure_and_clip(self, chosen: Chosen, transport: Transport) -> None:
-        held = [self.replica.parameters[number] for number in self._held_by(chosen)]
-        before = after = self._norm(held, transport)
-        if (limit := self.replica.settings.clip_grad_norm) is not None:
+    def _measure_and_clip(self, chosen: list[optim.Optimizer], comm: Communicator | None) -> None:
+        held = [self.runner.parameters[number] for number in self._held_by(chosen)]
+        before = after = self._norm(held, comm)
+        if (limit := self.runner.settings.clip_grad_norm) is not None:
             factor = (limit / (before + 1e-6)).clamp(max=1)
             _scale(held, factor)
             after = before * factor
-        transport.link.meter.norms.append((before, after))
+        self._meter.norms.append((before, after))
 
-    def _unscale(self, transport: Transport) -> bool:
-        """Whether the gradients are finite. If not, the step is skipped and the scale halves."""
-        _scale(self.replica.parameters, 1 / self.loss_scale)
-        finite = math.isfinite(self._norm(self.replica.parameters, transport))
+    def _unscale(self, comm: Communicator | None) -> bool:
+        """Return whether the gradients are finite. If not, the step is skipped and the scale halves."""
+        _scale(self.runner.parameters, 1 / self.loss_scale)
+        finite = math.isfinite(self._norm(self.runner.parameters, comm))
         self.steps_since_overflow = self.steps_since_overflow + 1 if finite else 0
         if self.steps_since_overflow % _LOSS_SCALE_GROWS_AFTER == 0:
             self.loss_scale *= 2 if finite else 0.5
@@ -191,34 +213,47 @@ class ParameterStore:
             raise FloatingPointError("The gradients are not finite at any loss scale. Use precision='bf16'.")
         return finite
 
-    def _norm(self, parameters: list[Any], transport: Transport) -> torch.Tensor:
-        """Taken over the tensors' norms in parameter order, so its bits do not depend on who owns what."""
-        zero = torch.zeros((), dtype=torch.float32, device=self.replica.device)
+    def _norm(self, parameters: list[Any], comm: Communicator | None) -> torch.Tensor:
+        """The norm is taken over the tensors' norms in parameter order, so who owns what changes no bit."""
+        zero = torch.zeros((), dtype=torch.float32, device=self.runner.device)
         gradients = [tensors.stored_values(p.grad) for p in parameters if p.grad is not None]
         norms = iter(private_torch.norm_of_each(gradients))
         each = torch.stack([zero if p.grad is None else next(norms).float() for p in parameters])
-        return torch.linalg.vector_norm(transport.merge(each))
+        return torch.linalg.vector_norm(comm.merge_owned(each) if comm else each)
+
+    def set_loss_scale(self, scale: float, steps_since_overflow: int) -> None:
+        """Put back the state of fp16's loss scaling."""
+        self.loss_scale, self.steps_since_overflow = scale, steps_since_overflow
 
     def conform_state(self) -> None:
         """Lay the optimizers' state out as its parameters are, and on their device, as if they had never moved."""
         for optimizer in self._all:
-            _move_state(optimizer)
-            for parameter, state in optimizer.state.items():
-                for key, value in state.items() if isinstance(parameter, torch.Tensor) else ():
-                    if key != "step" and isinstance(value, torch.Tensor) and value.shape == parameter.shape:
-                        state[key] = tensors.laid_out_as(parameter, value)
+            optimizer_state.conform(optimizer)
 
+    def export_state(self, comm: Communicator) -> list[dict[str, Any]] | None:
+        """Return each optimizer's `state_dict`, cut down to what this device owns, or None if it adds nothing."""
+        if comm.rank > 0 and (comm.owners is None or not comm.is_owner):
+            return None
+        shares = [self._owned(optimizer, optimizer.state_dict(), comm) for optimizer in self._all]
+        is_copied_anyway = comm.rank > 0 and comm.placement.on_cpus  # on its way to the chief
+        return shares if is_copied_anyway else encoding.plain(shares, "The optimizer's state")
 
-def _move_state(optimizer: optim.Optimizer) -> None:
-    """It may have been made before the launch. torch keeps its counters on the host, unless a kernel counts."""
-    for group in optimizer.param_groups:
-        counts_on_device = group.get("fused") or group.get("capturable")
-        for parameter in group["params"]:
-            state = getattr(optimizer, "state", {}).get(parameter, {})
-            for key, value in state.items():
-                is_elsewhere = isinstance(value, torch.Tensor) and value.device != parameter.device
-                if is_elsewhere and (counts_on_device or not value.is_cpu or key not in ("step", "mu_product")):
-                    state[key] = value.to(parameter.device)
+    def load_state(self, wholes: list[dict[str, Any]], comm: Communicator) -> None:
+        """Load what this device owns of each optimizer's whole `state_dict`."""
+        for optimizer, whole in zip(self._all, wholes, strict=True):
+            optimizer_state.load(optimizer, self._owned(optimizer, whole, comm))
+        self.conform_state()
+
+    def _owned(self, optimizer: optim.Optimizer, whole: dict[str, Any], comm: Communicator) -> dict[str, Any]:
+        if comm.owners is None or "state" not in whole:
+            return whole
+        numbers = [n for group in optimizer.param_groups for n in self.numbers_of(group["params"])]
+        owned = {key: own for key, own in whole["state"].items() if not isinstance(key, int) or comm.owns(numbers[key])}
+        return {**whole, "state": owned}
+
+    def restore_rate(self, rate: float | None) -> None:
+        """Put back the rate that `note_rate` kept before a save."""
+        self.rate_used = rate
 
 
 def _scale(parameters: list[Any], factor: Any) -> None:

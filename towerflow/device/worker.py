@@ -1,151 +1,96 @@
-"""One device's view of the run. Functions that the chief runs on every device get it as their first argument."""
+"""The parts of one device. The chief has one such worker, for device 0, and so has each worker process."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
-import torch
-
-from towerflow.comm.base import Transport
+from towerflow.comm.base import CommPlan, Communicator
 from towerflow.comm.control_channel import ControlChannel
 from towerflow.comm.distributed import Distributed
-from towerflow.comm.shared_memory import NoSharedMemory, SharedMemory
-from towerflow.device import batch_norm
-from towerflow.device.changes import ChangeLog
+from towerflow.comm.shared_memory import NoSharedMemory
+from towerflow.device.changes import ChangeLog, Changes
+from towerflow.device.hooks import Hooks
+from towerflow.device.messages import Batches
 from towerflow.device.parameters import ParameterStore
-from towerflow.device.runner import Order, Prepared, Settings, TowerRunner
+from towerflow.device.runner import TowerRunner
+from towerflow.device.settings import Settings
 from towerflow.meter import Meter
 from towerflow.model import ModelDesc
 from towerflow.placement import Placement, name_towers
-from towerflow.processes import process
 from towerflow.processes.channel import Channel
 from towerflow.processes.error_context import error_context
-from towerflow.torch_utils.process_settings import adopt_process_settings
-from towerflow.utils import linux, logger
-
-# A device's share of a step: its towers' datapoints or, if it reads them itself, the step's number.
-Share = list[Any] | int
+from towerflow.utils import logger
 
 
-class Group:
-    def __init__(self, link: ControlChannel, placement: Placement, model: ModelDesc, settings: Settings) -> None:
-        self.link = link
-        self.placement = placement
-        self.towers = placement.towers_of(link.rank)
-        self.replica = TowerRunner(model, placement.devices[link.rank], settings)
-        self.updater = ParameterStore(self.replica)
-        self.replica.hooks.optimizer = self.updater.built
-        self.meter = link.meter = Meter(self.replica.device)
-        self.mirror = ChangeLog(self.updater, is_only_tower=placement.towers == 1)
-        self.transport = Transport(link, placement, self.replica, None)
-        self.local: dict[Any, Any] = {}  # what those functions keep on this device between calls
-        self._peeked: list[Any] | None = None
+class Reader(Protocol):
+    """Any source of training data, for a run of towers."""
 
-    def peek(self, share: Share) -> list[Any]:
-        """The datapoints that `prepare` will use, which are read only once."""
-        if not isinstance(share, int):
-            return share
-        if self._peeked is None:
-            with error_context(f"reading data for {name_towers(self.towers)}"):
-                self._peeked = self.local["reader"].take(share)
-        return self._peeked  # type: ignore[return-value]
+    def take(self, step: int) -> list[Any]:
+        """Return each tower's datapoint for a step, or None for a tower that has none."""
 
-    def prepare(self, order: Order, share: Share) -> Prepared:
-        """How every step begins: this device's towers get their inputs, and are weighed."""
-        self.meter.switch("data")
-        datapoints, self._peeked = self.peek(share), None
-        inputs, weights = self.replica.prepare(order, self.towers, datapoints)
-        self.meter.samples += sum(weights)
-        self.meter.switch("compute")
-        return inputs, weights
 
-    def all_weights(self, own: list[float]) -> list[float]:
-        return own if self.link.size == 1 else [weight for theirs in self.link.gather(own) for weight in theirs]
+class DeviceWorker:
+    """One device: `runner` computes gradients, `comm` moves them, and `store` applies them."""
 
-    def weights_with_same_buffers(self, own: list[float]) -> list[float]:
-        """`all_weights`. In the same message, buffers that one device has gained since the last step reach all."""
-        if self.placement.towers == 1:
-            return own
-        reports = self.link.gather((own, self.replica.buffers.added()))
-        if added := next((theirs for _, theirs in reports if theirs), None):
-            self.replica.buffers.set_added(added)
-            self.replica.take_stock()
-        return [weight for theirs, _ in reports for weight in theirs]
+    def __init__(
+        self, rank: int, channels: list[Channel], placement: Placement, model: ModelDesc, settings: Settings
+    ) -> None:
+        self.rank, self.placement, self.towers = rank, placement, placement.towers_of(rank)
+        self.meter = Meter(placement.devices[rank])
+        self.control = ControlChannel(rank, len(placement.devices), channels, self.meter)
+        self.runner = TowerRunner(model, placement.devices[rank], settings, Hooks())
+        self.store = ParameterStore(self.runner, self.meter)
+        self.changes = ChangeLog(self.store, is_only_tower=placement.towers == 1)
+        self.comm = Communicator(self.control, placement, self.runner.parameters)
+        self._reader: Reader | None = None
+        self._last_read: tuple[int, list[Any]] | None = None
+
+    def connect(self, plan: CommPlan) -> None:
+        """Connect to the other devices, which must all be making this call."""
+        arguments = (self.control, self.placement, self.runner.parameters, plan.owners)
+        try:
+            if self.control.size > 1 or plan.kind.matters_on_one_device:
+                self.comm = plan.kind(*arguments)
+        except NoSharedMemory as error:
+            if self.rank == 0:
+                fallback = "torch.distributed instead, which is slower, and equal to other device counts"
+                logger.warning("%s. Using %s only to rounding.", error, fallback)
+            self.comm = Distributed(*arguments)
 
     def disconnect(self) -> None:
-        """Let go of the shared memory and the process group, though the user still holds the trainer."""
-        self.transport.close()
-        self.transport = Transport(self.link, self.placement, self.replica, None)
-        self.local.clear()
+        """Let go of the shared memory, the process group and the data, though the user still holds the trainer."""
+        self.comm.close()
+        self.comm = Communicator(self.control, self.placement, self.runner.parameters)
+        self._reader = self._last_read = None
 
+    def read_from(self, reader: Reader) -> None:
+        """Read this device's training data from `reader`."""
+        self._reader = reader
 
-def connect(group: Group, owners: list[int] | None, kind: type[Transport]) -> None:
-    arguments = (group.link, group.placement, group.replica, owners)
-    if kind is SharedMemory:
-        try:
-            group.transport = SharedMemory(*arguments)
-            return
-        except NoSharedMemory as error:
-            if group.link.rank == 0:
-                logger.warning(
-                    "%s. Using torch.distributed instead, which is slower, and equal to other device counts "
-                    "only to rounding.",
-                    error,
-                )
-            kind = Distributed
-    if group.link.size > 1:
-        group.transport = kind(*arguments)
+    def read(self, batches: Batches, keep: bool = False) -> list[Any]:
+        """Return a datapoint for each of this device's towers. With `keep`, the next call can have them again."""
+        if not isinstance(batches, int):
+            return batches
+        if self._last_read is None or self._last_read[0] != batches:
+            assert self._reader is not None
+            with error_context(f"reading data for {name_towers(self.towers)}"):
+                self._last_read = batches, self._reader.take(batches)
+        datapoints, self._last_read = self._last_read[1], self._last_read if keep else None
+        return datapoints
 
+    def first_datapoint(self, batches: Batches) -> Any:
+        """Return the datapoint of this device's first tower that will run, or None, without using it up."""
+        points = self.read(batches, keep=True)
+        return next((point for point in points if point is not None and self.runner.will_run(point)), None)
 
-def leave(group: Group) -> None:
-    """Every device's last call in a run that has not failed."""
-    group.transport.leave()
+    def set_hooks(self, wanted: dict[int, Any]) -> None:
+        """Replace the tower hooks, as `Hooks.replace` describes."""
+        self.runner.hooks.replace(wanted, self.store.built)
 
-
-def apply_changes(group: Group, changes: dict[str, Any]) -> None:
-    group.mirror.apply(changes, is_chief=group.link.rank == 0)
-    if "model" in changes:
-        with group.meter.during("exchange") if group.link.size > 1 else contextlib.nullcontext():
-            group.transport.share_weights()
-        group.updater.conform_state()
-        group.link.gather(None)  # no tower may start on weights that are still being written
-
-
-@contextlib.contextmanager
-def using_device(placement: Placement, rank: int, settings: Settings) -> Iterator[None]:
-    """Set this process up for its device, and undo that afterwards."""
-    device = placement.devices[rank]
-    with contextlib.ExitStack() as stack:
-        if placement.threads is not None:
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(placement.threads)
-        if device.type == "cpu":
-            stack.enter_context(linux.keeping_freed_memory())
-            stack.enter_context(batch_norm.corrected_backward())
-        if device.type == "cuda":
-            stack.callback(torch.cuda.set_device, torch.cuda.current_device() if rank == 0 else device)
-            torch.cuda.set_device(device)
-            if settings.gpu_memory_fraction is not None:
-                torch.cuda.set_per_process_memory_fraction(settings.gpu_memory_fraction, device)
-                stack.callback(torch.cuda.set_per_process_memory_fraction, 1.0, device)
-        stack.enter_context(torch.enable_grad())
-        yield
-
-
-def serve(channel: Channel) -> None:
-    """A worker's life: build its device's group, then run what the chief sends."""
-    with process.importing_quickly():
-        import torch._dynamo  # noqa: F401  (the first optimizer needs it; the chief is importing it too)
-
-    rank, placement, settings, inherited, model = channel.receive()
-    adopt_process_settings(inherited)
-    link = ControlChannel(rank, len(placement.devices), [channel])
-    with using_device(placement, rank, settings):
-        with error_context(f"building the model and its optimizer on device {rank}"):
-            group = Group(link, placement, model.open(), settings)
-        del model
-        process.set_activity("working")
-        while True:
-            group.meter.switch("callbacks")  # unless it is a step, which says so
-            function, arguments = link.receive_all()[0]
-            link.send_all(function(group, *arguments))
+    def apply(self, changes: Changes) -> None:
+        """Take over what callbacks have changed in the chief."""
+        self.changes.apply(changes, is_chief=self.rank == 0)
+        if changes.is_broadcast:
+            with self.meter.during("exchange") if self.control.size > 1 else contextlib.nullcontext():
+                self.comm.broadcast_parameters()
+            self.store.conform_state()
+            self.control.gather(None)  # no tower may start on weights that are still being written

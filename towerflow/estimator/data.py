@@ -10,8 +10,8 @@ from torch.utils.data import IterableDataset, Subset
 
 from towerflow.cluster import rank
 from towerflow.dataflow.base import length_of
+from towerflow.dataflow.input_source import PerTowerInput
 from towerflow.dataflow.passes import FixedSizeData
-from towerflow.dataflow.shards import PerTowerInput
 from towerflow.dataflow.sources import DataFromDataset, DataFromGenerator
 from towerflow.dataflow.transforms import BatchData
 from towerflow.estimator import rows

@@ -19,9 +19,9 @@ from towerflow.estimator.data import Columns, Source, engine_of
 from towerflow.estimator.learner import Fitting, Learner, inferencers, metrics_from
 from towerflow.folders import files
 from towerflow.sessinit import read_weights
-from towerflow.strategies.synchronous import SyncMultiGPUTrainerParameterServer
+from towerflow.strategies.synchronous import ParameterServer
 from towerflow.torch_utils.model_tensors import deep_copy
-from towerflow.train import SyncMultiGPUTrainer, SyncMultiGPUTrainerReplicated, launch_train_with_config
+from towerflow.train import SyncMultiGPUTrainer, SyncMultiGPUTrainerReplicated, TowerTrainer, launch_train_with_config
 from towerflow.utils import checks, logger, seeding
 
 Creator = Callable[[dict[str, Any]], Any]
@@ -29,12 +29,15 @@ Names = str | Sequence[str] | None
 _BACKENDS: dict[str, Any] = {"local": lambda: None, "ray": RayCluster, "spark": SparkCluster}
 
 
-class _WithServers(SyncMultiGPUTrainerParameterServer):
+class _WithServers(TowerTrainer):
     """The first `servers` workers own the parameters."""
 
     def __init__(self, workers: int, servers: int, **keywords: Any) -> None:
         super().__init__(workers, **keywords)
-        self._most_owners = servers
+        self._servers = servers
+
+    def make_strategy(self) -> ParameterServer:
+        return ParameterServer(self._servers)
 
 
 class Estimator:
@@ -159,7 +162,7 @@ class Estimator:
         batch_size = checks.whole_number("batch_size", batch_size)
         return {**self.config, "batch_size": batch_size, "train_resize_batch_num": resized}
 
-    def _launch(self, sources: list[Source], **fields: Any) -> Any:
+    def _launch(self, sources: list[Source], **fields: Any) -> TowerTrainer:
         cluster = copy.copy(self._cluster)
         for engine in filter(None, (engine_of(source.data) for source in sources)):
             if not cluster or cluster.name.lower() != engine:
@@ -168,7 +171,7 @@ class Estimator:
             cluster.datasets = {source.name: source.held for source in sources if engine_of(source.data)}
         assert self.num_workers is not None
         keywords = {"devices": self.num_workers if cluster else None, "threads": self.runner_cores, "cluster": cluster}
-        trainer: Any
+        trainer: TowerTrainer
         if self.num_servers:
             trainer = _WithServers(self.num_workers, self.num_servers, **keywords)
         else:
@@ -214,7 +217,7 @@ class Estimator:
         self._session.close()
 
 
-def _by_epoch(trainer: Any, first: int) -> list[dict[str, Any]]:
+def _by_epoch(trainer: TowerTrainer, first: int) -> list[dict[str, Any]]:
     ends = [step for step, _ in trainer.monitors.get_history("epoch_time")]
     stats = {name: dict(trainer.monitors.get_history(name)) for name in trainer.monitors.state_dict()}
     stats["train_loss"] = stats.pop("loss", {})

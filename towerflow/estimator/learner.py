@@ -178,7 +178,7 @@ class Fitting(Callback):
         for name, value in stats.items():
             self.trainer.monitors.put_scalar(name, value)
         if self._prefix:
-            weights = encoding.plain(self.trainer.model.net.state_dict(), "The model's state")
+            weights = encoding.plain(self.trainer.model.get_submodule("net").state_dict(), "The model's state")
             path = self._prefix.with_name(f"{self._prefix.name}-{self.epoch_num:04d}.pt")
             path.parent.mkdir(parents=True, exist_ok=True)
             state = checkpoint.of_weights(self.global_step, weights)

@@ -5,10 +5,10 @@ import threading
 
 import torch
 
+from towerflow.device.snapshot import snapshot
 from towerflow.model import ModelDesc
 from towerflow.predict.predictor import Names, Predictor
 from towerflow.torch_utils.moving import move
-from towerflow.torch_utils.snapshot import snapshot
 from towerflow.utils import checks
 
 

@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from towerflow.device.runner import PRECISIONS
+from towerflow.device.settings import PRECISIONS
+from towerflow.device.snapshot import snapshot
 from towerflow.model import ModelDesc
 from towerflow.placement import check_devices, place
 from towerflow.predict.predictor import Names, Predictor
 from towerflow.sesscreate import NewSessionCreator
 from towerflow.sessinit import SessionInit
 from towerflow.torch_utils.moving import move
-from towerflow.torch_utils.snapshot import snapshot
 from towerflow.utils import checks
 
 

@@ -7,7 +7,7 @@ import torch
 
 from towerflow.device import outputs
 from towerflow.device.inputs import casts_for, tensors_on
-from towerflow.device.runner import autocast
+from towerflow.device.settings import autocast
 from towerflow.model import ModelDesc
 from towerflow.utils import checks
 

@@ -6,81 +6,65 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 import torch
 
-from towerflow.comm.mailboxes import Mailboxes, Slip, Tensors
-from towerflow.device.runner import Order, StepResult, TowerRunner
-from towerflow.device.worker import Group
+from towerflow.comm.mailboxes import Tensors
+from towerflow.device.messages import StepRequest, StepResult
+from towerflow.device.runner import TowerRunner
+from towerflow.device.snapshot import snapshot
 from towerflow.errors import TowerError
 from towerflow.processes.error_context import error_context
 from towerflow.torch_utils import tensors
-from towerflow.torch_utils.buffers import Packed, packed_size
-from towerflow.torch_utils.snapshot import snapshot
+from towerflow.torch_utils.buffers import Packed
 from towerflow.utils import seeding
 from towerflow.utils.concurrency import join_briefly
 
 
-@dataclass
-class Task:
-    order: Order
+class Task(NamedTuple):
+    """One datapoint for one tower. The last three fields are arguments of `TowerRunner.run_tower`."""
+
+    request: StepRequest
     tower: int
     datapoint: Any
     scale: float
-    share: float  # the part of `scale` that is not the loss scale
+    share: float
     only: list[int] | None
 
 
-@dataclass
-class Outcome:
+class Outcome(NamedTuple):
+    """What a task gave: its batch weight, and the gradients and the buffers that it left."""
+
     weight: float
-    gradients: dict[int, Any]  # by parameter number; from a worker, a slip
+    gradients: dict[int, Any]  # by parameter number; from a worker, as its mailbox posted them
     buffers: Packed
     result: StepResult
     reading: dict[str, Any] | None = None  # of a worker's meter
 
 
-def compute(replica: TowerRunner, task: Task) -> Outcome:
-    inputs, (weight,) = replica.prepare(task.order, [task.tower], [task.datapoint])
+def compute(runner: TowerRunner, task: Task) -> Outcome:
+    """Run a task's forward and backward on the runner's model as it stands."""
+    request, tower = task.request, task.tower
+    inputs, (weight,) = runner.prepare(request, [tower], [task.datapoint])
     fetched = []
-    replica.clear_gradients()
+    runner.clear_gradients()
     if weight:
-        only = None if task.only is None else [replica.parameters[number] for number in task.only]
-        values = replica.run_tower(task.order, task.tower, inputs[task.tower], weight, task.scale, only, task.share)
-        fetched.append((weight, values))
-        replica.finish_hooks(task.order, [task.tower])
-        if failure := replica.read_scalars():
-            raise TowerError(failure[-1])
-    gradients = {number: p.grad for number, p in enumerate(replica.parameters) if p.grad is not None}
-    replica.clear_gradients()
-    return Outcome(weight, gradients, replica.buffers.pack(), replica.result(fetched))
+        only = None if task.only is None else [runner.parameters[number] for number in task.only]
+        fetched.append((weight, runner.run_tower(request, tower, inputs[tower], weight, task.scale, only, task.share)))
+        runner.finish_hooks(request)
+    scalars, failure = runner.read_scalars()
+    if failure:
+        raise TowerError(failure[-1])
+    gradients = {number: p.grad for number, p in enumerate(runner.parameters) if p.grad is not None}
+    runner.clear_gradients()
+    return Outcome(weight, gradients, runner.buffers.pack(), runner.result(fetched)._replace(scalars=scalars))
 
 
-def _take_weights(replica: TowerRunner, weights: Tensors) -> None:
+def take_weights(runner: TowerRunner, weights: Tensors) -> None:
+    """Write weights, which are keyed by number, into the runner's model."""
     with torch.no_grad():
-        tensors.write_each([replica.parameters[number] for number in weights], list(weights.values()))
-
-
-def compute_in_worker(
-    group: Group, changes: list[dict[str, Any]], weights: Slip, buffers: Packed, task: Task
-) -> Outcome:
-    mailboxes, rank, meter = cast(Mailboxes, group.transport), group.link.rank, group.meter
-    meter.switch("data")
-    meter.switch("exchange")
-    for change in changes:
-        group.mirror.apply(change, is_chief=False)
-    _take_weights(group.replica, mailboxes.collect(rank, weights))
-    group.replica.buffers.unpack(buffers)
-    meter.switch("compute")
-    outcome = compute(group.replica, task)
-    meter.switch("exchange")
-    meter.samples += outcome.weight
-    meter.count_sent(packed_size(outcome.buffers))
-    outcome.gradients = mailboxes.post(rank, outcome.gradients)
-    outcome.reading = meter.read(in_passing=True)
-    return outcome
+        tensors.write_each([runner.parameters[number] for number in weights], list(weights.values()))
 
 
 class TowerThread:
@@ -89,9 +73,9 @@ class TowerThread:
     While it has a task, it alone may seed the global generators.
     """
 
-    def __init__(self, group: Group, on_failure: Callable[[str], None]) -> None:
-        self._live, self._on_failure = group.replica, on_failure
-        self.twin: TowerRunner | None = None
+    def __init__(self, live: TowerRunner, on_failure: Callable[[str], None]) -> None:
+        self._live, self._on_failure = live, on_failure
+        self._copy: TowerRunner | None = None
         self._chief = threading.current_thread()
         self._default_device = torch.get_default_device()  # each thread has its own
         self.seconds = 0.0  # spent computing
@@ -102,24 +86,29 @@ class TowerThread:
         self.thread.start()
 
     def fileno(self) -> int:
+        """Return a descriptor that becomes readable when the outcome is there."""
         return self._bell.fileno()
 
+    def drop_copy(self) -> None:
+        """Copy the model afresh for the next task, as more than its tensors has changed."""
+        self._copy = None
+
     def submit(self, weights: Tensors, task: Task) -> None:
-        if self.twin is None:
+        """Start a task, on these weights and the live model's buffers."""
+        if self._copy is None:
             with error_context("copying the model for device 0"):
-                self.twin = TowerRunner(
-                    snapshot(self._live.model, keep_modes=True), self._live.device, self._live.settings
-                )
-            self.twin.hooks = self._live.hooks
+                live = self._live
+                self._copy = TowerRunner(snapshot(live.model, keep_modes=True), live.device, live.settings, live.hooks)
         else:
-            _take_weights(self.twin, weights)
-            self.twin.buffers.assign(self._live.buffers.current())
-            for own, live in zip(self.twin.parameters, self._live.parameters, strict=True):
-                own.requires_grad_(live.requires_grad)
+            take_weights(self._copy, weights)
+            self._copy.buffers.assign(self._live.buffers.current())
+            for own, theirs in zip(self._copy.parameters, self._live.parameters, strict=True):
+                own.requires_grad_(theirs.requires_grad)
         self._chief = seeding.hand_globals_to(self.thread)
-        self._tasks.put((self.twin, task))
+        self._tasks.put((self._copy, task))
 
     def receive(self) -> Outcome:
+        """Wait for the task's outcome and return it, or raise its error."""
         self._bell.recv(1)
         seeding.hand_globals_to(self._chief)
         outcome, self._outcome = self._outcome, None
@@ -146,8 +135,9 @@ class TowerThread:
                     return
 
     def close(self) -> None:
+        """End the thread."""
         self._tasks.put(None)
         join_briefly([self.thread])
         seeding.hand_globals_to(self._chief)
         self._bell.close()
-        self.twin = None
+        self._copy = None

@@ -1,300 +1,309 @@
 """Asynchronous training: the chief holds the weights and the optimizer, and applies each gradient as it arrives."""
 
-import collections
-import contextlib
 import dataclasses
+import functools
 import multiprocessing.connection
-from collections.abc import Iterator, Sequence
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 from towerflow.checkpoint import encoding
-from towerflow.comm.mailboxes import Mailboxes
+from towerflow.chief.chief import Chief
+from towerflow.comm.base import CommPlan
+from towerflow.comm.mailboxes import Mailboxes, Posted
 from towerflow.dataflow.datapoints import copy_arrays
-from towerflow.device.runner import Order, StepResult
+from towerflow.device.changes import Changes
+from towerflow.device.messages import StepRequest, StepResult
+from towerflow.device.worker import DeviceWorker
 from towerflow.errors import CheckpointError, TowerError
 from towerflow.meter import Meter
 from towerflow.processes.error_context import error_context
-from towerflow.strategies import async_tasks
-from towerflow.strategies.batch_queue import Supply
-from towerflow.torch_utils.buffers import packed_size
+from towerflow.strategies.async_tasks import Outcome, Task, TowerThread, compute, take_weights
+from towerflow.strategies.base import Strategy
+from towerflow.strategies.batch_queue import BatchQueue
+from towerflow.torch_utils.buffers import Packed, packed_size
 from towerflow.torch_utils.tensors import laid_out_as
-from towerflow.train.trainers import Choice, TowerTrainer
-from towerflow.utils import checks, logger
+from towerflow.utils import logger
 
 
 @dataclasses.dataclass
-class _Loan:
+class InFlightBatch:
     """A datapoint that a device has, or whose gradient has not been applied."""
 
-    task: async_tasks.Task
-    version: int  # how many updates its weights had had
+    task: Task
+    updates: int  # how many its weights had had
     loss_scale: float
-    tensors_set: int
-    outcome: async_tasks.Outcome | None = None
+    version: int  # of the change log
+    outcome: Outcome | None = None
     has_newest_buffers: bool = True
 
 
-class AsyncMultiGPUTrainer(TowerTrainer):
-    """A step is one update for each tower, from whichever devices are ready. Only an epoch's end waits for all.
+class Asynchronous(Strategy):
+    """A step is one update for each tower, as `AsyncMultiGPUTrainer` describes. Devices get tasks one by one.
 
-    `scale_gradient` divides each gradient by the number of towers. A gradient's staleness is the number of updates
-    since its weights were read; with `max_staleness`, devices wait rather than let one exceed it.
+    If it `runs_ahead`, they get the next step's tasks before this step has ended.
     """
 
-    _chief_reads_all = True
-    _towers_run_in_step = False
+    name = "asynchronous"
+    is_asynchronous = True
 
-    def __init__(
-        self, gpus: int | Sequence[int], scale_gradient: bool = True, max_staleness: int | None = None, **keywords: Any
-    ) -> None:
-        super().__init__(gpus, **keywords)
-        checks.one_of("scale_gradient", scale_gradient, (False, True))
-        self.scale_gradient = scale_gradient
-        self.max_staleness = None if max_staleness is None else checks.whole_number("max_staleness", max_staleness, 0)
+    def __init__(self, scale_gradient: bool, max_staleness: int | None, runs_ahead: bool) -> None:
+        self.scale_gradient, self.max_staleness, self._runs_ahead = scale_gradient, max_staleness, runs_ahead
+        self._tower_thread: TowerThread | None = None
 
-    def _algorithm(self) -> str:
+    def describe(self) -> str:
         return "asynchronous" if self.scale_gradient else "asynchronous, with whole gradients"
 
-    def _check_may_spread(self) -> None:
-        raise ValueError(
-            "AsyncMultiGPUTrainer shares memory with workers that it starts itself, so it runs neither on a cluster "
-            "nor under torchrun. Over a slow network, use ParameterAveragingTrainer or SharedGradientsTrainer."
-        )
+    def choose_comm(self, worker: DeviceWorker) -> CommPlan:
+        return CommPlan(Mailboxes, [0] * len(worker.runner.parameters))
 
-    def _choose_transport(self) -> Choice:
-        return [0] * len(self.group.replica.parameters), Mailboxes
-
-    @contextlib.contextmanager
-    def _running(self, *arguments: Any) -> Iterator[None]:
-        self._supply = Supply(self.feed, len(self.placement.devices))
-        self._loans: dict[int, _Loan] = {}  # by device, oldest first
-        self._lent = self._version = self._version_everywhere = self._stalest = 0
+    def start(self, chief: Chief) -> None:
+        super().start(chief)
+        self._pool, self._towers, count = chief.pool, chief.pool.placement.towers, chief.pool.count
+        self._queue = BatchQueue(chief.feed, count)
+        self._in_flight: dict[int, InFlightBatch] = {}  # by device, oldest first
+        self._sent = self._updates = self._updates_everywhere = self._stalest = 0
         self._trained: set[int] = set()
         self._asked: dict[str, None] = {}
-        with super()._running(*arguments), contextlib.ExitStack() as stack:
-            count = self.devices.count
-            self._turns, self._unsent = [0] * count, [list[Any]() for _ in range(count)]
-            self._readings = [Meter().read()] * count
-            self._tower_thread = async_tasks.TowerThread(self.group, self.devices.watch.fail) if count > 1 else None
-            if self._tower_thread:
-                stack.callback(self._tower_thread.close)
-                self.devices.watch.watch_thread(self._tower_thread.thread)
-                self.devices.before_run = self._hold
-                if type(self).run_step is not TowerTrainer.run_step:
-                    logger.info("run_step is overridden, so each call of minimize waits for all its gradients.")
-            yield
+        self._turns, self._unsent = [0] * count, [list[Changes]() for _ in range(count)]
+        self._readings: list[Any] = [Meter().read()] * count
+        if count > 1:
+            self._tower_thread = TowerThread(self.worker.runner, chief.pool.supervisor.fail)
+            chief.pool.supervisor.watch_thread(self._tower_thread.thread)
+            chief.pool.before_each_run(self._hold)
+            if not self._runs_ahead:
+                logger.info("run_step is overridden, so each call of minimize waits for all its gradients.")
 
-    def _run_towers(self, order: Order) -> list[StepResult]:
-        self._asked.update(dict.fromkeys(order.fetches))
-        self.group.replica.clear_gradients()
-        supply, read_step = self._supply, self._read_step
-        if self._given is not None:
+    def run_step(self, request: StepRequest) -> list[StepResult]:
+        self._asked.update(dict.fromkeys(request.fetches))
+        self.worker.runner.clear_gradients()
+        queue, towers, read_step = self._queue, self._towers, functools.partial(self._read_step, request)
+        if is_given := self.chief.feed.given is not None:
             self._recall()
-            supply.put_first(read_step())
+            queue.put_first(read_step())
         self._pass_changes_on()
-        runs_ahead = type(self).run_step is TowerTrainer.run_step and self._given is None
-        most = self.towers * (self.steps_per_epoch - self.progress.steps_done if runs_ahead else 1)
+        most = towers * (request.steps_left if self._runs_ahead and not is_given else 1)
         results: list[StepResult] = []
-        while len(results) < self.towers:
+        while len(results) < towers:
             if (rank := self._next_to_apply()) is not None:
-                results += self._apply(self._loans.pop(rank), order)
-                if len(results) == self.towers:
+                results += self._apply(self._in_flight.pop(rank), request)
+                if len(results) == towers:
                     break
-            while (idle := self._idle_device()) is not None and (taken := len(results) + len(self._loans)) < most:
-                supply.fill(read_step, min(supply.stock if idle == 0 else 1, most - taken), taken < self.towers)
-                if not supply.points:
+            while (idle := self._idle_device()) is not None and (taken := len(results) + len(self._in_flight)) < most:
+                queue.fill(read_step, min(queue.stock if idle == 0 else 1, most - taken), taken < towers)
+                if not queue.points:
                     break
-                self._lend(idle, order, needed=taken < self.towers)
-            if (wait := self._next_to_apply() is None) and len(results) + len(self._loans) < most:
-                supply.fill(read_step, 1, needed=False)  # now, and not while a device waits for it
+                self._send(idle, request, needed=taken < towers)
+            if (wait := self._next_to_apply() is None) and len(results) + len(self._in_flight) < most:
+                queue.fill(read_step, 1, needed=False)  # now, and not while a device waits for it
             self._receive(wait)
-        self.group.replica.seed("update", order.number)
+        self.worker.runner.seed("update", request.number)
         return results
 
     def _idle_device(self) -> int | None:
-        if self.max_staleness is not None and len(self._loans) > self.max_staleness:
+        if self.max_staleness is not None and len(self._in_flight) > self.max_staleness:
             return None
-        idle = [rank for rank in range(self.devices.count) if rank not in self._loans]
+        idle = [rank for rank in range(self._pool.count) if rank not in self._in_flight]
         return min(idle, key=self._turns.__getitem__, default=None)
 
     def _next_to_apply(self) -> int | None:
-        """The oldest gradient that has arrived, if all others can still follow it within the bound."""
-        for rank, loan in self._loans.items():
-            if loan.outcome is not None:
-                others = (other for other in self._loans.values() if other is not loan)
-                staleness = (self._version + place - other.version for place, other in enumerate(others, 1))
+        """Return the device of the oldest gradient that has arrived, if the others can follow it in time."""
+        for rank, batch in self._in_flight.items():
+            if batch.outcome is not None:
+                others = (other for other in self._in_flight.values() if other is not batch)
+                staleness = (self._updates + place - other.updates for place, other in enumerate(others, 1))
                 return rank if self.max_staleness is None or max(staleness, default=0) <= self.max_staleness else None
         return None
 
-    def _read_step(self) -> list[Any]:
-        with self.group.meter.during("data"):
-            points = [point for share in self._deal() for point in cast(list[Any], share)]
-            return points if self.feed and self.feed.indexed else copy_arrays(points)  # a stream may reuse its arrays
+    def _read_step(self, request: StepRequest) -> list[Any]:
+        with self.worker.meter.during("data"):
+            points = [point for batches in self.chief.deal(request) for point in cast(list[Any], batches)]
+            return points if self.chief.feed.indexed else copy_arrays(points)  # a stream may reuse its arrays
 
     def _pass_changes_on(self) -> None:
         """Small changes go along with each device's next datapoint. A broadcast needs all devices at once."""
-        if self.group.mirror.stale:
-            self.devices.send_changes()
-        elif changes := self.group.mirror.changes(for_workers=self.devices.count > 1):
+        if self.worker.changes.needs_broadcast:
+            self._pool.send_changes()
+        elif changes := self.worker.changes.collect(for_workers=self._pool.count > 1):
             for unsent in self._unsent[1:]:
                 unsent.append(changes)
-            if self._tower_thread and "assignments" in changes:
-                self._tower_thread.twin = None
+            if self._tower_thread and changes.assignments:
+                self._tower_thread.drop_copy()
 
-    def _lend(self, rank: int, order: Order, needed: bool) -> None:
-        if self.group.mirror.stale:  # the first datapoint has just decided the memory format
+    def _send(self, rank: int, request: StepRequest, needed: bool) -> None:
+        if self.worker.changes.needs_broadcast:  # the first datapoint has just decided the memory format
             self._pass_changes_on()
-        replica, updater, meter = self.group.replica, self.group.updater, self.group.meter
-        towers, chosen = self.placement.towers_of(rank), updater.choose(order.optimizer)
+        runner, store, meter = self.worker.runner, self.worker.store, self.worker.meter
+        towers, share = self._pool.placement.towers_of(rank), 1 / self._towers if self.scale_gradient else 1
         # It may come back in a later step, so it fetches all that was ever wanted, with ... for what is absent.
-        known: dict[str, Any] = {name: ... for name in self._asked if not (needed and name in order.fetches)}
-        known["learning_rate"] = self.hyperparameters.learning_rate if "learning_rate" in self._asked else None
-        task = async_tasks.Task(
-            dataclasses.replace(order, number=self._lent, fetches=list(self._asked), known=known),
+        known: dict[str, Any] = {name: ... for name in self._asked if not (needed and name in request.fetches)}
+        known["learning_rate"] = store.learning_rate if "learning_rate" in self._asked else None
+        task = Task(
+            request._replace(number=self._sent, fetches=list(self._asked), known=known),
             towers[self._turns[rank] % len(towers)],
-            self._supply.points.popleft(),
-            updater.loss_scale / (self.towers if self.scale_gradient else 1),
-            1 / self.towers if self.scale_gradient else 1,
-            None if updater.only(chosen) is None else updater.trained_by(chosen),
+            self._queue.points.popleft(),
+            store.loss_scale * share,
+            share,
+            None if store.only(request.optimizer) is None else store.trained_by(request.optimizer),
         )
-        loan = self._loans[rank] = _Loan(task, self._version, updater.loss_scale, self.group.mirror.tensors_set)
+        self._in_flight[rank] = InFlightBatch(task, self._updates, store.loss_scale, self.worker.changes.version)
         self._turns[rank] += 1
-        self._lent += 1
-        with self.devices.watch, meter.during("exchange" if self._tower_thread else "compute"):
+        self._sent += 1
+        with self._pool.supervisor, meter.during("exchange" if self._tower_thread else "compute"):
             if self._tower_thread is None:
-                loan.outcome = async_tasks.compute(replica, task)
-                meter.samples += loan.outcome.weight
+                outcome = self._in_flight[rank].outcome = compute(runner, task)
+                meter.count_samples(outcome.weight)
                 return
-            weights = {number: replica.parameters[number].detach() for number in self._trained}
+            weights = {number: runner.parameters[number].detach() for number in self._trained}
             if rank == 0:
                 self._tower_thread.submit(weights, task)
             else:
                 changes, self._unsent[rank] = self._unsent[rank], []
-                slip, buffers = self._mailboxes.post(rank, weights), replica.buffers.pack()
-                self.group.link.channels[rank - 1].send((async_tasks.compute_in_worker, (changes, slip, buffers, task)))
+                posted, buffers = self._mailboxes.post(rank, weights), runner.buffers.pack()
+                self._pool.start_on(rank, self.compute_in_worker, changes, posted, buffers, task)
                 meter.count_sent(packed_size(buffers))
+
+    def compute_in_worker(self, changes: list[Changes], weights: Posted, buffers: Packed, task: Task) -> Outcome:
+        """Bring a worker's model up to date, run a task on it, and post the gradients. It runs in that worker."""
+        worker, meter = self.worker, self.worker.meter
+        meter.switch("data")  # which starts the meter
+        meter.switch("exchange")
+        for change in changes:
+            worker.apply(change)
+        take_weights(worker.runner, self._mailboxes.collect(worker.rank, weights))
+        worker.runner.buffers.unpack(buffers)
+        meter.switch("compute")
+        outcome = compute(worker.runner, task)
+        meter.switch("exchange")
+        meter.count_samples(outcome.weight)
+        meter.count_sent(packed_size(outcome.buffers))
+        posted = self._mailboxes.post(worker.rank, outcome.gradients)
+        return outcome._replace(gradients=posted, reading=meter.read(in_passing=True))
 
     @property
     def _mailboxes(self) -> Mailboxes:
-        return cast(Mailboxes, self.group.transport)
+        return cast(Mailboxes, self.worker.comm)
 
     def _receive(self, wait: bool) -> None:
-        sources: list[Any] = [self._tower_thread, *self.group.link.channels]
-        busy = {sources[rank]: rank for rank, loan in self._loans.items() if loan.outcome is None}
+        sources: list[Any] = [self._tower_thread, *self.worker.control.channels]
+        busy = {sources[rank]: rank for rank, batch in self._in_flight.items() if batch.outcome is None}
         if not busy:
             return
-        with self.devices.watch, self.group.meter.during("waiting"):
+        with self._pool.supervisor, self.worker.meter.during("waiting"):
             ready: list[Any] = multiprocessing.connection.wait(list(busy), None if wait else 0)
             for source in ready:
-                self.group.meter.switch("exchange")
-                outcome = self._loans[busy[source]].outcome = source.receive()
+                self.worker.meter.switch("exchange")
+                rank, outcome = busy[source], source.receive()
                 if source is self._tower_thread:
-                    self.group.meter.samples += outcome.weight
+                    self.worker.meter.count_samples(outcome.weight)
                 else:
-                    self._readings[busy[source]] = outcome.reading
-                    outcome.gradients = self._mailboxes.collect(busy[source], outcome.gradients)
+                    self._readings[rank] = outcome.reading
+                    outcome = outcome._replace(gradients=self._mailboxes.collect(rank, outcome.gradients))
+                self._in_flight[rank].outcome = outcome
 
-    def _apply(self, loan: _Loan, order: Order) -> list[StepResult]:
-        """Nothing, if it lacks a value that this step's callbacks want. Its datapoint is then lent again."""
-        outcome = cast(async_tasks.Outcome, loan.outcome)
+    def _apply(self, batch: InFlightBatch, request: StepRequest) -> list[StepResult]:
+        """If it lacks a value that this step's callbacks want, its datapoint is queued again instead."""
+        outcome = cast(Outcome, batch.outcome)
         fetched, scalars, records = outcome.result
         if not outcome.weight:
             return [outcome.result]
-        by_name = dict(zip(loan.task.order.fetches, fetched[0][1], strict=True))
-        if any(by_name.get(name, ...) is ... for name in order.fetches):
-            self._supply.put_first([loan.task.datapoint])
+        by_name = dict(zip(batch.task.request.fetches, fetched[0][1], strict=True))
+        if any(by_name.get(name, ...) is ... for name in request.fetches):
+            self._queue.put_first([batch.task.datapoint])
             return []
-        activity = f"applying tower {loan.task.tower}'s gradient at step {order.global_step}"
-        with self.devices.watch, self.group.meter.during("compute"), error_context(activity):
-            self._take_buffers(loan, outcome)
-            self._update(outcome.gradients, loan.loss_scale, order)
-        staleness = self._version - loan.version
-        self._version, self._stalest = self._version + 1, max(self._stalest, staleness)
-        rows = [(order.number, tower, weight, {**own, "staleness": staleness}) for _, tower, weight, own in scalars]
-        return [([(outcome.weight, [by_name[name] for name in order.fetches])], rows, records)]
+        activity = f"applying tower {batch.task.tower}'s gradient at step {request.global_step}"
+        with self._pool.supervisor, self.worker.meter.during("compute"), error_context(activity):
+            self._take_buffers(batch, outcome)
+            self._update(outcome.gradients, batch.loss_scale, request)
+        staleness = self._updates - batch.updates
+        self._updates, self._stalest = self._updates + 1, max(self._stalest, staleness)
+        rows = [(request.number, tower, weight, {**own, "staleness": staleness}) for _, tower, weight, own in scalars]
+        return [StepResult([(outcome.weight, [by_name[name] for name in request.fetches])], rows, records)]
 
-    def _take_buffers(self, loan: _Loan, outcome: async_tasks.Outcome) -> None:
-        """But for those that a callback has changed in the meantime."""
-        if loan.has_newest_buffers:
-            newer = [key for key, count in self.group.mirror.last_set.items() if count > loan.tensors_set]
+    def _take_buffers(self, batch: InFlightBatch, outcome: Outcome) -> None:
+        """Those that a callback has changed in the meantime stay as they are."""
+        if batch.has_newest_buffers:
+            newer = self.worker.changes.assigned_since(batch.version)
             values = [getattr(*key).detach().clone() for key in newer]
-            self.group.replica.buffers.unpack(outcome.buffers)
+            self.worker.runner.buffers.unpack(outcome.buffers)
             for key, value in zip(newer, values, strict=True):
                 getattr(*key).data.copy_(value)
 
-    def _update(self, gradients: dict[int, Any], loss_scale: float, order: Order) -> None:
-        replica, updater = self.group.replica, self.group.updater
-        if any(parameter.grad is not None for parameter in replica.parameters):
+    def _update(self, gradients: dict[int, Any], loss_scale: float, request: StepRequest) -> None:
+        runner, store = self.worker.runner, self.worker.store
+        if any(parameter.grad is not None for parameter in runner.parameters):
             raise TowerError(
                 "forward reaches the model's parameters through a global or a helper object, but asynchronous "
                 "towers run on copies. Use self, or the module that the loss function is given."
             )
-        chosen, rescale = updater.choose(order.optimizer), updater.loss_scale / loss_scale
+        rescale = store.loss_scale / loss_scale
         for number, gradient in gradients.items():
-            if (parameter := replica.parameters[number]).requires_grad:
+            if (parameter := runner.parameters[number]).requires_grad:
                 parameter.grad = laid_out_as(parameter, gradient if rescale == 1 else gradient * rescale)
-        updater.update(chosen, self.group.transport, replica.has_sparse_gradients())
-        self._trained.update(updater.changed_by(chosen))
-        replica.clear_gradients()
+        store.update(request.optimizer)
+        self._trained.update(store.changed_by(request.optimizer))
+        runner.clear_gradients()
 
     def _wait_for_all(self) -> None:
-        while any(loan.outcome is None for loan in self._loans.values()):
+        while any(batch.outcome is None for batch in self._in_flight.values()):
             self._receive(wait=True)
 
     def _hold(self) -> None:
-        """Before the devices work together, as in validation. Gradients wait, so the weights are still."""
+        """Runs before the devices work together, as in validation. Gradients wait, so the weights are still."""
         self._wait_for_all()
-        for loan in self._loans.values():
-            loan.has_newest_buffers &= not self.group.mirror.stale
-        if self._version != self._version_everywhere or any(self._unsent):
-            self.group.mirror.resend()
-            self._version_everywhere, self._unsent = self._version, [[] for _ in self._unsent]
+        for batch in self._in_flight.values():
+            batch.has_newest_buffers &= not self.worker.changes.needs_broadcast
+        if self._updates != self._updates_everywhere or any(self._unsent):
+            self.worker.changes.mark_all(settings_too=True)
+            self._updates_everywhere, self._unsent = self._updates, [[] for _ in self._unsent]
         if self._tower_thread:
-            self._tower_thread.twin = None
+            self._tower_thread.drop_copy()
 
     def _recall(self) -> None:
-        """Drop the work in flight, whose datapoints are then lent again."""
+        """Drop the work in flight, whose datapoints are then sent again."""
         self._wait_for_all()
-        self._supply.put_first([loan.task.datapoint for loan in self._loans.values()])
-        self._loans.clear()
+        self._queue.put_first([batch.task.datapoint for batch in self._in_flight.values()])
+        self._in_flight.clear()
 
-    def read_scalars(self) -> None:
-        """They come with each gradient."""
-
-    def _end_steps(self) -> None:
-        super()._end_steps()
-        if self.steps_per_epoch:
-            self.monitors.put_scalar("max_staleness", self._stalest)
+    def end_epoch(self) -> None:
+        self.chief.put_scalar("max_staleness", self._stalest)
         self._stalest = 0
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if "model" in state:
+    def after_load(self, weights: bool, optimizer: bool) -> None:
+        if weights:
             self._recall()
-        super().load_state_dict(state)
 
-    def _read_meters(self) -> list[dict[str, Any]]:
-        """A busy worker is not waited for: it sent a reading with its last gradient."""
-        readings = [self.group.meter.read(), *self._readings[1:]] if self._loans else super()._read_meters()
+    def read_meters(self) -> list[dict[str, Any]]:
+        # A busy worker is not waited for: it sent a reading with its last gradient.
+        readings = [self.worker.meter.read(), *self._readings[1:]] if self._in_flight else super().read_meters()
         if self._tower_thread:  # which computed while the chief's own thread waited
             readings[0]["computation_time_ms"] += 1000 * self._tower_thread.seconds
             readings[0]["waiting_time_ms"] = max(readings[0]["waiting_time_ms"] - 1000 * self._tower_thread.seconds, 0)
         return readings
 
-    def _own_state(self) -> dict[str, Any]:
-        """The dataflow's position is past the datapoints that have not been applied, so these are saved too."""
-        unapplied = [*(loan.task.datapoint for loan in self._loans.values()), *self._supply.points]
+    def state_dict(self) -> dict[str, Any]:
+        # The dataflow's position is past the datapoints that have not been applied, so these are saved too.
+        unapplied = [*(batch.task.datapoint for batch in self._in_flight.values()), *self._queue.points]
         try:
             encoding.encode(unapplied, "A datapoint")
         except CheckpointError as error:
-            self.warn_once(f"A run that resumes in mid-epoch will skip the datapoints that were in flight. {error}")
+            loss = "A run that resumes in mid-epoch will skip the datapoints that were in flight."
+            self.chief.warn_once(f"{loss} {error}")
             unapplied = []
-        return {"unapplied": unapplied, "lent": self._lent, "turns": self._turns, "stalest": self._stalest}
+        return {"unapplied": unapplied, "lent": self._sent, "turns": self._turns, "stalest": self._stalest}
 
-    def _load_own_state(self, state: dict[str, Any]) -> None:
-        self._supply.points = collections.deque(state["unapplied"])
-        self._lent, self._stalest = state["lent"], state["stalest"]
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._queue.replace(state["unapplied"])
+        self._sent, self._stalest = state["lent"], state["stalest"]
         if len(state["turns"]) == len(self._turns):
             self._turns = state["turns"]
 
+    def close(self) -> None:
+        if self._tower_thread:
+            self._tower_thread.close()
 
-AsyncMultiGPU = AsyncMultiGPUTrainer
+
+def refuse_other_machines() -> NoReturn:
+    """Raise the error for asynchronous training on devices that another program has started."""
+    raise ValueError(
+        "AsyncMultiGPUTrainer shares memory with workers that it starts itself, so it runs neither on a cluster "
+        "nor under torchrun. Over a slow network, use ParameterAveragingTrainer or SharedGradientsTrainer."
+    )

@@ -1,166 +1,81 @@
-"""The synchronous step, and the trainers that take it."""
+"""Synchronous training: every step takes the weighted mean of all towers' gradients, and makes one update."""
 
-import functools
-import sys
-from collections.abc import Callable, Sequence
-from typing import Any
-
+from towerflow.comm.base import CommPlan
 from towerflow.comm.distributed import Distributed, DistributedInBf16
 from towerflow.comm.shared_memory import SharedMemory
-from towerflow.device.runner import Order, StepResult
-from towerflow.device.worker import Group, Share
+from towerflow.device.messages import Batches, StepRequest, StepResult
+from towerflow.device.step import DeviceStep
+from towerflow.device.worker import DeviceWorker
 from towerflow.processes.error_context import error_context
-from towerflow.train.trainers import Choice, TowerTrainer
-from towerflow.utils import checks, logger
+from towerflow.strategies.base import Strategy
+from towerflow.utils import logger
 
 
-def synchronous_step(group: Group, order: Order, share: Share, average: bool = True) -> StepResult:
-    """Runs on every device: the weighted mean of all towers' gradients, then one update."""
-    replica, updater, transport, meter = group.replica, group.updater, group.transport, group.meter
-    inputs, own_weights = group.prepare(order, share)
-    weights, own, has_peers = group.weights_with_same_buffers(own_weights), list(inputs), group.link.size > 1
-    first = next((tower for tower, weight in enumerate(weights) if weight), None)
-    if first is None:
-        replica.seed("update", order.number)
-        return replica.result([])
-    chosen = updater.choose(order.optimizer)
-    numbers, only = updater.trained_by(chosen), updater.only(chosen)
-    if has_peers:
-        transport.follow_chief(numbers)
-    scale = updater.loss_scale * (1 if average else len(weights)) / sum(weights)
-    starting_buffers = replica.buffers.copy() if len(own) > 1 else []
-    kept_buffers, added_buffers, fetched = [], {}, []
+class Synchronous(Strategy):
+    """Gradients are all-reduced, and every device updates its own copy of the weights, as in DDP."""
 
-    def backward(tower: int) -> None:
-        meter.switch("compute")
-        if tower != own[0]:
-            replica.buffers.assign(starting_buffers)
-        weight = weights[tower]
-        part = weight * scale / updater.loss_scale if len(weights) > 1 else 0
-        fetched.append((weight, replica.run_tower(order, tower, inputs.pop(tower), weight, weight * scale, only, part)))
-        if order.number == 0:  # before gradients of another shape are exchanged
-            group.mirror.check_parameters()
-        if starting_buffers and tower == first:
-            kept_buffers.extend(replica.buffers.copy())
-        if len(weights) > 1 and (added := replica.buffers.added()):
-            added_buffers.update(added if tower == first else {})
-            replica.buffers.set_added({})
-        if has_peers:
-            meter.switch("exchange")
+    name = "synchronous"
+    runs_in_lockstep = True
 
-    with error_context(f"updating the weights at step {order.global_step}"):
-        replica.clear_gradients()
-        sparse = transport.sum_gradients(numbers, own, backward)
-        if len(weights) > 1:
-            if kept_buffers:
-                replica.buffers.assign(kept_buffers)
-            if added_buffers:
-                replica.buffers.set_added(added_buffers)
-            transport.share_buffers(group.placement.rank_of(first))
-            replica.seed("update", order.number)  # and the callbacks, whichever tower ran last here
-            meter.switch("compute")
-        updater.update(chosen, transport, sparse)
-        if has_peers:
-            meter.switch("exchange")
-            if updater.sees_all_gradients and transport.owners:  # `before_update` ran only in the chief
-                numbers = list(range(len(replica.parameters)))
-                transport.share_buffers(0)
-            transport.share_updates(numbers)
-        if replica.hooks.listed:
-            group.link.gather(None)  # other owners may still be writing the weights
-            meter.switch("compute")
-            replica.finish_hooks(order, own)
-            replica.seed("update", order.number)
-        replica.clear_gradients()
-    return replica.result(fetched)
+    def __init__(self, average: bool = True, in_bf16: bool = False) -> None:
+        self.average, self._in_bf16 = average, in_bf16
 
+    def describe(self) -> str:
+        return "synchronous, with gradients in bf16" if self._in_bf16 else "synchronous"
 
-class SynchronousTrainer(TowerTrainer):
-    """Every step is the same as one plain loop over the towers. Subclasses differ only in who updates what."""
-
-    _most_owners = sys.maxsize
-
-    def _step_on_device(self) -> Callable[..., StepResult]:
-        return synchronous_step
-
-    @property
-    def _can_share_memory(self) -> bool:
-        return self.placement.on_cpus and not self.placement.is_networked
-
-    def _with_owners(self, shared: bool) -> Choice:
-        owners = self.group.updater.assign_owners(min(len(self.placement.devices), self._most_owners))
-        return owners, SharedMemory if shared else Distributed
-
-
-class SimpleTrainer(SynchronousTrainer):
-    """One tower."""
-
-    def __init__(self, **keywords: Any) -> None:
-        super().__init__(1, **keywords)
-
-    def _choose_transport(self) -> Choice:
-        return None, Distributed
-
-
-class SyncMultiGPUTrainer(SynchronousTrainer):
-    """The fastest way for the hardware: owners in shared memory on one machine's CPUs, all-reduce elsewhere."""
-
-    def _choose_transport(self) -> Choice:
-        return self._with_owners(shared=True) if self._can_share_memory else (None, Distributed)
-
-
-class SyncMultiGPUTrainerReplicated(SynchronousTrainer):
-    """All-reduce, and every device updates its own copy. `average=False` sums the towers' gradients.
-
-    With `compression="bf16"`, gradients are rounded to half the bytes on their way between devices.
-    """
-
-    def __init__(
-        self,
-        gpus: int | Sequence[int],
-        average: bool = True,
-        mode: str | None = None,
-        *,
-        compression: str | None = None,
-        **keywords: Any,
-    ) -> None:
-        super().__init__(gpus, **keywords)
-        checks.one_of("mode", mode, (None, "nccl", "hierarchical", "cpu", "gpu"))
-        if mode is not None:
-            logger.info("mode=%r has no effect: GPUs always use NCCL, and CPUs gloo.", mode)
-        checks.one_of("compression", compression, (None, "bf16"))
-        self.average, self.compression = average, compression
-
-    def _algorithm(self) -> str:
-        return "synchronous, with gradients in bf16" if self.compression else "synchronous"
-
-    def _step_on_device(self) -> Callable[..., StepResult]:
-        return synchronous_step if self.average else functools.partial(synchronous_step, average=False)
-
-    def _choose_transport(self) -> Choice:
-        if self.compression and len(self.placement.devices) == 1:
+    def choose_comm(self, worker: DeviceWorker) -> CommPlan:
+        if self._in_bf16 and worker.control.size == 1:
             logger.info("compression has no effect: on one device no gradient travels.")
-        return None, DistributedInBf16 if self.compression else Distributed
+        return CommPlan(DistributedInBf16 if self._in_bf16 else Distributed)
+
+    def step(self, request: StepRequest, batches: Batches) -> StepResult:
+        worker, step = self.worker, DeviceStep(self.worker, request, batches)
+        store, comm, meter, has_peers = worker.store, worker.comm, worker.meter, worker.control.size > 1
+        weights = step.gather_batch_weights()
+        if not any(weights):
+            step.reseed()
+            return step.finish()
+        numbers = store.trained_by(request.optimizer)
+        per_sample = (1 if self.average else len(weights)) / sum(weights) if len(weights) > 1 else 0
+        comm.copy_chiefs_writes(numbers)
+        with error_context(f"updating the weights at step {request.global_step}"):
+            worker.runner.clear_gradients()
+            comm.start_reduce(numbers, step.towers)
+            for tower in step.take_turns():
+                comm.before_tower(tower)
+                step.run_tower(tower, share=weights[tower] * per_sample)
+                if has_peers:
+                    meter.switch("exchange")
+                comm.after_tower(tower)
+            sparse = comm.finish_reduce()
+            step.end_turns()
+            meter.switch("compute")
+            store.update(request.optimizer, comm, sparse)
+            if has_peers:
+                meter.switch("exchange")
+                if store.has_before_update and comm.owners:  # it ran only in the chief, and may have changed anything
+                    comm.broadcast_buffers(worker.runner.buffers, 0)
+                    numbers = store.changed_by(request.optimizer)
+                comm.broadcast_updates(numbers)
+                if worker.runner.hooks.listed:
+                    worker.control.gather(None)  # other owners may still be writing the weights
+            return step.finish()
 
 
-class SyncMultiGPUTrainerParameterServer(SynchronousTrainer):
-    """Each parameter has one owner, which sums its gradients and updates it.
+class ParameterServer(Synchronous):
+    """The same step, but each parameter has one *owner* among the first `most_owners` devices, which updates it.
 
-    CPUs exchange through shared memory, unless `transport="distributed"`.
+    One machine's CPUs exchange through shared memory if they `may_share_memory`. With `only_if_shared`, devices that
+    do not are run as `Synchronous` runs them.
     """
 
-    def __init__(
-        self, gpus: int | Sequence[int], ps_device: str | None = None, *, transport: str | None = None, **keywords: Any
-    ) -> None:
-        super().__init__(gpus, **keywords)
-        checks.one_of("ps_device", ps_device, (None, "cpu", "gpu"))
-        checks.one_of("transport", transport, (None, "distributed"))
-        if ps_device is not None:
-            logger.info("ps_device=%r has no effect: the parameters are spread over the towers' devices.", ps_device)
-        self._may_share_memory = transport is None
+    def __init__(self, most_owners: int, may_share_memory: bool = True, only_if_shared: bool = False) -> None:
+        super().__init__()
+        self._most_owners, self._may_share_memory, self._only_if_shared = most_owners, may_share_memory, only_if_shared
 
-    def _choose_transport(self) -> Choice:
-        return self._with_owners(shared=self._may_share_memory and self._can_share_memory)
-
-
-SyncMultiGPU = SyncMultiGPUTrainer
+    def choose_comm(self, worker: DeviceWorker) -> CommPlan:
+        is_shared = self._may_share_memory and worker.placement.on_cpus and not worker.placement.is_networked
+        if self._only_if_shared and not is_shared:
+            return CommPlan(Distributed)
+        owners = worker.store.assign_owners(min(worker.control.size, self._most_owners))
+        return CommPlan(SharedMemory if is_shared else Distributed, owners)

@@ -2,33 +2,37 @@
 
 from towerflow.config import AutoResumeTrainConfig, TrainConfig
 from towerflow.device.hooks import TowerHook
+from towerflow.device.step import DeviceStep
 from towerflow.errors import CheckpointError, StopTraining, TowerError
 from towerflow.model import ModelDesc
-from towerflow.strategies.asynchronous import AsyncMultiGPU, AsyncMultiGPUTrainer
-from towerflow.strategies.synchronous import (
+from towerflow.strategies.base import Strategy
+from towerflow.train.base import TowerTrainer, Trainer
+from towerflow.train.launch import launch_train_with_config
+from towerflow.train.own_loop import distribute_data, scale_learning_rate
+from towerflow.train.trainers import (
+    AsyncMultiGPU,
+    AsyncMultiGPUTrainer,
+    ParameterAveragingTrainer,
+    SharedGradientsTrainer,
     SimpleTrainer,
     SyncMultiGPU,
     SyncMultiGPUTrainer,
     SyncMultiGPUTrainerParameterServer,
     SyncMultiGPUTrainerReplicated,
 )
-from towerflow.train.averaging import ParameterAveragingTrainer
-from towerflow.train.launch import launch_train_with_config
-from towerflow.train.loop import Trainer
-from towerflow.train.own_loop import distribute_data, scale_learning_rate
-from towerflow.train.shared_gradients import SharedGradientsTrainer
-from towerflow.train.trainers import TowerTrainer
 
 __all__ = [
     "AsyncMultiGPU",
     "AsyncMultiGPUTrainer",
     "AutoResumeTrainConfig",
     "CheckpointError",
+    "DeviceStep",
     "ModelDesc",
     "ParameterAveragingTrainer",
     "SharedGradientsTrainer",
     "SimpleTrainer",
     "StopTraining",
+    "Strategy",
     "SyncMultiGPU",
     "SyncMultiGPUTrainer",
     "SyncMultiGPUTrainerParameterServer",

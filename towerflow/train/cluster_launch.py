@@ -7,12 +7,12 @@ import os
 import socket
 import tempfile
 import threading
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from towerflow.callbacks.base import layers
-from towerflow.callbacks.monitors import Monitors
+import torch
+
+from towerflow.callbacks.base import as_before_any_launch, layers
 from towerflow.callbacks.saver import savers_among
 from towerflow.checkpoint import encoding
 from towerflow.cluster.base import Cluster, Request
@@ -22,34 +22,44 @@ from towerflow.cluster.team import Team
 from towerflow.config import TrainConfig
 from towerflow.errors import Interrupted
 from towerflow.folders.pointer import POINTER
+from towerflow.placement import Hardware
 from towerflow.processes import process
 from towerflow.processes.channel import Channel, PeerLost
 from towerflow.processes.serialization import Serialized
 from towerflow.processes.user_globals import WithUserGlobals
-from towerflow.torch_utils import model_tensors
 from towerflow.torch_utils.process_settings import adopt_process_settings, process_settings
-from towerflow.train import session
-from towerflow.train.model_state import ModelExtras, fit_shapes
+from towerflow.train.base import TowerTrainer
+from towerflow.train.components import load_weights
+from towerflow.train.model_state import ModelExtras
 from towerflow.train.modes import start_training
+from towerflow.train.session import Session, SessionResult
 from towerflow.utils import linux, logger, torchrun_env
 
-_COPIED_BACK = ("global_step", "epoch_num", "local_step", "steps_per_epoch", "seed", "placement")
-_STATS = ("_last_readings", "_own_seconds")
+
+class _Result(NamedTuple):
+    """What rank 0 sends back."""
+
+    session: SessionResult
+    weights: dict[str, Any]
+    buffer_names: list[str]
+    extras: Any  # encoded, or None if the run had finished already
+    was_stopped: bool
 
 
 @logger.launching()
-def launch_on_cluster(config: TrainConfig, trainer: Any, cluster: Cluster) -> None:
-    request = _request(trainer, cluster)
-    session.begin(config, trainer)
-    with contextlib.ExitStack() as stack:
-        folders = session.claim_folders(config, trainer, stack, getattr(config, "resumes", False))
+def launch_on_cluster(config: TrainConfig, trainer: TowerTrainer, cluster: Cluster) -> None:
+    """Train on the cluster, restart after a lost worker, and leave the results in the model and the trainer."""
+    session = trainer.new_session(config)
+    request = _request(session.hardware, cluster)
+    with session.claiming_folders(config.resumes) as folders:
+        pass  # the chief locks them for itself
     if cluster.max_restarts and not savers_among(trainer.callbacks):
         logger.warning("There is no ModelSaver among the callbacks, so a restart would begin at the first step.")
     packed, pointers = _pack(config, trainer), _read_pointers(folders)
     with cluster.session(), trainer.stop_signals.handling(), contextlib.suppress(Interrupted):
         for restarts in range(cluster.max_restarts + 1):
             try:
-                return _attempt(config, trainer, request, packed, folders, _read_pointers(folders) != pointers)
+                return _attempt(session, cluster, request, packed, folders, _read_pointers(folders) != pointers)
             except WorkerLost as error:
                 if restarts == cluster.max_restarts or trainer.stop_signals.received:
                     more = f"\nThe run was restarted {restarts} time(s)." if restarts else ""
@@ -57,17 +67,17 @@ def launch_on_cluster(config: TrainConfig, trainer: Any, cluster: Cluster) -> No
                 logger.warning("%s\nRestart %d of at most %d follows.", error, restarts + 1, cluster.max_restarts)
 
 
-def _request(trainer: Any, cluster: Cluster) -> Request:
+def _request(hardware: Hardware, cluster: Cluster) -> Request:
     if torchrun_env.torchrun_rank() is not None or not linux.is_linux():
         raise ValueError(f"A run on {cluster.name} is launched by one plain Python process, on Linux.")
-    devices = trainer._devices
-    if isinstance(devices, list) or trainer._gpu_ids:
+    towers, gpu_ids, devices, threads = hardware
+    if isinstance(devices, list) or gpu_ids:
         raise ValueError(f"{cluster.name} chooses the devices, so give the trainer counts, not lists.")
     if devices and cluster.num_workers and devices != cluster.num_workers:
         raise ValueError(f"devices={devices}, but num_workers={cluster.num_workers}. They are one thing; give one.")
-    if (count := devices or cluster.num_workers) and count > trainer.towers:
-        logger.info("There are only %d tower(s), so only as many of the %d workers are used.", trainer.towers, count)
-    return Request(count and min(count, trainer.towers), trainer.towers, trainer.threads)
+    if (count := devices or cluster.num_workers) and count > towers:
+        logger.info("There are only %d tower(s), so only as many of the %d workers are used.", towers, count)
+    return Request(count and min(count, towers), towers, threads)
 
 
 def _read_pointers(folders: list[Path]) -> list[Any]:
@@ -79,15 +89,14 @@ def _read_pointers(folders: list[Path]) -> list[Any]:
     return stamps
 
 
-def _pack(config: TrainConfig, trainer: Any) -> Serialized:
+def _pack(config: TrainConfig, trainer: TowerTrainer) -> Serialized:
     """What earlier launches have left on the trainer and the callbacks stays behind, as set-up makes it anew."""
     listed = [*(config.callbacks or ()), *(config.extra_callbacks or ()), *(config.monitors or ())]
     parts = [layer for callback in listed for layer in layers(callback)]
     parts += [inferencer for part in parts for inferencer in getattr(part, "infs", ())]
-    earlier = {part.trainer for part in parts if vars(part).get("trainer") is not None}
-    setters_hold = [other.hyperparameters for other in earlier if "hyperparameters" in vars(other)]
-    known = [trainer.cluster, *(earlier - {trainer}), *setters_hold]  # each arrives as None
-    with _as_before_any_launch([trainer, *parts]):
+    earlier = {part.trainer for part in parts if getattr(part, "trainer", None) is not None}
+    known = [trainer.cluster, *(earlier - {trainer})]  # each arrives as None
+    with as_before_any_launch([trainer, *parts]):
         try:
             return Serialized.pack(WithUserGlobals((config, trainer)), known)
         except Exception:
@@ -97,65 +106,47 @@ def _pack(config: TrainConfig, trainer: Any) -> Serialized:
             raise
 
 
-@contextlib.contextmanager
-def _as_before_any_launch(holders: list[Any]) -> Iterator[None]:
-    states = [vars(holder) for holder in holders]
-    added = [{key: own.pop(key) for key in own.keys() - own.get("_first_names", own)} for own in states]
-    try:
-        yield
-    finally:
-        for own, values in zip(states, added, strict=True):
-            own.update(values)
-
-
 def _attempt(
-    config: TrainConfig, trainer: Any, request: Request, packed: Serialized, folders: Any, resume: bool
+    session: Session, cluster: Cluster, request: Request, packed: Serialized, folders: Any, resume: bool
 ) -> None:
-    def on_stat(step: int, name: str, value: float) -> None:
-        trainer.global_step = step
-        trainer.monitors.put_scalar(name, value)
-
-    trainer.monitors = Monitors([], lambda: trainer.global_step)
+    loop = session.loop
+    loop.stand_at(loop.position, {})
     with contextlib.ExitStack() as stack:
         probes = [stack.enter_context(tempfile.NamedTemporaryFile(dir=f, prefix=".probe-")).name for f in folders]
         job = functools.partial(_lead, packed, process_settings(), logger.settings(), probes, resume)
-        attempt = Attempt(Serialized.pack(job), lambda: trainer.stop_signals.received, on_stat)
-        result = attempt.run(trainer.cluster, trainer.cluster.offer(request))
-    _adopt(config, trainer, result)
-    if result["was_stopped"] and not trainer.stop_signals.received:
+        attempt = Attempt(Serialized.pack(job), lambda: loop.signals.received, loop.follow_stat)
+        result = attempt.run(cluster, cluster.offer(request))
+    _adopt_model(session.model, result)
+    session.adopt(result.session)
+    if result.was_stopped and not loop.signals.received:
         raise WorkerLost(attempt.outside_signal)
 
 
 def _lead(
     packed: Serialized, settings: Any, log: Any, probes: list[str], resume: bool, team: Team, signals: Channel
-) -> dict[str, Any]:
+) -> _Result:
     """Runs in rank 0."""
     adopt_process_settings(settings)
     logger.adopt(*log)
     config, trainer = unpack(packed, known=collections.defaultdict(lambda: None))
-    session.begin(config, trainer)
+    session: Session = trainer.new_session(config)
     _check_folders(probes, trainer)
     trainer.monitors.listeners.append(lambda *stat: process.tell_parent("stat", (trainer.global_step, *stat)))
     threading.Thread(target=_hear_signals, args=(signals, trainer), daemon=True).start()
     try:
-        with logger.launching(), session.leading(config, trainer, team, restarted=resume):
+        with logger.launching(), session.open(team, restarted=resume):
             while trainer.has_work():
                 trainer.advance()
     except (KeyboardInterrupt, SystemExit):
         if not trainer.stop_signals.received:
             raise
-    has_run = "group" in vars(trainer)
-    return {
-        "state": trainer.state_dict() if has_run else {"model": encoding.plain(config.model.state_dict(), "The model")},
-        "buffer_names": [name for name, _ in config.model.named_buffers()],
-        "extras": encoding.encode(trainer.model_extras.state_dict(), "The model") if has_run else None,
-        "history": trainer.monitors.state_dict(),
-        "attributes": {name: getattr(trainer, name) for name in (*_COPIED_BACK, *_STATS)},
-        "was_stopped": bool(trainer.stop_signals.received),
-    }
+    result, names = session.result(), [name for name, _ in config.model.named_buffers()]
+    weights = result.state["model"] if result.state else encoding.plain(config.model.state_dict(), "The model")
+    extras = encoding.encode(session.model_state.extras.state_dict(), "The model") if session.has_devices else None
+    return _Result(result, weights, names, extras, bool(trainer.stop_signals.received))
 
 
-def _check_folders(probes: list[str], trainer: Any) -> None:
+def _check_folders(probes: list[str], trainer: TowerTrainer) -> None:
     for folder in (Path(probe).parent for probe in probes if not os.path.exists(probe)):
         problem = f"The chief runs on {socket.gethostname()}, which does not share {folder} with the caller"
         if savers_among(trainer.callbacks):
@@ -163,21 +154,15 @@ def _check_folders(probes: list[str], trainer: Any) -> None:
         logger.warning("%s. Only log.log is written on the caller's side.", problem)
 
 
-def _hear_signals(channel: Channel, trainer: Any) -> None:
+def _hear_signals(channel: Channel, trainer: TowerTrainer) -> None:
     with contextlib.suppress(PeerLost):
         trainer.stop_signals.note(channel.receive())
 
 
-def _adopt(config: TrainConfig, trainer: Any, result: dict[str, Any]) -> None:
-    model, state = config.model, result["state"]
-    fit_shapes(model, state["model"], result["buffer_names"])
-    missing, unexpected = model_tensors.load_state(model, state["model"], strict=False)
-    if missing or unexpected:
-        logger.warning("The model changed on the cluster, so it differs from the caller's in %s.", missing + unexpected)
-    if result["extras"]:
+def _adopt_model(model: torch.nn.Module, result: _Result) -> None:
+    if differing := load_weights(model, result.weights, result.buffer_names):
+        logger.warning("The model changed on the cluster, so it differs from the caller's in %s.", differing)
+    if result.extras:
         device = next((parameter.device for parameter in model.parameters()), None)
         start_training(model, model.parameters())
-        ModelExtras(model, resuming=False).load_state_dict(encoding.decode(result["extras"]), device)
-    vars(trainer).update(result["attributes"], config=config, model=model)
-    trainer._state_from_cluster = state if "optimizer" in state else None
-    trainer.monitors.load_state_dict(result["history"])
+        ModelExtras(model, resuming=False).load_state_dict(encoding.decode(result.extras), device)

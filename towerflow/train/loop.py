@@ -1,334 +1,292 @@
-"""The training loop. It knows callbacks and counters, and nothing of models or devices."""
+"""The training loop: epochs, steps and the hooks around them. It knows nothing of models or devices."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from towerflow.callbacks.base import (
-    Callback,
-    RunContext,
-    RunValues,
-    has_built_in_triggers,
-    innermost,
-    keys_for,
-    layers,
-    note_first_names,
-    step_hooks,
-)
-from towerflow.callbacks.defaults import DEFAULT_CALLBACKS, DEFAULT_MONITORS
+from towerflow.callbacks.base import Callback, Ending, has_built_in_triggers
 from towerflow.callbacks.monitors import MonitorBase, Monitors
+from towerflow.callbacks.saver import savers_among
 from towerflow.callbacks.trigger import PeriodicTrigger
+from towerflow.chief.signals import StopSignals
 from towerflow.errors import Interrupted, StopTraining
-from towerflow.train.clock import CallbackClock
+from towerflow.train.callback_runner import CallbackRunner
 from towerflow.train.run_folders import RunFolders
-from towerflow.train.signals import StopSignals
-from towerflow.utils import checks, logger, torchrun_env
-from towerflow.utils.hook_names import check_hooks
-
-Listed = Sequence[Any] | None
+from towerflow.utils import logger
 
 
 @dataclass
-class Progress:
-    """Where the loop stands within an epoch, down to the next callback."""
+class Position:
+    """Where the loop stands, down to the next callback."""
 
-    stage: str = "between_epochs"  # or "steps", or the hook under way
-    steps_done: int = 0
-    called: list[str] = field(default_factory=list)
+    epoch_num: int
+    global_step: int = 0
+    local_step: int = -1
+    steps_done: int = 0  # in this epoch
+    stage: str = "between_epochs"  # or "steps", or the name of the trigger hook that is under way
+    called: list[str] = field(default_factory=list)  # the keys of the callbacks that have had that hook
 
 
-class Trainer:
-    steps_per_epoch: int
-    max_epoch: int
-    _hook_names = ("run_step",)
+class Engine:
+    """What the loop tells a launch. `Session` overrides it all; a trainer without towers has this one."""
 
-    def _begin(self, callbacks: Listed, extra_callbacks: Listed, monitors: Listed, starting_epoch: int) -> None:
-        note_first_names(self)
-        extras = DEFAULT_CALLBACKS() if extra_callbacks is None else extra_callbacks
-        self.monitors = Monitors(DEFAULT_MONITORS() if monitors is None else monitors, lambda: self.global_step)
-        self.callbacks = [*(callbacks or ()), *extras, *self.monitors.members]
-        for holder in (self, *(layer for callback in self.callbacks for layer in layers(callback))):
-            check_hooks(holder)
-            note_first_names(holder)
-        for misplaced in (callback for callback in callbacks or () if isinstance(callback, MonitorBase)):
-            logger.warning("%s gets no stats among the callbacks. List it in monitors.", misplaced)
-        self.callback_keys = keys_for(self.callbacks)
-        self.starting_epoch = starting_epoch
-        self.epoch_num, self.global_step, self.local_step = starting_epoch - 1, 0, -1
-        self.progress = Progress()
-        self.stop_signals = StopSignals()
-        self.resuming = False  # while the `before` hooks run a second time for a resumed run
-        self._ended = False
-        self._warnings: set[str] = set()
-        self._fetches: list[str] = []
-        self._fetched: dict[str, Any] = {}
-        self._put_off: list[Callable[[], None]] | None = None
-        self._stop_reason: str | None = None
-        self._clock = CallbackClock(dict(zip(self.callback_keys, self.callbacks, strict=True)))
-        self._context = RunContext(self)
-        self._folders = RunFolders()
+    def check(self) -> None:
+        """Raise if the run has failed in another thread or process."""
 
-    def run_step(self) -> None:
-        raise NotImplementedError
+    def fail(self, message: str) -> bool:
+        """End the run with a TowerError, from any thread, and return whether that is possible."""
+        return False
 
-    def train_with_defaults(
+    def wake(self) -> None:
+        """Make the training thread notice a request to stop, if it is waiting for data."""
+
+    def broadcast(self) -> None:
+        """Carry every change that was made to the model over to all towers."""
+
+    def after_step(self) -> None:
+        """Act after `run_step`, and before any callback."""
+
+    def end_epoch(self) -> None:
+        """Act after an epoch's last step, and before the epoch's callbacks."""
+
+    def save_at_end(self, always: bool) -> None:
+        """Bring a checkpoint of this step up to date, and with `always` write one even if there is none."""
+
+    def finish(self) -> None:
+        """Bring all of the towers' work into the model, when training ends without a failure or a signal."""
+
+    def wait_for_saves(self) -> None:
+        """Wait for the files that are being written, however the loop has ended."""
+
+
+class Loop:
+    """Inside `running`, call `advance` for as long as the loop `has_work`."""
+
+    def __init__(
         self,
-        *,
-        callbacks: Listed = None,
-        monitors: Listed = None,
-        session_creator: None = None,
-        session_init: Any = None,
-        steps_per_epoch: int,
-        starting_epoch: int = 1,
-        max_epoch: int = 9999999,
-        extra_callbacks: Listed = None,
+        run_step: Callable[[], None],
+        callbacks: CallbackRunner,
+        monitors: list[MonitorBase],
+        engine: Engine,
+        starting_epoch: int,
     ) -> None:
-        """Only the loop, for a subclass whose `run_step` does all the work. `session_init` gets `self.model`."""
-        fix = "Subclass SimpleTrainer instead, and call launch_train_with_config(TrainConfig(...), trainer)."
-        if session_creator is not None or type(self)._end_steps is not Trainer._end_steps:
-            raise TypeError(f"train_with_defaults knows no devices, so it takes no towers or session_creator. {fix}")
-        self.steps_per_epoch = checks.whole_number("steps_per_epoch", steps_per_epoch, minimum=0)
-        self.max_epoch = checks.whole_number("max_epoch", max_epoch, minimum=0)
-        with logger.launching(), contextlib.ExitStack() as stack:
-            self._begin(callbacks, extra_callbacks, monitors, checks.whole_number("starting_epoch", starting_epoch))
-            for callback in self.callbacks:
-                if innermost(callback)._needs_towers:
-                    raise TypeError(f"{callback} needs a trainer with towers. {fix}")
-            if not torchrun_env.is_follower():  # under torchrun, every rank runs this loop
-                stack.enter_context(self._folders.claiming([]))
-            for callback in self.callbacks:
-                callback.setup_graph(self)
-            if session_init:
-                session_init.init(self.model)  # type: ignore[attr-defined]
-            with self.stop_signals.handling(), self.looping():
-                while self.has_work():
-                    self.advance()
+        self._run_step, self.callbacks, self._engine = run_step, callbacks, engine
+        self.starting_epoch, self.max_epoch, self.steps_per_epoch = starting_epoch, 0, 0
+        self.position = Position(starting_epoch - 1)
+        self.monitors = Monitors(monitors, lambda: self.position.global_step)
+        self.signals, self.folders = StopSignals(), RunFolders()
+        self.resuming = False  # while the `before` hooks run a second time, for a resumed run
+        self.has_ended = False
+        self._warnings: set[str] = set()
+        self._failure: type[BaseException] | None = None
+
+    def plan(self, steps_per_epoch: int, max_epoch: int | None = None) -> None:
+        """Set the length of an epoch, which the data may correct as it goes, and the number of the last."""
+        self.steps_per_epoch, self.max_epoch = steps_per_epoch, self.max_epoch if max_epoch is None else max_epoch
 
     def has_work(self) -> bool:
-        return not self._stop_reason and (self.progress.stage != "between_epochs" or self.epoch_num < self.max_epoch)
+        """Return whether there is a step or a trigger left."""
+        position = self.position
+        return not self.signals.reason and (position.stage != "between_epochs" or position.epoch_num < self.max_epoch)
 
     def advance(self) -> None:
-        """One step, with the hooks around it. They include the epoch's, if it is the first or the last."""
+        """Take one step, with the hooks around it. They include the epoch's, if it is the first or the last."""
+        position = self.position
         self.check_in()
-        if self._folders.is_check_due():
+        if self.folders.is_check_due():
             self._keep_folders()
-        if self.progress.stage == "between_epochs":
-            self.epoch_num += 1
-            self.progress = Progress("steps")
-            logger.info("Epoch %d of %d starts.", self.epoch_num, self.max_epoch)
-            self._call_all("before_epoch")
+        if position.stage == "between_epochs":
+            position.epoch_num, position.steps_done, position.stage = position.epoch_num + 1, 0, "steps"
+            logger.info("Epoch %d of %d starts.", position.epoch_num, self.max_epoch)
+            self._call_before("before_epoch")
             self.check_in()
-        if self.progress.steps_done < self.steps_per_epoch and not self._stop_reason:
-            self._step()
+        if position.steps_done < self.steps_per_epoch and not self.signals.reason:
+            position.local_step = position.steps_done
+            self.callbacks.before_step()
+            self._run_step()
+            position.global_step, position.steps_done = position.global_step + 1, position.steps_done + 1
+            position.stage = "trigger_step"
+            self._engine.after_step()
+            self.callbacks.after_step()
         self._run_due_triggers()
 
+    def _call_before(self, name: str) -> None:
+        # A resumed run made these hooks' saves the first time round.
+        self.callbacks.call_all(name, self._engine.broadcast, drop_saves=self.resuming)
+
     def _run_due_triggers(self) -> None:
-        progress = self.progress
+        position = self.position
         self._trigger("trigger_step", then="steps")
-        if progress.stage == "steps" and progress.steps_done >= self.steps_per_epoch:
-            self._end_steps()
-            progress.stage = "after_epoch"
-        if progress.stage in ("after_epoch", "trigger_epoch"):
+        if position.stage == "steps" and position.steps_done >= self.steps_per_epoch:
+            self._engine.end_epoch()
+            position.stage = "after_epoch"
+        if position.stage in ("after_epoch", "trigger_epoch"):
             self._trigger("after_epoch", then="trigger_epoch")
             self._trigger("trigger_epoch", then="between_epochs")
-            self._clock.report()
+            self.callbacks.clock.report(position.global_step)
 
-    def _step(self) -> None:
-        self.local_step = self.progress.steps_done
-        self._put_off = []
-        self._fetches, self._fetched, requests = [], {}, {}
-        for key, hook in self._hooks["before_run"]:
-            if (names := self._clock.call(key, hook, self._context)) is not None:
-                requests[key] = names
-                self._fetches += [names] if isinstance(names, str) else names
-        self.run_step()
-        self._clock.has_stepped = True
-        self.global_step += 1
-        self.progress.steps_done += 1
-        self.progress.stage = "trigger_step"
-        self._after_step()
-        for key, hook in self._hooks["after_run"]:
-            self._clock.call(key, hook, self._context, RunValues.of(requests.get(key), self._fetched))
-        self._catch_up()
-
-    def _trigger(self, hook: str, then: str) -> None:
-        """If `hook` is due, call it on the callbacks that have not had it. A run can resume between any two."""
-        progress = self.progress
-        if progress.stage != hook:
+    def _trigger(self, name: str, then: str) -> None:
+        """If this hook is due, call it on the callbacks that have not had it. A run can resume between any two."""
+        position = self.position
+        if position.stage != name:
             return
-        for key, method in self._hooks[hook] if hook == "trigger_step" else self._on_all(hook):
-            if key in progress.called:
+        for key, hook in self.callbacks.hooks(name):
+            if key in position.called:
                 continue
-            if hook != "trigger_step":
+            if name != "trigger_step":
                 self.check_in()
                 self._keep_folders()
-                self.broadcast()
-            progress.called.append(key)
+                self._engine.broadcast()
+            position.called.append(key)
             try:
-                self._clock.call(key, method)
+                self.callbacks.clock.call(key, hook)
             except Interrupted:
-                progress.called.pop()
+                position.called.pop()
                 raise
-        progress.stage, progress.called = then, []
+        position.stage, position.called = then, []
 
-    def _on_all(self, hook: str) -> list[tuple[str, Callable[[], None]]]:
-        return [
-            (key, getattr(callback, hook)) for key, callback in zip(self.callback_keys, self.callbacks, strict=True)
-        ]
+    def check_in(self) -> None:
+        """Raise if the run must end. It is called wherever the run could be resumed from."""
+        self._engine.check()
+        self.signals.check()
 
-    def _call_all(self, hook: str) -> None:
-        self._put_off = []
-        for key, method in self._on_all(hook):
-            self.broadcast()
-            self._clock.call(key, method)
-        self.broadcast()
-        self._hooks = step_hooks(self.callback_keys, self.callbacks)
-        if self.resuming:  # their saves were made the first time round
-            self._put_off = None
-        self._catch_up()
+    def _keep_folders(self) -> None:
+        """If a folder was lost, so were its checkpoints."""
+        if self.folders.were_lost(self.callbacks.listed):
+            self._engine.save_at_end(always=True)
+            self.folders.refuse_if_taken()
+
+    @contextlib.contextmanager
+    def running(self, restore: Callable[[], None] | None = None) -> Iterator[None]:
+        """Call the hooks that begin a run, and those that end it however the block is left.
+
+        A resumed run passes `restore`, which is called after each `before` hook so that neither can wipe the state.
+        """
+        entered = False
+        self.callbacks.clock.restart(self.position.global_step)
+        with self._ending():
+            self._call_before("before_train")
+            if restore:
+                self._restore(restore)
+                if self.position.stage != "between_epochs":
+                    self._call_before("before_epoch")
+                    self._restore(restore)
+            self.resuming = False
+            self._run_due_triggers()
+            entered = True
+            yield
+        if not entered:  # a `with` block cannot be skipped, so it runs and finds nothing to do
+            self.signals.stop("It ended before its first step.")
+            yield
+
+    def _restore(self, restore: Callable[[], None]) -> None:
+        with self.callbacks.deferring():
+            restore()
+
+    @contextlib.contextmanager
+    def _ending(self) -> Iterator[None]:
+        try:
+            try:
+                yield
+                self._finish()
+            except StopTraining as reason:
+                self._engine.finish()
+                logger.info("Training was stopped at step %d. %s", self.position.global_step, reason)
+            except Interrupted:
+                self.callbacks.catch_up(drop=True)
+                self._finish_on_signal() if self.signals.received else self._finish()
+            finally:
+                self.callbacks.catch_up(drop=True)
+                self.has_ended = True
+                self._engine.wait_for_saves()
+        except BaseException as error:
+            self._failure = type(error)
+            raise
+        finally:
+            self.callbacks.after_train()
+
+    def _finish(self) -> None:
+        self._keep_folders()
+        self._engine.save_at_end(always=self.position.stage != "between_epochs")
+        self._engine.finish()  # after the save, from which the run goes on as if it had not stopped
+        why = f" {self.signals.reason}" if self.signals.reason else ""
+        logger.info("Training has finished at step %d.%s", self.position.global_step, why)
+
+    def _finish_on_signal(self) -> None:
+        logger.warning("Stopping at step %d on %s.", self.position.global_step, self.signals.name)
+        self.folders.were_lost(self.callbacks.listed)
+        self._engine.save_at_end(always=True)
+        if not savers_among(self.callbacks.listed):
+            logger.warning("Nothing was saved, as the run has no ModelSaver.")
+
+    def stop(self, reason: str) -> None:
+        """End the run normally, after the triggers that are under way. Any thread may call it."""
+        self.signals.stop(reason)
+        self._engine.wake()
+
+    def fail(self, message: str) -> bool:
+        """End the run with a TowerError, from any thread. Return False if it is too late for that."""
+        return not self.has_ended and self._engine.fail(message)
+
+    def warn_once(self, message: str) -> None:
+        """Log a warning, unless this launch has logged the same already."""
+        if message not in self._warnings:
+            self._warnings.add(message)
+            logger.warning("%s", message)
+
+    @property
+    def ending(self) -> Ending:
+        """How the run has ended, for `after_train`."""
+        is_complete = self.position.stage == "between_epochs" and self.position.epoch_num >= self.max_epoch
+        return Ending(self.signals.name if self.signals.received else None, self._failure, is_complete)
+
+    @property
+    def is_about_to_end(self) -> bool:
+        """Whether the run will take no further step."""
+        is_last = self.position.epoch_num >= self.max_epoch and self.position.steps_done >= self.steps_per_epoch
+        return not self.has_ended and (is_last or bool(self.signals.reason))
 
     def can_repeat(self, callback: Callback) -> bool:
-        """Whether the hook under way reaches `callback` through built-in code alone, and so can be begun again."""
-        if self._ended or self._put_off is not None or not self.progress.called:
+        """Return whether the hook under way reaches `callback` through built-in code alone, so it can begin again."""
+        if self.has_ended or self.callbacks.is_deferring or not self.position.called:
             return False
-        outer: Any = self.callbacks[self.callback_keys.index(self.progress.called[-1])]
+        outer: Any = self.callbacks.by_key[self.position.called[-1]]
         while outer is not callback and type(outer) is PeriodicTrigger:
             outer = outer.cb
         return outer is callback and has_built_in_triggers(callback)
 
     def is_still_to_trigger(self, callback: Callback) -> bool:
-        """Whether this epoch's steps are over and the callback's turn has yet to come."""
-        progress = self.progress
-        key = next(key for key, listed in zip(self.callback_keys, self.callbacks, strict=True) if listed is callback)
-        if progress.stage == "trigger_epoch":
-            return key not in progress.called
-        return progress.stage != "between_epochs" and progress.steps_done >= self.steps_per_epoch
+        """Return whether this epoch's steps are over, and the callback's turn has yet to come."""
+        position = self.position
+        if position.stage == "trigger_epoch":
+            return next(key for key, own in self.callbacks.by_key.items() if own is callback) not in position.called
+        return position.stage != "between_epochs" and position.steps_done >= self.steps_per_epoch
 
-    def when_resumable(self, action: Callable[[], None]) -> None:
-        """Run `action` now or, in the middle of a step, a `before` hook or resuming, as soon as that is over."""
-        action() if self._put_off is None else self._put_off.append(action)
+    def state_dict(self) -> dict[str, Any]:
+        """Return the position, as a checkpoint holds it."""
+        position = self.position
+        progress = {"stage": position.stage, "steps_done": position.steps_done, "called": position.called}
+        run = {"epoch_num": position.epoch_num, "local_step": position.local_step, "progress": progress}
+        return {"global_step": position.global_step, "run": {**run, "steps_this_epoch": self.steps_per_epoch}}
 
-    @contextlib.contextmanager
-    def putting_off_saves(self) -> Iterator[None]:
-        """Around a state that no run should resume from."""
-        if self._put_off is not None:
-            yield
-            return
-        self._put_off = []
-        try:
-            yield
-        except BaseException:
-            self._put_off = None
-            raise
-        self._catch_up()
+    def begin_resuming(self, global_step: int, run: dict[str, Any]) -> None:
+        """Show `before_train` the saved step and stats, and the saved epoch as the first."""
+        self.resuming, self.steps_per_epoch = True, run.get("steps_this_epoch", self.steps_per_epoch)
+        self.starting_epoch = run["epoch_num"] + (run["progress"]["stage"] not in ("steps", "trigger_step"))
+        self.stand_at(Position(self.starting_epoch - 1, global_step), run["history"])
 
-    def _catch_up(self) -> None:
-        actions, self._put_off = self._put_off, None
-        for action in actions or ():
-            action()
+    def stand_at(self, position: Position, history: dict[str, Any]) -> None:
+        """Take over another launch's position, and the history of its stats."""
+        self.position = position
+        self.monitors.load_state_dict(history)
 
-    @contextlib.contextmanager
-    def looping(self, saved: Any = None) -> Iterator[None]:
-        """Around the steps: start, or go on from where `saved`, a SavedRun, stood; and end however the block does."""
-        if saved:
-            saved.begin(self)
-        entered = False
-        try:
-            self._start(saved)
-            self._run_due_triggers()
-            entered = True
-            yield
-            self._finish()
-        except StopTraining as reason:
-            self._finish_work()
-            logger.info("Training was stopped at step %d. %s", self.global_step, reason)
-        except Interrupted:
-            self._put_off = None
-            self._finish_on_signal() if self.stop_signals.received else self._finish()
-        finally:
-            self._put_off, self._ended = None, True
-            try:
-                self._settle()
-            finally:
-                self._after_train()
-        if not entered:  # a `with` block cannot be skipped, so it runs and finds nothing to do
-            self.stop()
-            yield
+    def follow_stat(self, global_step: int, name: str, value: float) -> None:
+        """Add a stat of a loop that runs elsewhere to the history. The monitors there have written it already."""
+        self.position.global_step = global_step
+        self.monitors.remember(name, value)
 
-    def _keep_folders(self) -> None:
-        """If a folder was lost, so were its checkpoints. Call it only where the run could be resumed from."""
-        if self._folders.were_lost(self.callbacks):
-            self._save_at_end(always=True)
-            self._folders.refuse_if_taken()
-
-    def _finish(self) -> None:
-        self._keep_folders()
-        self._save_at_end(always=self.progress.stage != "between_epochs")
-        self._finish_work()  # after the save, from which the run goes on as if it had not stopped
-        logger.info("%s", f"Training has finished at step {self.global_step}. {self._stop_reason or ''}".strip())
-
-    def _finish_on_signal(self) -> None:
-        logger.warning("Stopping at step %d on %s.", self.global_step, self.stop_signals.name)
-        self._folders.were_lost(self.callbacks)
-        if not self._save_at_end(always=True):
-            logger.warning("Nothing was saved, as the run has no ModelSaver.")
-
-    def _start(self, saved: Any) -> None:
-        self._clock.restart()
-        self._call_all("before_train")
-        if saved:  # restored after each `before` hook, so that neither can wipe the state
-            self._restore(saved)
-            if self.progress.stage != "between_epochs":
-                self._call_all("before_epoch")
-                self._restore(saved)
-            saved.release()
-        self.resuming = False
-
-    def _restore(self, saved: Any) -> None:
-        self._put_off = []
-        saved.restore(self)
-        self._catch_up()
-
-    def _after_train(self) -> None:
-        for callback in self.callbacks:
-            try:
-                callback.after_train()
-            except Exception:
-                logger.exception("%s failed after training.", callback)
-
-    def stop(self, reason: str = "") -> None:
-        """End training normally, once the triggers that are under way have run. Any thread may call it."""
-        self._stop_reason = reason or "A callback asked for it."
-
-    def fail(self, message: str) -> bool:
-        """End the run with a TowerError, from any thread. False if it is too late for that."""
-        return False
-
-    def warn_once(self, message: str) -> None:
-        if message not in self._warnings:
-            self._warnings.add(message)
-            logger.warning("%s", message)
-
-    def check_in(self) -> None:
-        """Raises if the run must end. Called wherever the run could be resumed from."""
-        self.stop_signals.check()
-
-    def broadcast(self) -> None:
-        """Carry every change made to the model over to all towers."""
-
-    def _end_steps(self) -> None:
-        """Runs after an epoch's last step, before its callbacks."""
-
-    def _after_step(self) -> None:
-        """Runs after `run_step`, before any callback."""
-
-    def _finish_work(self) -> None:
-        """Runs when training ends without a failure or a signal, to bring all the towers' work into the model."""
-
-    def _save_at_end(self, always: bool) -> bool:
-        """Returns whether there is anything to save with."""
-        return False
-
-    def _settle(self) -> None:
-        """Runs when the loop ends for any reason, before `after_train`."""
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Go to the position in a checkpoint."""
+        run = saved["run"]
+        self.position = Position(run["epoch_num"], saved["global_step"], run["local_step"], **run["progress"])

@@ -13,13 +13,13 @@ from towerflow.torch_utils import model_tensors, tensors
 _at_launch: "weakref.WeakKeyDictionary[torch.nn.Module, Attributes]" = weakref.WeakKeyDictionary()
 
 
-def structure_of(model: torch.nn.Module) -> dict[str, tuple[int, ...] | None]:
-    """The names in a model's state, with the parameters' shapes. Buffers may change theirs."""
+def _structure_of(model: torch.nn.Module) -> dict[str, tuple[int, ...] | None]:
+    """Return the names in a model's state, with the parameters' shapes. Buffers may change theirs."""
     state = model.state_dict(keep_vars=True).items()
     return {name: tuple(value.shape) if isinstance(value, torch.nn.Parameter) else None for name, value in state}
 
 
-def kinds_of(model: torch.nn.Module) -> dict[str, str]:
+def _kinds_of(model: torch.nn.Module) -> dict[str, str]:
     return {name: type(module).__name__ for name, module in model.named_modules() if name}
 
 
@@ -37,12 +37,20 @@ def fit_shapes(model: torch.nn.Module, saved: dict[str, Any], keys: list[str]) -
             modules[path].register_buffer(name, saved[key].to(device, copy=True))
 
 
-def was_launched(model: torch.nn.Module) -> bool:
-    return model in _at_launch
+def changes_since(extras: dict[str, Any], weights: dict[str, Any], model: torch.nn.Module) -> list[str]:
+    """Describe how a model differs from a saved run's at its launch. It may be the very object that was trained."""
+    own, saved = _structure_of(model), extras["structure"]
+    changes = [f"{name} is new" for name in own if name not in saved and name not in weights]
+    changes += [f"{name} is gone" for name in saved if name not in own and name in weights]
+    stored = {name: getattr(value, "shape", None) for name, value in weights.items()}
+    resized = (n for n in own if n in saved and own[n] != saved[n] and (own[n] is None or own[n] != stored.get(n)))
+    changes += [f"{name} was {saved[name]} and is now {own[name]}" for name in resized]
+    kinds, now = extras["kinds"], {} if model in _at_launch else _kinds_of(model)
+    return changes + [f"{n} was {kinds[n]} and is now {now[n]}" for n in now if kinds.get(n, now[n]) != now[n]]
 
 
 class ModelExtras:
-    """Only attributes that changed during the run are saved, so one that the user edits between runs stays edited."""
+    """Saves only the attributes that changed during the run, so one that the user edits between runs stays edited."""
 
     def __init__(self, model: torch.nn.Module, resuming: bool) -> None:
         self._model = model
@@ -50,14 +58,14 @@ class ModelExtras:
             _at_launch[model] = copy_attributes(plain_attributes(model))
         self._baseline = _at_launch[model]
         self._restored: Attributes = {}
-        self.structure, self.kinds = structure_of(model), kinds_of(model)
+        self.structure, self.kinds = _structure_of(model), _kinds_of(model)
         # Other buffers may hold an infinity on purpose.
         statistics = ((name, b) for name, b in model.named_buffers() if name.endswith(("running_mean", "running_var")))
         watched = (*model.named_parameters(), *statistics)
         self.finite_at_launch = {name for name, value in watched if value.is_meta or tensors.is_finite(value)}
 
     def _views(self) -> set[tuple[str, str]]:
-        """The attributes and buffers that share memory with another of the model's tensors."""
+        """Return the attributes and buffers that share memory with another of the model's tensors."""
         groups = model_tensors.overlapping(model_tensors.tensors_of(self._model))
         sharing = {id(tensor) for group in groups for tensor in group}
         modules = self._model.named_modules() if sharing else ()
@@ -65,6 +73,7 @@ class ModelExtras:
         return {(path, name) for path, (name, value) in members if id(model_tensors.tensor_behind(value)) in sharing}
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the model's structure, changed attributes, frozen parameters and non-persistent buffers."""
         model, now = self._model, plain_attributes(self._model)
         keys = changed_attributes(self._baseline, now).keys() | (self._restored.keys() & now.keys())
         return {
@@ -81,7 +90,7 @@ class ModelExtras:
         }
 
     def load_state_dict(self, state: dict[str, Any], device: torch.device | None, from_cpu: bool = False) -> None:
-        """With `from_cpu`, the state cannot tell which tensors belong on the host. Those that `forward` made do not."""
+        """Load that state. One `from_cpu` cannot tell what belongs on the host, so tensors that `forward` made move."""
         modules = dict(self._model.named_modules())
         self.structure, self.kinds = state["structure"], state["kinds"]
         self._restored = {}

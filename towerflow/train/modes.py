@@ -9,7 +9,7 @@ from towerflow.utils import checks, logger
 
 
 def start_training(model: Module, optimized: Iterable[Tensor]) -> None:
-    """`model.train()`. If the whole model is in eval mode, as after loading it, no part stays so.
+    """Call `model.train()`. If the whole model is in eval mode, as after loading it, no part stays so.
 
     A part is frozen if none of its parameters both needs a gradient and is among the `optimized`.
     """

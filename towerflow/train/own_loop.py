@@ -1,20 +1,21 @@
-"""For people who keep their own loop."""
+"""Training from a loop that the user writes."""
 
 import contextlib
 import inspect
 import math
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from towerflow.config import TrainConfig
 from towerflow.dataflow import datapoints
-from towerflow.device.worker import Group
-from towerflow.train.session import launched
 from towerflow.utils import checks
 from towerflow.utils.means import Means
+
+if TYPE_CHECKING:
+    from towerflow.train.base import TowerTrainer
 
 
 class _Over(BaseException):
@@ -22,13 +23,11 @@ class _Over(BaseException):
 
 
 @contextlib.contextmanager
-def start(config: TrainConfig, trainer: Any) -> Iterator["Run"]:
-    with launched(config, trainer, own_loop=True), contextlib.suppress(_Over):
-        run = Run(trainer)
-        try:
+def start(config: TrainConfig, trainer: "TowerTrainer") -> Iterator["Run"]:
+    """Launch, and yield the `Run` that takes the steps."""
+    with trainer.launched(config, own_loop=True), contextlib.suppress(_Over):
+        with contextlib.closing(Run(trainer)) as run:
             yield run
-        finally:
-            run._is_open = False
         if trainer.has_work():
             trainer.stop("Its loop has ended.")
 
@@ -36,7 +35,7 @@ def start(config: TrainConfig, trainer: Any) -> Iterator["Run"]:
 class Run:
     """A launch that takes a step when it is told to. The config's callbacks run around the steps as usual."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: "TowerTrainer") -> None:
         self.trainer, self._is_open = trainer, True
         self._scalars = Means()
         if trainer.has_work():
@@ -44,6 +43,7 @@ class Run:
 
     @property
     def global_step(self) -> int:
+        """The number of steps so far."""
         return self.trainer.global_step
 
     def step(self, *given: Any) -> dict[str, float]:
@@ -58,24 +58,23 @@ class Run:
             raise TypeError(f"step takes one datapoint, such as [x, y], or one for each of the {towers} towers.")
         if not trainer.has_work():
             raise _Over
-        trainer._given = datapoints.split(given[0], range(towers), towers) if len(given) == 1 else list(given) or None
-        try:
+        session = trainer.train_session
+        with session.feed.giving(datapoints.split(given[0], range(towers), towers) if len(given) == 1 else [*given]):
             trainer.advance()
-        finally:
-            trainer._given = None
         trainer.read_scalars()
-        trainer.group.meter.switch("data")
+        session.pool.worker.meter.switch("data")
         return self._scalars.take()
 
     def gradients(self) -> dict[str, torch.Tensor]:
-        """By parameter name, what the last update gave the optimizer: combined over all towers, and clipped."""
-        trainer = self.trainer
-        if not trainer._has_common_gradient:
+        """Return, by parameter name, what the last update gave the optimizer: all towers' gradients, clipped."""
+        trainer, pool = self.trainer, self.trainer.train_session.pool
+        if not trainer.train_session.strategy.has_common_gradient:
             raise RuntimeError(
                 f"The towers of a {type(trainer).__name__} have no common gradient. Read each one's in a TowerHook."
             )
-        names = trainer.group.replica.parameter_names()
-        kept = {number: gradient for share in trainer.devices.run(_kept) for number, gradient in share.items()}
+        names = pool.worker.runner.parameter_names()
+        shares = pool.run(pool.worker.store.kept_gradients, pool.worker.comm)
+        kept = {number: gradient for share in shares for number, gradient in share.items()}
         return {names[number]: kept[number] for number in sorted(kept)}
 
     @contextlib.contextmanager
@@ -88,14 +87,16 @@ class Run:
             self.add_time(name, time.perf_counter() - started)
 
     def add_time(self, name: str, seconds: float) -> None:
+        """Add a timing of your own to the stats."""
         self.trainer.add_time(name, seconds)
 
     def get_stats(self) -> dict[str, Any]:
+        """Return what `trainer.get_stats` does."""
         return self.trainer.get_stats()
 
-
-def _kept(group: Group) -> dict[int, torch.Tensor]:
-    return group.updater.kept_gradients if group.link.rank == 0 or group.transport.owners else {}
+    def close(self) -> None:
+        """Refuse further steps. Leaving the `with` block does it."""
+        self._is_open = False
 
 
 def distribute_data(batch: Any, n: int) -> list[Any]:
@@ -108,7 +109,7 @@ def distribute_data(batch: Any, n: int) -> list[Any]:
 
 
 def scale_learning_rate(base: float, n: int, rule: str | float | Callable[..., float] | None = "linear") -> float:
-    """For `n` times the batch. `rule` is "linear", "sqrt", None, a factor, `f(n)` giving one, or `f(base, n)`."""
+    """Return the rate for `n` times the batch. `rule` is "linear", "sqrt", None, a factor, `f(n)` or `f(base, n)`."""
     n = checks.whole_number("n", n)
     if callable(rule):
         required = [p for p in inspect.signature(rule).parameters.values() if p.default is p.empty]

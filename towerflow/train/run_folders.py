@@ -15,13 +15,15 @@ _SECONDS_BETWEEN_CHECKS = 1  # within an epoch, as a network file system is slow
 
 
 class RunFolders:
+    """The locks on a launch's folders."""
+
     def __init__(self) -> None:
         self._losses: dict[locks.Claim, int] = {}
         self._next_check = 0.0
 
     @contextlib.contextmanager
     def claiming(self, folders: Sequence[Path]) -> Iterator[None]:
-        """Lock these and the log folder."""
+        """Lock these folders and the log folder for the length of the block."""
         log_dir = logger.get_logger_dir()
         with locks.claiming([*([Path(log_dir)] if log_dir else []), *folders]) as own:
             logger.keep_log_file()
@@ -34,10 +36,11 @@ class RunFolders:
                 self._losses = {}
 
     def is_check_due(self) -> bool:
+        """Return whether it is time to call `were_lost` again."""
         return time.monotonic() >= self._next_check
 
     def were_lost(self, callbacks: Sequence[Callback]) -> bool:
-        """Whether any was, since the last call. If so, it is there again, and the log and the savers know."""
+        """Return whether a folder was lost since the last call. If so, make it again, and tell the log and savers."""
         self._next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS
         logger.keep_log_file()
         for claim in self._losses:
@@ -57,7 +60,7 @@ class RunFolders:
         return bool(lost)
 
     def refuse_if_taken(self) -> None:
-        """A callback that remembers the path would write among the other's files, so the run cannot go on."""
+        """Raise if another run holds a lost folder's place, as a callback might write among its files."""
         for claim in (claim for claim in self._losses if claim.folder != claim.wanted):
             raise CheckpointError(
                 f"{claim.wanted} was replaced during the run, and another run or a file now holds its place. "

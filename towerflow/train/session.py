@@ -1,153 +1,329 @@
-"""From a config to a running loop: check, lock, resume or initialise, and clean up."""
+"""One launch of a config on towers. The session owns all that the launch acquires, and gives it back at the end."""
 
 import contextlib
-from collections.abc import Iterator
+import copy
+import functools
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
-from tabulate import tabulate
-
-from towerflow import checkpoint
-from towerflow.callbacks.saver import ModelSaver, savers_among
-from towerflow.checkpoint import history_file
-from towerflow.chief.feed import Feed
-from towerflow.chief.shard_feed import ShardFeed
-from towerflow.cluster import torchrun
+from towerflow.callbacks.actions import runs_users_code
+from towerflow.callbacks.base import innermost
+from towerflow.callbacks.monitors import JSONWriter
+from towerflow.callbacks.saver import savers_among
+from towerflow.checkpoint import encoding
+from towerflow.checkpoint.writer import BackgroundWriter
+from towerflow.chief.chief import Chief
+from towerflow.chief.hook_list import HookList
+from towerflow.chief.scalars import ScalarLog
+from towerflow.chief.shortcuts import Shortcuts
+from towerflow.cluster.pool import WorkerPool
+from towerflow.cluster.supervisor import Supervisor
 from towerflow.cluster.team import Team
 from towerflow.config import TrainConfig
-from towerflow.dataflow.shards import PerTowerInput
-from towerflow.folders.pointer import numbered_in
-from towerflow.train.model_state import ModelExtras
+from towerflow.dataflow.input_source import PerTowerInput
+from towerflow.device import outputs
+from towerflow.device.messages import StepRequest
+from towerflow.meter import Meter
+from towerflow.placement import Hardware, Placement
+from towerflow.predict.live import LivePredictors
+from towerflow.strategies.base import Strategy
+from towerflow.torch_utils import model_tensors
+from towerflow.train import preparation
+from towerflow.train.components import Generators, ModelChanged, ModelState, OptimizerState, Schedulers, load_weights
+from towerflow.train.hyperparameters import HyperParameters
+from towerflow.train.loop import Engine, Loop, Position
 from towerflow.train.modes import start_training
-from towerflow.train.resume import SavedRun
-from towerflow.utils import logger, seeding
+from towerflow.train.resume import RunDescription, SavedRun
+from towerflow.train.state import RunState
+from towerflow.train.stats import RunStats
+from towerflow.utils import logger, notices, seeding
 
-_STEPS_WITHOUT_DATA = 1000  # an epoch of a user's own loop
-
-
-@contextlib.contextmanager
-def launched(config: TrainConfig, trainer: Any, own_loop: bool = False) -> Iterator[None]:
-    """Inside, the trainer is ready to `advance` for as long as it `has_work`."""
-    with logger.launching():
-        begin(config, trainer, own_loop)
-        with torchrun.joined(trainer._devices, trainer.timeout) as team, leading(config, trainer, team, own_loop):
-            yield
+_READ_SCALARS_EVERY = 100  # requests, on a GPU, where each reading makes the host wait
 
 
-def begin(config: TrainConfig, trainer: Any, own_loop: bool = False) -> None:
-    config.check()
-    if config.source is None and config.steps_per_epoch != 0 and not own_loop:
-        raise ValueError("The config has no data. Pass dataflow=..., or steps_per_epoch=0 to only validate.")
-    trainer._begin(config.callbacks, config.extra_callbacks, config.monitors, config.starting_epoch)
-    trainer._state_from_cluster = None
+class SessionResult(NamedTuple):
+    """What a trainer shows after a launch."""
+
+    state: dict[str, Any] | None
+    position: Position
+    steps_per_epoch: int
+    history: dict[str, Any]
+    seed: int
+    placement: Placement
+    stats: RunStats
 
 
-@contextlib.contextmanager
-def leading(
-    config: TrainConfig, trainer: Any, team: Team | None, own_loop: bool = False, restarted: bool = False
-) -> Iterator[None]:
-    """The chief's part. A run that was `restarted` continues from its checkpoint, whatever its config."""
-    trainer._team = team
-    with trainer.stop_signals.handling(), seeding.owning_globals(), contextlib.ExitStack() as stack:
-        resumes = restarted or getattr(config, "resumes", False)
-        folders = claim_folders(config, trainer, stack, resumes)
-        saved = _find_saved(folders, savers_among(trainer.callbacks)) if resumes else None
-        seed = saved.seed if saved else config.seed
-        _plan(config, trainer, seed, saved, stack)
-        if saved:
-            saved.check(trainer, config.model)
-            if config.session_init:
-                logger.info("The starting weights are not loaded, as the run continues from %s.", saved.path)
-            if saved.is_finished(config.max_epoch):
-                saved.show_result(trainer, config.model)
+class Session(Engine):
+    """Making one acquires nothing. Inside `open`, the devices run and the loop is ready to advance."""
+
+    seed: int
+
+    def __init__(
+        self,
+        config: TrainConfig,
+        strategy: Strategy,
+        hardware: Hardware,
+        timeout: float | None,
+        hooks: HookList,
+        make_loop: Callable[[Engine], Loop],
+    ) -> None:
+        self.config, self.model, self.strategy, self.hardware = config, config.model, strategy, hardware
+        self.timeout, self._hooks, self.loop = timeout, hooks, make_loop(self)
+        self._savers = savers_among(self.loop.callbacks.listed)
+        self.writer, self.stats = BackgroundWriter(), RunStats()
+        self.has_devices = False  # whether they were started, which they are not for a run that had finished already
+        self._state_from_cluster: dict[str, Any] | None = None
+
+    @contextlib.contextmanager
+    def open(self, team: Team | None, restarted: bool = False, own_loop: bool = False) -> Iterator[None]:
+        """Start or resume the run. `team` has the processes that a cluster started, which may have `restarted` it."""
+        config, loop, resumes = self.config, self.loop, restarted or self.config.resumes
+        with loop.signals.handling(), seeding.owning_globals(), contextlib.ExitStack() as stack:
+            folders = stack.enter_context(self.claiming_folders(resumes))
+            saved = SavedRun.find(folders, self._savers) if resumes else None
+            self._plan(team, saved, stack)
+            if saved:
+                saved.check(self._identity(), self.model)
+                if config.session_init:
+                    logger.info("The starting weights are not loaded, as the run continues from %s.", saved.path)
+                if saved.is_finished(config.max_epoch):
+                    self._show_finished(saved)
+                    yield
+                    return
+            preparation.log_plan(self.model, self.placement, self.seed, self.fixed_steps)
+            self._start_devices(team, saved, own_loop, stack)
+            self._register_state(resuming=saved is not None)
+            self._set_up_callbacks()
+            if saved:
+                self._begin_resuming(saved)
+            elif config.session_init:
+                config.session_init.init(self.model)
+            with loop.running(functools.partial(self._restore, saved) if saved else None):
+                if saved:
+                    saved.release()
                 yield
-                return
-        trainer.placement.describe()
-        steps = f"{trainer.steps_per_epoch} steps an epoch" if trainer.fixed_steps is not None else "one pass an epoch"
-        logger.info("Seed %d; %s.\n%s", seed, steps, _model_table(config.model))
-        stack.enter_context(trainer._running(saved.channels_last if saved else None, own_loop))
-        groups = (group for each in trainer.group.updater.optimizers.values() for group in each.param_groups)
-        start_training(config.model, (parameter for group in groups for parameter in group["params"]))
-        trainer.model_extras = ModelExtras(config.model, resuming=saved is not None)
-        trainer.group.replica.seed("set-up")
-        for callback in trainer.callbacks:
-            callback.setup_graph(trainer)
-        for holder in trainer.hyperparameters.holders:
-            trainer.hyperparameters.check_reachable(holder)
-        if config.session_init and not saved:
-            config.session_init.init(config.model)
-        with trainer.looping(saved):
-            yield
-        trainer._wind_down()
+            self._wind_down()
 
+    @contextlib.contextmanager
+    def claiming_folders(self, resumes: bool) -> Iterator[list[Path]]:
+        """Lock the folders that the run writes to, and yield those that it could continue from."""
+        folders = preparation.resumable_folders(self._savers, resumes)
+        with self.loop.folders.claiming([saver.folder() for saver in self._savers]):
+            logger.finish_deleting(preparation.files_needed(self.config, folders if resumes else []))
+            yield folders
 
-def claim_folders(config: TrainConfig, trainer: Any, stack: contextlib.ExitStack, resumes: bool) -> list[Path]:
-    """Lock the folders that the run writes to. Returns those that it could continue from."""
-    log_dir = logger.get_logger_dir()
-    savers = savers_among(trainer.callbacks)
-    folders = [saver.folder().resolve() for saver in savers if not saver.saves_part]
-    if resumes and not folders and log_dir is None:
-        raise ValueError("AutoResumeTrainConfig needs a folder. Call logger.set_logger_dir(path) first.")
-    folders = list(dict.fromkeys([*folders, *([Path(log_dir).resolve()] if log_dir else [])]))
-    stack.enter_context(trainer._folders.claiming([saver.folder() for saver in savers]))
-    needed = config.session_init._files() if config.session_init else []
-    if resumes:
-        needed += [path for folder in folders for path in numbered_in(folder).values()]
-    logger.finish_deleting(needed)
-    return folders
-
-
-def _find_saved(folders: list[Path], savers: list[ModelSaver]) -> SavedRun | None:
-    if all(saver.saves_part for saver in savers):
-        logger.warning("There is no ModelSaver among the callbacks, so this run could not be resumed.")
-    # With several savers, the one that got furthest. A subclass with its own trigger may have written anything.
-    plain = [saver.folder() for saver in savers if not saver.saves_part and saver.has_plain_trigger]
-    furthest = max(
-        plain if any(map(numbered_in, plain)) else folders,
-        key=lambda folder: max(numbered_in(folder), default=-1),
-    )
-    newest = checkpoint.find_newest(furthest)
-    return SavedRun(newest.path, history_file.complete(newest.state, newest.path)) if newest else None
-
-
-def _plan(config: TrainConfig, trainer: Any, seed: int, saved: SavedRun | None, stack: contextlib.ExitStack) -> None:
-    trainer.config, trainer.model, trainer.seed = config, config.model, seed
-    trainer._place(saved.threads if saved else None)
-    _check_model(config.model, trainer._towers_run_together)
-    trainer.max_epoch, trainer.feed = config.max_epoch, None
-    trainer.steps_per_epoch = _STEPS_WITHOUT_DATA if config.steps_per_epoch is None else config.steps_per_epoch
-    trainer.fixed_steps = config.steps_per_epoch
-    reads_all = trainer._chief_reads_all  # such a trainer reads ahead, and must know where the epoch ends
-    first_epoch = config.starting_epoch - 1  # as `set_epoch` counts
-    if isinstance(config.source, PerTowerInput):
-        ends_epochs = config.steps_per_epoch is None and not reads_all
-        trainer.feed = ShardFeed(config.source, trainer.placement, seed, reads_all, ends_epochs, first_epoch)
-        stack.callback(trainer.feed.close)
-        return
-    if config.source is not None:
-        trainer.feed = Feed(config.source, config.split_batch, trainer.placement, seed, reads_all, first_epoch)
-        stack.callback(trainer.feed.close)
-        if config.steps_per_epoch is None:
-            trainer.steps_per_epoch = trainer.feed.steps_in_pass()
-        if trainer.feed.is_live and savers_among(trainer.callbacks) and not saved:
+    def _plan(self, team: Team | None, saved: SavedRun | None, stack: contextlib.ExitStack) -> None:
+        config, strategy = self.config, self.strategy
+        self.seed, threads = (saved.run["seed"], saved.run["threads"]) if saved else (config.seed, None)
+        self.placement = preparation.choose_placement(self.hardware, strategy, team, threads)
+        preparation.check_model(self.model, self.placement, strategy)
+        self.feed = preparation.make_feed(config, self.placement, strategy, self.seed)
+        stack.callback(self.feed.close)
+        # None where the towers' own shards decide it, which only the devices can open.
+        is_planned = config.steps_per_epoch is not None or isinstance(config.source, PerTowerInput)
+        self.fixed_steps = config.steps_per_epoch if is_planned else self.feed.steps_in_pass()
+        self.loop.plan(self.fixed_steps or 0, config.max_epoch)
+        if self.feed.is_live and self._savers and not saved:
             logger.info("The dataflow cannot be rewound, so a resumed run will get other data.")
-    trainer.fixed_steps = trainer.steps_per_epoch
 
+    def _identity(self) -> dict[str, Any]:
+        return {"tower count": self.hardware.towers, **self.feed.describe(), "steps_per_epoch": self.fixed_steps}
 
-def _check_model(model: torch.nn.Module, towers_run_together: bool) -> None:
-    if any(torch.nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
-        raise ValueError("The model has lazy parameters. Run it once on a batch before the launch.")
-    if not towers_run_together and any(isinstance(module, torch.nn.SyncBatchNorm) for module in model.modules()):
-        raise ValueError(
-            "SyncBatchNorm needs a GPU for each tower and a synchronous trainer, as otherwise towers cannot see "
-            "each other. Use BatchNorm or GroupNorm."
+    def _start_devices(self, team: Team | None, saved: SavedRun | None, own_loop: bool, stack: Any) -> None:
+        config, placement, strategy, loop = self.config, self.placement, self.strategy, self.loop
+        settings = preparation.device_settings(config, placement, strategy, self.seed, own_loop)
+        supervisor = Supervisor(placement, team, self.timeout, loop.signals.note, loop.signals.leave_wait_if_stopped)
+        pool = self.pool = WorkerPool(placement, supervisor)
+        stack.enter_context(notices.for_one_run())
+        stack.enter_context(self._hooks.for_one_launch())
+        stack.enter_context(pool.running(self.model, strategy, settings))
+        put_scalar = loop.monitors.put_scalar
+        scalars = ScalarLog(pool, put_scalar, come_late=not placement.on_cpus and not strategy.is_asynchronous)
+        shortcuts = Shortcuts(pool, config.channels_last, saved.run["channels_last"] if saved else None)
+        predictors = LivePredictors(self.model, placement.devices_here, config.precision, config.cast_inputs)
+        self.chief = Chief(pool, self.feed, scalars, shortcuts, predictors, loop.signals, put_scalar, loop.warn_once)
+        self.hyperparameters = HyperParameters(pool.worker, [] if self.feed.flow is None else [self.feed.flow])
+        self.description = RunDescription(self._identity, config, strategy, self.chief)
+        self.has_devices = True
+        pool.connect(strategy.choose_comm(pool.worker))
+        self.feed.install(pool)
+        if self.fixed_steps is None:
+            loop.plan(self.feed.steps_in_pass())
+        stack.enter_context(shortcuts.explaining_errors())
+        pool.run(strategy.setup, pool.worker)
+        stack.callback(strategy.close)
+        strategy.start(self.chief)
+        groups = (group for each in pool.worker.store.optimizers.values() for group in each.param_groups)
+        start_training(self.model, (parameter for group in groups for parameter in group["params"]))
+
+    def _register_state(self, resuming: bool) -> None:
+        """Name each component and its place in a checkpoint. Callbacks come before the model, which they may change."""
+        state = self._state = RunState()
+        callbacks, device = self.loop.callbacks.by_key, self.placement.devices[0]
+        self.model_state = ModelState(self.model, device, resuming)
+        self._optimizer_state = OptimizerState(self.chief, self.strategy)
+        state.register(self.loop)
+        for component in (self.description, self.chief, self.chief.scalars, self.hyperparameters):
+            state.register(component, "run")
+        state.register(self.loop.monitors, "run", "history")
+        for key, callback in callbacks.items():
+            state.register(callback, "callbacks", key)
+        holders = {"model": self.model, **{key: innermost(callback) for key, callback in callbacks.items()}}
+        state.register(Schedulers(holders), "run", "schedulers")
+        state.register(self.model_state)
+        state.register(self._optimizer_state)
+        state.register(self.strategy, "trainer", self.strategy.name)
+        state.register(Generators(device), "run")
+        state.register(self.feed, "data", restore=False)  # `_begin_resuming` loads it, as a hook may already read
+
+    def _set_up_callbacks(self) -> None:
+        callbacks = self.loop.callbacks
+        users = [key for key, callback in callbacks.by_key.items() if runs_users_code(callback)]
+        callbacks.clock.wrap(users, self.chief.shortcuts.hidden)
+        self.pool.worker.runner.seed("set-up")
+        callbacks.set_up(callbacks.listed)
+        for holder in self.hyperparameters.holders:
+            self.hyperparameters.check_reachable(holder)
+
+    def _begin_resuming(self, saved: SavedRun) -> None:
+        """Load what `before_train` should already see. Only later must the model have every saved name."""
+        saved.compare(self.description.state_dict(), self.config.seed, self.loop.callbacks.keys)
+        load_weights(self.model, saved.state["model"], list(dict(self.model.named_buffers())))
+        if saved.state["data"]:
+            self.feed.load_state_dict(encoding.decode(saved.state["data"]))
+        self.chief.load_state_dict(saved.run)
+        self.loop.begin_resuming(saved.state["global_step"], saved.run)
+
+    def _restore(self, saved: SavedRun) -> None:
+        try:
+            self._state.load(saved.state)
+        except ModelChanged as change:
+            fix = "The callback that changed it must do so again in its load_state_dict()."
+            raise saved.refusal(change, fix) from None
+        self.broadcast()
+
+    def _show_finished(self, saved: SavedRun) -> None:
+        """Leave the model and the trainer as the finished run did."""
+        more = "Ask for more epochs to go on, or use another log folder to start anew."
+        logger.info("%s has reached epoch %d already. %s", saved.path, saved.run["epoch_num"], more)
+        load_weights(self.model, saved.state["model"], list(dict(self.model.named_buffers())))
+        self.loop.stand_at(Position(saved.run["epoch_num"], saved.state["global_step"]), saved.run["history"])
+        self.stats.keep([Meter().read() for _ in self.placement.devices])
+        for key, callback in self.loop.callbacks.by_key.items():
+            if isinstance(callback, JSONWriter) and key in saved.state["callbacks"]:
+                self.loop.callbacks.set_up([callback])
+                callback.rewrite_if_missing(encoding.decode(saved.state["callbacks"][key]))
+
+    def _wind_down(self) -> None:
+        """After a run that did not fail, bring into the chief what the user may still ask for."""
+        self.writer.wait()
+        if not self.pool.supervisor.abandoned:  # by a StopTraining in mid-step
+            self.chief.scalars.read()
+            self.stats.keep(self.strategy.read_meters())
+            self._optimizer_state.bring_home()
+
+    def minimize(self, loss: str, optimizer: str | None) -> None:
+        """Have the strategy make one update, and pass its results to the callbacks and the log."""
+        chief, worker, position, callbacks = self.chief, self.pool.worker, self.loop.position, self.loop.callbacks
+        worker.store.choose(optimizer)  # which raises for an unknown name
+        worker.store.note_rate()
+        self._hooks.send(self.pool)
+        worker.meter.switch("data")
+        fetches, steps_left = callbacks.fetches, self.loop.steps_per_epoch - position.steps_done
+        known = {"learning_rate": worker.store.learning_rate} if "learning_rate" in fetches else {}
+        request = StepRequest(
+            chief.requests, position.global_step, position.epoch_num, loss, optimizer, fetches, known, steps_left
+        )
+        results = self.strategy.run_step(request)
+        worker.meter.switch("callbacks")
+        chief.after_update(request)
+        chief.scalars.add(results)
+        if fetches:
+            callbacks.fetched.update(outputs.merge_fetches(fetches, results))
+        if chief.requests % _READ_SCALARS_EVERY == 0:
+            chief.scalars.read()
+
+    def checkpoint(self) -> dict[str, Any]:
+        """Return a copy of everything that resuming from this point needs."""
+        self.chief.check_devices()
+        return self._state.save()
+
+    def state_dict(self) -> dict[str, Any] | None:
+        """Return a copy of the weights and of the optimizer's whole state, or None if nothing was trained."""
+        if not self.has_devices:
+            return copy.deepcopy(self._state_from_cluster)
+        self.chief.check_devices()
+        return {"model": self.model_state.weights(), "optimizer": self._optimizer_state.gather()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Replace the weights, the optimizer's state, or both, on every device."""
+        if "model" in state:
+            model_tensors.load_state(self.model, state["model"])
+            self.broadcast()
+        if "optimizer" in state:
+            self._optimizer_state.scatter(state["optimizer"])
+        if self.pool.is_live:
+            self.strategy.after_load("model" in state, "optimizer" in state)
+
+    def get_stats(self) -> dict[str, Any] | None:
+        """Return the stats so far, or None if the run has not started or has failed."""
+        is_live = self.has_devices and self.pool.is_live
+        readings = self.stats.last_readings or (self.strategy.read_meters() if is_live else None)
+        return self.stats.summarise(readings, self.placement) if readings else None
+
+    def result(self) -> SessionResult:
+        """Return how the session stands at its end on a cluster, for the caller's session to `adopt`."""
+        loop, history = self.loop, self.loop.monitors.state_dict()
+        return SessionResult(
+            self.state_dict(), loop.position, loop.steps_per_epoch, history, self.seed, self.placement, self.stats
         )
 
+    def adopt(self, result: SessionResult) -> None:
+        """Stand as that session stood."""
+        self._state_from_cluster, position, steps_per_epoch, history, self.seed, self.placement, self.stats = result
+        self.loop.plan(steps_per_epoch, self.config.max_epoch)
+        self.loop.stand_at(position, history)
 
-def _model_table(model: torch.nn.Module) -> str:
-    named = list(model.named_parameters())
-    rows = [(name, str(list(p.shape)), f"{p.numel():,}", "yes" if p.requires_grad else "no") for name, p in named]
-    rows.append(("total", "", f"{sum(p.numel() for _, p in named):,}", ""))
-    headers, align = ("parameter", "shape", "size", "trained"), ("left", "left", "right", "left")
-    return tabulate(rows, headers, colalign=align, disable_numparse=True)
+    # What the loop calls: see `Engine`.
+
+    def check(self) -> None:
+        self.pool.supervisor.check()
+        self.writer.check()
+
+    def fail(self, message: str) -> bool:
+        if self.has_devices:
+            self.pool.supervisor.fail(message)
+        return self.has_devices
+
+    def wake(self) -> None:
+        if self.has_devices and self.pool.is_live:
+            self.pool.supervisor.nudge()
+
+    def broadcast(self) -> None:
+        self.chief.broadcast()
+
+    def after_step(self) -> None:
+        loop, position = self.loop, self.loop.position
+        self.chief.scalars.log_records()
+        if self.feed.ends_epochs and self.feed.given is None:
+            done = position.steps_done
+            loop.plan(done if self.feed.pass_has_ended() else max(loop.steps_per_epoch, done + 1))
+        self.strategy.after_step(position.global_step, position.steps_done == loop.steps_per_epoch)
+
+    def end_epoch(self) -> None:
+        self.chief.check_devices()
+        self.chief.scalars.log_means(self.chief.scalars.means, with_rate=bool(self.loop.steps_per_epoch))
+        if self.loop.steps_per_epoch:
+            self.strategy.end_epoch()
+
+    def save_at_end(self, always: bool) -> None:
+        for saver in self._savers:
+            saver.save_at_end(always or self.config.resumes)
+
+    def finish(self) -> None:
+        self.strategy.finish()
+
+    def wait_for_saves(self) -> None:
+        if not self.loop.signals.urgent:
+            self.writer.wait()

@@ -26,3 +26,7 @@ class Means:
         means = self.current()
         self.sums = {}
         return means
+
+    def restore(self, sums: dict[str, list[float]]) -> None:
+        """Go on from the `sums` of a saved run."""
+        self.sums = sums

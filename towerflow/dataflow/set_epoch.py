@@ -85,7 +85,7 @@ class Announcer:
                         _in_thread.epoch = None
 
 
-def receivers(flow: DataFlow) -> list[Any]:
+def set_epoch_targets(flow: DataFlow) -> list[Any]:
     """Return the objects in the pipeline `flow` that have a `set_epoch`."""
     return [target for stage in stages(flow) for target in _receivers_in(stage)]
 
@@ -110,7 +110,7 @@ def _receivers_in(stage: DataFlow) -> list[Any]:
     return list(found.values())
 
 
-class Epochs:
+class EpochSetter:
     """Calls `set_epoch` before each pass of a training flow until `close`, except on objects where the user does."""
 
     def __init__(self, flow: DataFlow, seed: int, first_epoch: int = 0) -> None:

@@ -1,0 +1,100 @@
+"""The chief's side of the devices, as strategies and validation use it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from towerflow.chief.feed import Feed
+from towerflow.chief.scalars import ScalarLog
+from towerflow.chief.shortcuts import Shortcuts
+from towerflow.chief.signals import StopSignals
+from towerflow.cluster.pool import WorkerPool
+from towerflow.device.messages import Batches, StepRequest
+from towerflow.errors import Interrupted, StopTraining, TowerError
+from towerflow.predict.live import LivePredictors
+from towerflow.utils import checks
+
+
+@dataclass
+class Chief:
+    """The running devices and what goes with them. It knows nothing of the trainer, the loop or the callbacks."""
+
+    pool: WorkerPool
+    feed: Feed
+    scalars: ScalarLog
+    shortcuts: Shortcuts
+    predictors: LivePredictors
+    signals: StopSignals
+    put_scalar: Callable[[str, Any], None]
+    warn_once: Callable[[str], None]
+    requests: int = 0  # how many the devices have answered
+    _last_step: int = -1
+
+    def deal(self, request: StepRequest) -> list[Batches]:
+        """Return each device's data for a request. The first data also decides the model's memory format."""
+        is_given = self.feed.given is not None
+        batches = self.feed.deal() if is_given else self._read(between_steps=request.global_step != self._last_step)
+        if not self.shortcuts.are_settled:
+            self.shortcuts.settle(batches)
+        return batches
+
+    def _read(self, between_steps: bool) -> list[Batches]:
+        with self.pool.supervisor:
+            try:
+                if self.feed.is_live and between_steps:  # the data may never come, and here the run can be saved
+                    with self.signals.interruptible():
+                        return self.feed.deal()
+                return self.feed.deal()
+            except StopTraining as reason:
+                stop = reason  # raised below, as the devices are still in step
+            except TowerError:
+                # A signal to the whole group also ends the processes of a user's own loader.
+                if self.signals.received and between_steps and not self.pool.supervisor.failure:
+                    raise Interrupted from None
+                raise
+        raise stop
+
+    def after_update(self, request: StepRequest) -> None:
+        """Count a request as answered, and show its weights to the predictors."""
+        self.requests, self._last_step = self.requests + 1, request.global_step
+        if self.pool.worker.store.has_before_update and self.has_owners:  # `before_update` ran only here
+            self.pool.worker.changes.follow_attributes()
+        self.predictors.publish()
+
+    def broadcast(self) -> None:
+        """Have the next call to the devices carry over every change that was made to the chief's model."""
+        self.pool.worker.changes.mark_all()
+        self.predictors.publish()
+
+    @property
+    def has_owners(self) -> bool:
+        """Whether some of the updating is left to other devices."""
+        return self.pool.count > 1 and self.pool.worker.comm.owners is not None
+
+    def describe_drift(self) -> str | None:
+        """Return a message if the devices no longer have the same weights."""
+        pool, worker = self.pool, self.pool.worker
+        if not pool.is_live or pool.count == 1 or worker.changes.needs_broadcast:
+            return None
+        names = worker.runner.parameter_names()
+        if not (drifted := [names[number] for number in pool.run(worker.comm.drifted)[0]]):
+            return None
+        return (
+            f"The replicas have drifted apart in {checks.abridge(drifted)}. A step-level hook that changes "
+            "weights must call trainer.broadcast(), and forward must not change them by a tower's own data."
+        )
+
+    def check_devices(self) -> None:
+        """Read the scalars, and end the run if a loss is not finite or if the devices' weights differ."""
+        self.scalars.read()
+        if drift := self.describe_drift():
+            self.pool.supervisor.fail(drift)
+            self.pool.supervisor.check()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the count of requests, which seeds the next one."""
+        return {"minimize_calls": self.requests}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from the count that `state_dict` returned."""
+        self.requests = state["minimize_calls"]

@@ -1,0 +1,30 @@
+"""What the chief asks of a device in one step, and what the device answers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+Batches = list[Any] | int  # a datapoint for each of a device's towers or, if it reads them itself, the step to read
+Fetched = list[tuple[float, list[Any]]]  # the batch weight and the fetched values of each tower that ran
+Scalars = tuple[int, int, float, dict[str, float]]  # the request's number, a tower, its batch weight and its scalars
+Record = tuple[int, str, float]  # a tower, and the name and value that a tower hook recorded on it
+
+
+class StepRequest(NamedTuple):
+    """One call of `trainer.minimize`. Every device gets the same."""
+
+    number: int  # counts the calls, and seeds this one
+    global_step: int
+    epoch: int
+    loss: str  # the name of the output to minimize
+    optimizer: str | None  # the name of the one to apply, or None for all
+    fetches: Sequence[str]  # the names of the inputs and outputs that callbacks want
+    known: Mapping[str, Any]  # what can be fetched besides those
+    steps_left: int  # in the epoch, with this one
+
+
+class StepResult(NamedTuple):
+    """A device's answer. On a GPU the scalars come later, as reading them would make the host wait."""
+
+    fetched: Fetched
+    scalars: list[Scalars]
+    records: list[Record]

@@ -1,0 +1,88 @@
+"""One step's towers on one device. Every strategy but the asynchronous one is written with this class."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from towerflow.device.messages import Batches, Fetched, StepRequest, StepResult
+from towerflow.device.worker import DeviceWorker
+
+
+class DeviceStep:
+    """Making one reads the towers' datapoints and weighs them. `towers` are those that have something to run."""
+
+    def __init__(self, worker: DeviceWorker, request: StepRequest, batches: Batches) -> None:
+        self._worker, self._runner, self.request = worker, worker.runner, request
+        worker.meter.switch("data")
+        self._inputs, self._own_weights = worker.runner.prepare(request, worker.towers, worker.read(batches))
+        self.towers = list(self._inputs)
+        self._first: int | None = None  # the first tower that runs, on any device
+        self._first_buffers: Any = None
+        self._first_added: Any = None
+        self._fetched: Fetched = []
+        worker.meter.count_samples(sum(self._own_weights))
+        worker.meter.switch("compute")
+
+    def batch_weight(self, tower: int) -> float:
+        """Return the batch weight of one of this device's towers."""
+        return self._own_weights[tower - self._worker.towers.start]
+
+    def gather_batch_weights(self) -> list[float]:
+        """Return every tower's batch weight, on every device. Call it before `take_turns`."""
+        weights, runner = self._own_weights, self._runner
+        if self._worker.placement.towers > 1:
+            # The same message brings every device the buffers that one has gained since the last step.
+            reports = self._worker.control.gather((weights, runner.buffers.added()))
+            if added := next((theirs for _, theirs in reports if theirs), None):
+                runner.buffers.set_added(added)
+                runner.take_stock()
+            weights = [weight for theirs, _ in reports for weight in theirs]
+            self._first = next((tower for tower, weight in enumerate(weights) if weight), None)
+        return weights
+
+    def take_turns(self) -> Iterator[int]:
+        """Yield each of `towers`. All start from the same buffers, as DDP's ranks do. `end_turns` must follow."""
+        buffers = self._runner.buffers
+        starting = buffers.copy() if len(self.towers) > 1 else None
+        for tower in self.towers:
+            if starting and tower != self.towers[0]:
+                buffers.assign(starting)
+            yield tower
+            if starting and tower == self._first:
+                self._first_buffers = buffers.copy()
+            if self._first is not None and (added := buffers.added()):
+                self._first_added = added if tower == self._first else self._first_added
+                buffers.set_added({})
+
+    def run_tower(self, tower: int, share: float = 0) -> None:
+        """Add a tower's gradient to `.grad`. `share` weighs it among others; without one, it stands alone."""
+        worker, request, weight = self._worker, self.request, self.batch_weight(tower)
+        scale, only = worker.store.loss_scale * (share or 1), worker.store.only(request.optimizer)
+        worker.meter.switch("compute")
+        values = self._runner.run_tower(request, tower, self._inputs.pop(tower), weight, scale, only, share)
+        self._fetched.append((weight, values))
+        if request.number == 0:  # before gradients of another shape are exchanged
+            worker.changes.check_parameters()
+
+    def end_turns(self) -> None:
+        """Give every device the first tower's buffers, and the same generators for the update."""
+        if self._first is not None:
+            buffers = self._runner.buffers
+            if self._first_buffers:
+                buffers.assign(self._first_buffers)
+            if self._first_added:
+                buffers.set_added(self._first_added)
+            self._worker.comm.broadcast_buffers(buffers, self._worker.placement.rank_of(self._first))
+            self.reseed()
+
+    def reseed(self) -> None:
+        """Seed the generators, so that what follows does not depend on which tower ran last on this device."""
+        self._runner.seed("update", self.request.number)
+
+    def finish(self) -> StepResult:
+        """After the update, run the tower hooks that are still due, clear the gradients, and return the result."""
+        if self._runner.hooks.listed:
+            self._worker.meter.switch("compute")
+            self._runner.finish_hooks(self.request)
+            self.reseed()
+        self._runner.clear_gradients()
+        return self._runner.result(self._fetched)

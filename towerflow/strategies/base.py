@@ -1,0 +1,73 @@
+"""The interface of a strategy, which says how the towers' work is combined."""
+
+from typing import Any
+
+from towerflow.chief.chief import Chief
+from towerflow.comm.base import CommPlan
+from towerflow.comm.distributed import Distributed
+from towerflow.device.messages import Batches, StepRequest, StepResult
+from towerflow.device.worker import DeviceWorker
+
+
+class Strategy:
+    """How towers combine. Every device gets a copy, and `step` is the one method that a subclass must define.
+
+    `setup` and `step` run on every device, and use `self.worker`. The other methods run only in the chief, which can
+    call any method on all copies with `self.chief.pool.run(self.method)`.
+    """
+
+    name = "custom"  # the key of its state in checkpoints
+    average = True  # False if the towers' work is summed
+    has_common_gradient = True  # whether there is one gradient for `Run.gradients` to return
+    runs_in_lockstep = False  # whether towers on GPUs of their own may run collectives in forward, and CUDA graphs
+    is_asynchronous = False  # if so, the chief reads all the data, and scalars come with each gradient
+
+    def describe(self) -> str:
+        """Return the algorithm in words, for reports. A resumed run warns if it has changed."""
+        return self.name
+
+    def choose_comm(self, worker: DeviceWorker) -> CommPlan:
+        """Return how to connect the devices. `worker` is the chief's."""
+        return CommPlan(Distributed)
+
+    def setup(self, worker: DeviceWorker) -> None:
+        """Get ready on one device, once the devices are connected."""
+        self.worker = worker
+
+    def step(self, request: StepRequest, batches: Batches) -> StepResult:
+        """Run this device's towers, combine their work with the other devices', and update the weights."""
+        raise NotImplementedError
+
+    def start(self, chief: Chief) -> None:
+        """Get ready in the chief, after `setup`."""
+        self.chief = chief
+
+    def run_step(self, request: StepRequest) -> list[StepResult]:
+        """Deal out the data, have every device run `step`, and return their results."""
+        return self.chief.pool.run(self.step, request, each=self.chief.deal(request))
+
+    def after_step(self, global_step: int, ends_epoch: bool) -> None:
+        """Act after a step of the loop, which may have made several requests, and before its callbacks."""
+
+    def end_epoch(self) -> None:
+        """Act after an epoch's last step, and before the epoch's callbacks."""
+
+    def finish(self) -> None:
+        """Bring all of the towers' work into the model, when training ends without a failure or a signal."""
+
+    def after_load(self, weights: bool, optimizer: bool) -> None:
+        """Act after `trainer.load_state_dict`, or a resume, has replaced the weights or the optimizer's state."""
+
+    def read_meters(self) -> list[dict[str, Any]]:
+        """Return each device's entry of `trainer.get_stats`."""
+        return self.chief.pool.read_meters()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what a checkpoint needs besides the model and the optimizer. Key it by tower, never by device."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from what `state_dict` returned, on any number of devices."""
+
+    def close(self) -> None:
+        """Free the chief's memory and threads, however the run has ended."""

@@ -1,0 +1,146 @@
+"""The components of a run's state that torch's own objects hold: weights, optimizers, schedulers and generators."""
+
+from typing import Any
+
+import torch
+
+from towerflow.checkpoint import encoding
+from towerflow.chief.chief import Chief
+from towerflow.dataflow.datapoints import fingerprint
+from towerflow.device import optimizer_state
+from towerflow.errors import CheckpointError
+from towerflow.strategies.base import Strategy
+from towerflow.torch_utils import model_tensors, tensors
+from towerflow.train.model_state import ModelExtras, fit_shapes
+from towerflow.utils import checks, seeding
+
+
+class ModelChanged(CheckpointError):
+    """The saved weights have other names than the model, even after the callbacks have loaded their state."""
+
+
+class ModelState:
+    """The weights, and the `extras` that a module's `state_dict` leaves out."""
+
+    def __init__(self, model: torch.nn.Module, device: torch.device, resuming: bool) -> None:
+        self._model, self._device, self.extras = model, device, ModelExtras(model, resuming)
+
+    def weights(self) -> dict[str, Any]:
+        """Return a copy of the model's `state_dict`, on the CPU."""
+        return encoding.plain(self._model.state_dict(), "The model's state")
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the model's part of a checkpoint."""
+        names = [name for name, _ in self._model.named_buffers()]
+        return {"model": self.weights(), "run": {"buffer_names": names, "model_extras": self.extras.state_dict()}}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Load the extras. The weights were loaded before the first hook, and are again only if one changed them."""
+        run, own = saved["run"], self._model.state_dict()
+        weights = saved["model"]
+        is_intact = own.keys() == weights.keys() and all(_is_same(own[name], weights[name]) for name in own)
+        if not is_intact and (differing := load_weights(self._model, weights, run["buffer_names"])):
+            raise ModelChanged(f"the model changed during the run ({checks.abridge(differing)})")
+        self.extras.load_state_dict(run["model_extras"], self._device, from_cpu=run["gpu_random"] is None)
+
+
+def load_weights(model: torch.nn.Module, saved: dict[str, Any], buffer_names: list[str]) -> list[str]:
+    """Load saved weights, adding or resizing the named buffers. Return the names that only one of the two has."""
+    fit_shapes(model, saved, buffer_names)
+    missing, unexpected = model_tensors.load_state(model, saved, strict=False)
+    return [*missing, *unexpected]
+
+
+def _is_same(own: Any, saved: Any) -> bool:
+    if isinstance(own, torch.Tensor) and isinstance(saved, torch.Tensor):
+        return not own.is_quantized and tensors.same_values(own, saved)
+    return repr(own) == repr(saved) and fingerprint([own]) == fingerprint([saved])  # a module's extra state
+
+
+class OptimizerState:
+    """The optimizers' whole state, though each device may hold only its share of it."""
+
+    def __init__(self, chief: Chief, strategy: Strategy) -> None:
+        self._chief, self._pool, self._store, self._strategy = chief, chief.pool, chief.pool.worker.store, strategy
+
+    def _wholes(self) -> list[dict[str, Any]]:
+        export, comm = self._store.export_state, self._pool.worker.comm
+        return optimizer_state.join_shares(self._pool.run(export, comm) if self._pool.is_live else [export(comm)])
+
+    def gather(self) -> dict[Any, Any]:
+        """Return the optimizer's `state_dict` or, for a dict of optimizers, a dict of them."""
+        names, wholes = list(self._store.optimizers), self._wholes()
+        return wholes[0] if names == [None] else dict(zip(names, wholes, strict=True))
+
+    def scatter(self, state: dict[Any, Any]) -> None:
+        """Give every device its share of what `gather` returned."""
+        wholes = [state if name is None else state[name] for name in self._store.optimizers]
+        self._pool.run(self._store.load_state, wholes, self._pool.worker.comm)
+
+    def bring_home(self) -> None:
+        """Leave the whole state in the chief's own optimizers, which outlive the devices."""
+        if self._chief.has_owners:
+            for optimizer, whole in zip(self._store.optimizers.values(), self._wholes(), strict=True):
+                optimizer.load_state_dict(whole)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the optimizers' part of a checkpoint."""
+        store, names = self._store, self._store.runner.parameter_names()
+        run = {
+            "loss_scale": (store.loss_scale, store.steps_since_overflow),
+            "rate_used": None if store.rate_used is None else float(store.rate_used),
+            "groups": [[[names[number] for number in group["params"]] for group in each] for each in store.groups()],
+        }
+        return {"optimizer": self.gather(), "run": run}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Load that part. A callback may have added groups, so they are rebuilt from the parameters' names."""
+        run, store = saved["run"], self._store
+        parameters = dict(store.runner.model.named_parameters())
+        store.set_groups(
+            [[{"params": store.numbers_of([parameters[n] for n in names])} for names in gs] for gs in run["groups"]]
+        )
+        store.restore_rate(run.get("rate_used"))
+        self._chief.broadcast()
+        self.scatter(saved["optimizer"])
+        self._strategy.after_load(weights=False, optimizer=True)
+        if run["arithmetic"]["precision"] == store.runner.settings.precision:
+            self._pool.run(store.set_loss_scale, *run["loss_scale"])
+
+
+class Schedulers:
+    """torch's rate schedulers, which people keep in the model or a callback without thinking of them as state."""
+
+    def __init__(self, holders: dict[str, Any]) -> None:
+        self._holders = holders
+
+    def _find(self) -> dict[str, Any]:
+        found = ((f"{key}.{name}", own) for key, holder in self._holders.items() for name, own in vars(holder).items())
+        return {name: own for name, own in found if isinstance(own, torch.optim.lr_scheduler.LRScheduler)}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return each scheduler's state, under its holder's key and its attribute's name."""
+        return {name: scheduler.state_dict() for name, scheduler in self._find().items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Load the state of each scheduler that was saved."""
+        for name, scheduler in self._find().items():
+            if name in state:
+                scheduler.load_state_dict(state[name])
+
+
+class Generators:
+    """The chief's global random number generators, which callbacks draw from."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._gpu = device if device.type == "cuda" else None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return their states."""
+        return {"random": seeding.global_states(), "gpu_random": self._gpu and torch.cuda.get_rng_state(self._gpu)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Set their states."""
+        seeding.set_global_states(state["random"])
+        if state["gpu_random"] is not None and self._gpu:
+            torch.cuda.set_rng_state(state["gpu_random"], self._gpu)

@@ -1,0 +1,98 @@
+"""What a launch works out from its config before any device starts."""
+
+import dataclasses
+from pathlib import Path
+
+import torch
+from tabulate import tabulate
+
+from towerflow.callbacks.saver import ModelSaver
+from towerflow.chief.feed import Feed
+from towerflow.chief.flow_feed import FlowFeed
+from towerflow.chief.shard_feed import ShardFeed
+from towerflow.cluster.team import Team
+from towerflow.config import TrainConfig
+from towerflow.dataflow.input_source import PerTowerInput
+from towerflow.device.settings import COMPILE_MODES, Settings
+from towerflow.folders.pointer import numbered_in
+from towerflow.placement import Hardware, Placement, place
+from towerflow.sessinit import files_read_by
+from towerflow.strategies.asynchronous import refuse_other_machines
+from towerflow.strategies.base import Strategy
+from towerflow.utils import logger
+
+
+def resumable_folders(savers: list[ModelSaver], resumes: bool) -> list[Path]:
+    """Return the folders that the run could continue from."""
+    log_dir = logger.get_logger_dir()
+    folders = [saver.folder().resolve() for saver in savers if not saver.saves_part]
+    if resumes and not folders and log_dir is None:
+        raise ValueError("AutoResumeTrainConfig needs a folder. Call logger.set_logger_dir(path) first.")
+    return list(dict.fromkeys([*folders, *([Path(log_dir).resolve()] if log_dir else [])]))
+
+
+def files_needed(config: TrainConfig, resuming_from: list[Path]) -> list[Path]:
+    """Return the files that the launch may read, which clearing the log folder must spare."""
+    starting_weights = files_read_by(config.session_init) if config.session_init else []
+    return [*starting_weights, *(path for folder in resuming_from for path in numbered_in(folder).values())]
+
+
+def choose_placement(hardware: Hardware, strategy: Strategy, team: Team | None, saved_threads: int | None) -> Placement:
+    """Return the devices: those of the processes that a cluster has started, or else this machine's."""
+    placement = team.place(hardware.towers, hardware.devices, hardware.threads) if team else place(*hardware)
+    if placement.is_networked and strategy.is_asynchronous:
+        refuse_other_machines()
+    if saved_threads and not hardware.threads and placement.on_cpus:  # where the bits depend on them
+        return dataclasses.replace(placement, threads=saved_threads)
+    return placement
+
+
+def check_model(model: torch.nn.Module, placement: Placement, strategy: Strategy) -> None:
+    """Raise for a model that the towers cannot run."""
+    if any(torch.nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
+        raise ValueError("The model has lazy parameters. Run it once on a batch before the launch.")
+    if not _run_together(placement, strategy) and any(isinstance(m, torch.nn.SyncBatchNorm) for m in model.modules()):
+        raise ValueError(
+            "SyncBatchNorm needs a GPU for each tower and a synchronous trainer, as otherwise towers cannot see "
+            "each other. Use BatchNorm or GroupNorm."
+        )
+
+
+def _run_together(placement: Placement, strategy: Strategy) -> bool:
+    return strategy.runs_in_lockstep and placement.has_distinct_gpus and len(placement.devices) == placement.towers
+
+
+def make_feed(config: TrainConfig, placement: Placement, strategy: Strategy, seed: int) -> Feed:
+    """Return the feed for the config's kind of data."""
+    reads_all = strategy.is_asynchronous  # it reads ahead, and so must know where the epoch ends
+    first_epoch = config.starting_epoch - 1  # as `set_epoch` counts
+    if isinstance(config.source, PerTowerInput):
+        ends_epochs = config.steps_per_epoch is None and not reads_all
+        return ShardFeed(config.source, placement, seed, reads_all, ends_epochs, first_epoch)
+    if config.source is None:
+        return Feed(placement)
+    return FlowFeed(config.source, config.split_batch, placement, seed, reads_all, first_epoch)
+
+
+def device_settings(
+    config: TrainConfig, placement: Placement, strategy: Strategy, seed: int, own_loop: bool
+) -> Settings:
+    """Return the part of the config that every device needs."""
+    mode = config.compile
+    # A CUDA graph's replay overwrites the gradients of the last, so no other tower's may still be needed.
+    if isinstance(mode, str) and COMPILE_MODES[mode] != mode and not _run_together(placement, strategy):
+        need = "CUDA graphs need a GPU for each tower and a synchronous trainer"
+        logger.info("%s, so compile=%r runs as %r.", need, mode, mode := COMPILE_MODES[mode])
+    fraction = config.gpu_memory_fraction
+    return Settings(seed, config.precision, config.clip_grad_norm, mode, fraction, config.cast_inputs, own_loop)
+
+
+def log_plan(model: torch.nn.Module, placement: Placement, seed: int, fixed_steps: int | None) -> None:
+    """Log the devices, the seed, the length of an epoch and the model's parameters."""
+    placement.describe()
+    named = list(model.named_parameters())
+    rows = [(name, str(list(p.shape)), f"{p.numel():,}", "yes" if p.requires_grad else "no") for name, p in named]
+    rows.append(("total", "", f"{sum(p.numel() for _, p in named):,}", ""))
+    headers, align = ("parameter", "shape", "size", "trained"), ("left", "left", "right", "left")
+    steps = "one pass an epoch" if fixed_steps is None else f"{fixed_steps} steps an epoch"
+    logger.info("Seed %d; %s.\n%s", seed, steps, tabulate(rows, headers, colalign=align, disable_numparse=True))

@@ -1,0 +1,56 @@
+"""A run's whole state. Each component saves and loads its own part, at its own place in the checkpoint."""
+
+import functools
+import operator
+from typing import Any, Protocol
+
+from towerflow.checkpoint import encoding
+from towerflow.checkpoint.file import FORMAT_VERSION
+
+# These sections are tagged by `encoding`, and each is named so in errors. The rest is plain, for other programs.
+_SECTIONS = {"run": "The run's state", "data": "The dataflow's state", "trainer": "The trainer's state"}
+
+
+class Stateful(Protocol):
+    """A component with state."""
+
+    def state_dict(self) -> Any:
+        """Return the state."""
+
+    def load_state_dict(self, state: Any) -> None:
+        """Go on from the state."""
+
+
+class RunState:
+    """The components of a run, in the order in which they are restored."""
+
+    def __init__(self) -> None:
+        self._components: list[tuple[Stateful, tuple[str, ...], bool]] = []
+
+    def register(self, component: Stateful, *path: str, restore: bool = True) -> None:
+        """Keep a component's state at a path, such as `checkpoint["run"]["history"]`.
+
+        With a shorter path, the keys of its state join the others there, and it is given all of them to load.
+        """
+        self._components.append((component, path, restore))
+
+    def save(self) -> dict[str, Any]:
+        """Return a checkpoint, which is a copy that shares nothing with the run."""
+        saved: dict[str, Any] = {"format_version": FORMAT_VERSION, "run": {}, "trainer": {}, "callbacks": {}}
+        for component, path, _ in self._components:
+            part = component.state_dict()
+            for key in reversed(path):
+                part = {key: part}
+            for key, value in part.items():
+                saved[key] = saved[key] | value if key in saved else value
+        callbacks = {key: encoding.encode(own, f"{key}.state_dict()") for key, own in saved["callbacks"].items()}
+        sections = {key: encoding.encode(saved[key], name) for key, name in _SECTIONS.items()}
+        return saved | sections | {"callbacks": callbacks}
+
+    def load(self, checkpoint: dict[str, Any]) -> None:
+        """Give each component its part of a checkpoint. One that has no part there, as it is new, is left as it is."""
+        tagged = checkpoint.keys() & {"run", "trainer", "callbacks"}
+        saved = checkpoint | {key: encoding.decode(checkpoint[key]) for key in tagged}
+        for component, path, restore in self._components:
+            if restore and (len(path) < 2 or path[1] in saved.get(path[0], ())):
+                component.load_state_dict(functools.reduce(operator.getitem, path, saved))
