@@ -2,28 +2,32 @@
 """Train an actor-critic (A3C) on a gymnasium game, which simulator processes play. Run it again to resume."""
 
 import argparse
+import contextlib
 import functools
+import queue
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import nn
 
 import towerflow as tf
-from a3c_games import is_atari, make_game
-from a3c_play import Evaluator, SimulatorMaster
-from flags import add_common, positive
+from a3c_games import Outcome, Turn, choose_actions, is_atari, make_game, n_step_samples, requirements, simulate
+from a3c_networks import Convnet, TwoPerceptrons
 from towerflow import logger
 
-BATCH = 128  # for each tower
+BATCH = 128  # Each tower takes this many moves in a step.
 EVAL_EPISODES = 50
 
 
 class Settings(NamedTuple):
+    """The settings for a kind of game. `eval_every` counts epochs, and `games_each` the games in one simulator."""
+
     epochs: int
     steps_per_epoch: int
-    eval_every: int  # epochs
-    games_each: int  # in a simulator
+    eval_every: int
+    games_each: int
     return_steps: int
     learning_rate: list[tuple[int, float]]
     entropy_beta: list[tuple[int, float]]
@@ -33,47 +37,9 @@ VECTORS = Settings(40, 100, 1, 8, 20, [(0, 6e-4), (6, 3e-4), (15, 1e-4)], [(0, 0
 ATARI = Settings(1000, 6000, 3, 8, 5, [(0, 1e-3), (20, 3e-4), (120, 1e-4)], [(0, 0.01), (80, 0.005)])
 
 
-class TwoPerceptrons(nn.Module):
-    """Apart, as the critic's much larger gradients would swamp the actor's in so small a shared body."""
-
-    def __init__(self, inputs: int, actions: int) -> None:
-        super().__init__()
-        self.actor, self.critic = (
-            nn.Sequential(nn.Linear(inputs, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs))
-            for outputs in (actions, 1)
-        )
-
-    def forward(self, state: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        # Returns reach 100, which is far for an output that starts near 0.
-        return self.actor(state.float()), 10 * self.critic(state.float())[..., 0]
-
-    def groups(self) -> list[dict[str, Any]]:
-        """A critic that lags misleads the actor, so it learns five times as fast. The setter keeps that ratio."""
-        return [{"params": self.actor.parameters(), "lr": 1e-3}, {"params": self.critic.parameters(), "lr": 5e-3}]
-
-
-class Convnet(nn.Module):
-    def __init__(self, actions: int) -> None:
-        super().__init__()
-        self.body = nn.Sequential(
-            *(nn.Conv2d(12, 32, 8, stride=4), nn.ReLU()),
-            *(nn.Conv2d(32, 64, 4, stride=2), nn.ReLU()),
-            *(nn.Conv2d(64, 64, 3), nn.ReLU()),
-            *(nn.Flatten(), nn.Linear(64 * 7 * 7, 512), nn.ReLU()),
-        )
-        self.actor, self.critic = nn.Linear(512, actions), nn.Linear(512, 1)
-
-    def forward(self, state: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """`state` is uint8, with any leading axes and then frame, row, column and colour."""
-        pixels = state.movedim(-1, -3).reshape(-1, 12, 84, 84) / 255
-        features = self.body(pixels).unflatten(0, state.shape[:-4])
-        return self.actor(features), self.critic(features)[..., 0]
-
-    def groups(self) -> list[dict[str, Any]]:
-        return [{"params": self.parameters(), "lr": 1e-3}]
-
-
 class Model(tf.ModelDesc):
+    """Returns the policy and the value of a state, or the A3C loss if it is also given the move that was made."""
+
     def __init__(self, net: TwoPerceptrons | Convnet) -> None:
         super().__init__()
         self.net = net
@@ -100,7 +66,99 @@ class Model(tf.ModelDesc):
         return torch.optim.Adam(self.net.groups(), eps=1e-3)
 
 
+class SimulatorMaster(tf.StoppableThread, tf.Callback):
+    """Chooses the simulators' actions, and puts what comes of them into `queue`."""
+
+    def __init__(self, env: str, simulators: int, games_each: int, return_steps: int, queue_size: int) -> None:
+        super().__init__()
+        self.name, self.daemon = "a3c-master", True
+        self.env, self.count, self.games_each, self.return_steps = env, simulators, games_each, return_steps
+        self.queue: queue.Queue[list[Any]] = queue.Queue(queue_size)
+        self.simulators: list[tf.ChildProcess] = []
+
+    def _setup_graph(self) -> None:
+        predictor = self.trainer.get_predictor(["state"], ["policy", "value"])
+        self.predictor = tf.MultiThreadAsyncPredictor([predictor], batch_size=self.count)
+
+    def _before_train(self) -> None:
+        self.seed = tf.derive_seed(self.trainer.seed, "master", self.global_step)  # A resumed run plays new games.
+        for number in range(self.count):
+            # A simulator dies with this process, and its own death ends the run with a TowerError.
+            self.simulators.append(tf.ChildProcess(f"Simulator {number}", simulate, activity=f"playing {self.env}"))
+        self.predictor.start()
+        self.start()
+
+    def _after_train(self) -> None:
+        self.stop()
+        for simulator in self.simulators:
+            simulator.kill()
+        if self.is_alive():
+            self.join()
+        self.predictor.stop()
+        for simulator in self.simulators:
+            simulator.stop()
+
+    def run(self) -> None:
+        """If this raises, the run fails, so the trainer never waits for an empty queue."""
+        try:
+            self.play()
+        except Exception:
+            if not self.stopped():
+                raise
+
+    def play(self) -> None:
+        """Answer the simulators' states with actions, and queue the finished moves, until the thread is stopped."""
+        rng = np.random.default_rng(self.seed)
+        histories: list[list[Turn]] = [[] for _ in self.simulators]
+        for simulator in self.simulators:
+            simulator.send((self.env, self.games_each, int(rng.integers(2**30))))
+        while not self.stopped():
+            outcomes: list[Outcome] = [simulator.receive() for simulator in self.simulators]
+            tasks = [self.predictor.put_task([outcome.state]) for outcome in outcomes]
+            for simulator, outcome, task, turns in zip(self.simulators, outcomes, tasks, histories, strict=True):
+                policy, value = task.result()
+                action = choose_actions(policy, rng)
+                simulator.send(action)
+                turns.append(Turn(*outcome, value, action, policy[np.arange(len(action)), action]))
+            for turns in histories:
+                if len(turns) > self.return_steps:
+                    for sample in n_step_samples(turns):
+                        self.queue_put_stoppable(self.queue, sample)
+                    del turns[:-1]
+
+
+class Evaluator(tf.Callback):
+    """Plays `nr_eval` episodes side by side, drawing actions as in training, and logs their unclipped scores."""
+
+    def __init__(
+        self, nr_eval: int, input_names: list[str], output_names: list[str], get_player_fn: Callable[[], Any]
+    ) -> None:
+        self.nr_eval, self.names, self.get_player_fn = nr_eval, (input_names, output_names), get_player_fn
+
+    def _setup_graph(self) -> None:
+        self.predictor = self.trainer.get_predictor(*self.names)
+
+    def _trigger(self) -> None:
+        rng = np.random.default_rng(tf.derive_seed(self.trainer.seed, "evaluator", self.global_step))
+        scores = np.zeros(self.nr_eval)
+        with contextlib.ExitStack() as stack:
+            games = [stack.enter_context(self.get_player_fn()) for _ in scores]
+            playing = {index: game.reset(seed=int(rng.integers(2**30)))[0] for index, game in enumerate(games)}
+            while playing:
+                self.trainer.check_in()  # Ctrl-C or a dead simulator need not wait for the last episode.
+                (policy,) = self.predictor(np.stack(list(playing.values())))
+                for index, action in zip(list(playing), choose_actions(policy, rng).tolist(), strict=True):
+                    playing[index], reward, terminated, truncated, _ = games[index].step(action)
+                    scores[index] += reward
+                    if terminated or truncated:
+                        del playing[index]
+        self.trainer.monitors.put_scalar("mean_score", scores.mean())
+        self.trainer.monitors.put_scalar("max_score", scores.max())
+
+
 class StopAtScore(tf.Callback):
+    """Stops the run once `mean_score` has reached `target`."""
+
     def __init__(self, target: float) -> None:
         self.target = target
 
@@ -111,7 +169,15 @@ class StopAtScore(tf.Callback):
                 raise tf.StopTraining(f"The mean score is {score:.1f}, and the target was {self.target:g}.")
 
 
+def positive(text: str) -> int:
+    """Parse the value of a flag that takes a whole number above 0."""
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
 def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
+    """Return the flags."""
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add(
@@ -128,18 +194,23 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     )
     add("--simulators", type=positive, default=2, help="processes, each of which plays several games (default: 2)")
     add("--towers", type=positive, default=1, help=f"each takes {BATCH} moves a step (default: 1)")
-    add_common(parser)
+    add("--devices", type=positive, help="default: all GPUs, or else all cores, and at most one for each tower")
+    add("--logdir", type=Path, help="default: a folder under train_log/ that is named for the settings")
+    add("--seed", type=int, default=0, help="default: 0")
     return parser.parse_args(argv)
 
 
 def get_config(args: argparse.Namespace) -> tf.TrainConfig:
+    """Return the model, the data and the callbacks for the flags in `args`."""
+    for module in (packages := requirements(args.env)):
+        tf.import_extra(module, " ".join(packages.values()))
     settings = ATARI if is_atari(args.env) else VECTORS
     torch.manual_seed(args.seed)
     with make_game(args.env) as game:
         actions = int(game.action_space.n)
         net = Convnet(actions) if is_atari(args.env) else TwoPerceptrons(game.observation_space.shape[0], actions)
         target = game.spec.reward_threshold if args.target is None else args.target
-    # A short queue, so that the moves in it were made by nearly the present policy.
+    # The queue is short, so that its moves were made by nearly the present policy.
     queue_size = 2 * BATCH * args.towers
     master = SimulatorMaster(args.env, args.simulators, settings.games_each, settings.return_steps, queue_size)
     evaluator = Evaluator(EVAL_EPISODES, ["state"], ["policy"], functools.partial(make_game, args.env))
@@ -152,7 +223,7 @@ def get_config(args: argparse.Namespace) -> tf.TrainConfig:
             tf.ScheduledHyperParamSetter("entropy_beta", settings.entropy_beta),
             tf.PeriodicTrigger(evaluator, every_k_epochs=settings.eval_every),
             tf.ThroughputTracker(BATCH * args.towers),
-            tf.ModelSaver(),  # after the evaluator, so that a run that met its target knows it when run again
+            tf.ModelSaver(),  # It follows the evaluator, so that a run that met its target knows it when run again.
             *([] if target is None else [StopAtScore(target)]),
         ],
         steps_per_epoch=args.steps_per_epoch or settings.steps_per_epoch,
@@ -163,13 +234,13 @@ def get_config(args: argparse.Namespace) -> tf.TrainConfig:
 
 def main(argv: list[str] | None = None) -> None:
     args = parse_arguments(argv)
-    torch.backends.cudnn.benchmark = True  # cuDNN times its kernels for each shape, and keeps the fastest
+    torch.backends.cudnn.benchmark = True  # cuDNN times its kernels for each shape, and keeps the fastest.
     try:
         config = get_config(args)
     except (ImportError, ValueError) as error:
         raise SystemExit(f"error: {error}") from None
     logger.set_logger_dir(args.logdir or Path("train_log", f"a3c-{args.env.replace('/', '-')}-seed{args.seed}"))
-    threads = None if is_atari(args.env) else 1  # more would only take cores from the simulators
+    threads = None if is_atari(args.env) else 1  # More would only take cores from the simulators.
     tf.launch_train_with_config(config, tf.AsyncMultiGPUTrainer(args.towers, devices=args.devices, threads=threads))
 
 

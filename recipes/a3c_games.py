@@ -1,15 +1,13 @@
-"""The games of a3c.py, and the main function of a simulator process. Nothing here imports torch."""
+"""The games of a3c.py, their n-step returns and the simulator process, which stays small by not importing torch."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from towerflow.processes.channel import Channel
-from towerflow.processes.process import set_activity
-from towerflow.utils.checks import import_extra
-
-# Half an hour of Atari. It also ends an evaluation in a game that has no limit of its own.
+GAMMA = 0.99
+# This is half an hour of Atari. It also ends an evaluation in a game that has no limit of its own.
 LONGEST_EPISODE = 27_000
 
 
@@ -22,18 +20,50 @@ class Outcome(NamedTuple):
     truncated: np.ndarray
 
 
+class Turn(NamedTuple):
+    """An Outcome, with the value and the action that the model chose for its state."""
+
+    state: np.ndarray
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    value: np.ndarray
+    action: np.ndarray
+    action_prob: np.ndarray
+
+
+def n_step_samples(turns: list[Turn]) -> Iterator[list[Any]]:
+    """Yield a datapoint for each move in all turns but the last, whose values stand in for the rest of the game."""
+    future = turns[-1].value
+    for turn, following in zip(turns[-2::-1], turns[:0:-1], strict=True):
+        # A time limit ends the episode, but the state that it ends in still had a future.
+        future = np.where(following.truncated, following.value, future)
+        future = np.clip(following.reward, -1, 1) + GAMMA * np.where(following.terminated, 0, future)
+        for row in np.flatnonzero(~(turn.terminated | turn.truncated)):  # A final state has no move.
+            yield [turn.state[row], turn.action[row], future[row], turn.action_prob[row]]
+
+
 def is_atari(name: str) -> bool:
+    """Return whether `name` is an Atari game."""
     return name.startswith("ALE/")
 
 
+def requirements(name: str) -> dict[str, str]:
+    """Return the modules that the game `name` needs, each with the package that provides it."""
+    atari = {"ale_py": "ale-py", "cv2": "opencv-python-headless"}
+    return {"gymnasium": "gymnasium"} | (atari if is_atari(name) else {})
+
+
 def make_game(name: str) -> Any:
-    """Its states are vectors or, for Atari, the last four RGB frames at 84x84."""
-    packages = "gymnasium ale-py opencv-python-headless" if is_atari(name) else "gymnasium"
-    gym = import_extra("gymnasium", packages)
+    """Return the gymnasium game `name`. Its states are vectors or, for Atari, the last four RGB frames at 84x84."""
+    import gymnasium as gym
+
     if is_atari(name):
-        import_extra("cv2", packages).setNumThreads(0)
-        ale = import_extra("ale_py", packages)
-        ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
+        import ale_py
+        import cv2
+
+        cv2.setNumThreads(0)
+        ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     try:
         game = gym.make(name, frameskip=1) if is_atari(name) else gym.make(name)
     except gym.error.Error as error:
@@ -49,18 +79,18 @@ def make_game(name: str) -> Any:
 
 
 def choose_actions(policy: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """One draw from each row of probabilities."""
+    """Return an action for each row of probabilities in `policy`."""
     return (policy.cumsum(1)[:, :-1] <= rng.random((len(policy), 1))).sum(1)
 
 
-def simulate(channel: Channel) -> None:
-    """Answer each array of actions with an Outcome.
+def simulate(channel: Any) -> None:
+    """Run in a `ChildProcess`, and answer each array of actions from `channel` with an Outcome.
 
     The step after an episode's last ignores its action and resets the game, so final states are sent too.
     """
+    import gymnasium as gym
+
     name, count, seed = channel.receive()
-    set_activity(f"playing {name}")  # for the message if it dies
-    gym = import_extra("gymnasium", "gymnasium")
     games = gym.vector.SyncVectorEnv([functools.partial(make_game, name)] * count)
     state, _ = games.reset(seed=seed)
     channel.send(Outcome(state, np.zeros(count), np.zeros(count, bool), np.zeros(count, bool)))

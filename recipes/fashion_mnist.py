@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import towerflow as tf
-from flags import add_common, positive
 from towerflow import logger
 
 BATCH = 128
@@ -29,6 +28,8 @@ def convolution(inputs: int, outputs: int, padding: int, pool: bool) -> nn.Modul
 
 
 class Model(tf.ModelDesc):
+    """Three convolutions and a hidden layer, with their loss and optimizer."""
+
     def __init__(self) -> None:
         super().__init__()
         self.net = nn.Sequential(
@@ -43,7 +44,7 @@ class Model(tf.ModelDesc):
         )
 
     def forward(self, image: torch.Tensor, label: torch.Tensor) -> dict[str, torch.Tensor]:
-        logits = self.net(image[..., None].permute(0, 3, 1, 2))  # with the strides of channels_last
+        logits = self.net(image[..., None].permute(0, 3, 1, 2))  # This gives the strides of channels_last.
         wrong = logits.argmax(1) != label
         loss = F.cross_entropy(logits, label, label_smoothing=0.1)
         return {"loss": loss, "wrong-top1": wrong, "train-error-top1": wrong.float().mean()}
@@ -52,13 +53,23 @@ class Model(tf.ModelDesc):
         return torch.optim.AdamW(self.parameters(), lr=PEAK_RATE, betas=(0.9, 0.99), weight_decay=0.1)
 
 
+def positive(text: str) -> int:
+    """Parse the value of a flag that takes a whole number above 0."""
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
+    """Return the checked flags."""
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--data", type=Path, help="the folder of the four idx files (default: an installed copy, or a download)")
     add("--epochs", type=positive, default=3, help="the schedule scales with it (default: 3)")
     add("--towers", type=positive, default=2, help=f"they share a step's {BATCH} images (default: 2)")
-    add_common(parser)
+    add("--devices", type=positive, help="default: all GPUs, or else all cores, and at most one for each tower")
+    add("--logdir", type=Path, help="default: a folder under train_log/ that is named for the settings")
+    add("--seed", type=int, default=0, help="default: 0")
     args = parser.parse_args(argv)
     if args.towers > BATCH // 2:
         parser.error(f"--towers cannot exceed {BATCH // 2}, as BatchNorm needs two images in each")
@@ -68,6 +79,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
 
 
 def get_config(args: argparse.Namespace) -> tf.TrainConfig:
+    """Return the model, the data and the callbacks for the flags in `args`."""
     training = tf.BatchData(tf.dataset.FashionMnist("train", dir=args.data), BATCH)
     test = tf.BatchData(tf.dataset.FashionMnist("test", shuffle=False, dir=args.data), BATCH, remainder=True)
     steps = args.epochs * len(training)
@@ -90,9 +102,9 @@ def get_config(args: argparse.Namespace) -> tf.TrainConfig:
 
 def main(argv: list[str] | None = None) -> None:
     args = parse_arguments(argv)
-    torch.backends.cudnn.benchmark = True  # cuDNN times its kernels for each shape, and keeps the fastest
+    torch.backends.cudnn.benchmark = True  # cuDNN times its kernels for each shape, and keeps the fastest.
     name = f"fashion-mnist-epochs{args.epochs}-towers{args.towers}-seed{args.seed}"
-    if args.data:  # other data makes another run
+    if args.data:  # Other data makes another run.
         name += f"-{zlib.crc32(os.fsencode(args.data.resolve())):08x}"
     try:
         logger.set_logger_dir(args.logdir or Path("train_log", name))

@@ -17,17 +17,14 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 import towerflow as tf
-from flags import add_common
 from towerflow import logger
-from towerflow.utils.checks import import_extra
-from towerflow.utils.text import read_text
 
-NOT_PREDICTED = -100  # the label that transformers leaves out of its loss
+NOT_PREDICTED = -100  # transformers leaves this label out of its loss.
 
 
 def read_texts(path: Path, by_line: bool) -> list[str]:
-    """The file's lines, or its paragraphs, which blank lines divide. Only the line endings are changed."""
-    lines = re.split(r"\r\n?|\n", read_text(path))
+    """Return the file's lines, or its paragraphs, which blank lines divide. Only the line endings are changed."""
+    lines = re.split(r"\r\n?|\n", tf.read_text(path))
     paragraphs = [list(run) for has_text, run in itertools.groupby(lines, lambda line: bool(line.strip())) if has_text]
     if not paragraphs:
         raise ValueError(f"{path} is empty. Give --data a file with text in it.")
@@ -35,7 +32,7 @@ def read_texts(path: Path, by_line: bool) -> list[str]:
 
 
 def cut_into_pieces(texts: list[str], tokenizer: Any, length: int) -> list[np.ndarray]:
-    """A piece starts with the last token of the one before, so that every token is predicted once."""
+    """Return pieces of at most `length` tokens. They overlap by one, so that every token is predicted once."""
     end = tokenizer.eos_token_id
     start = end if tokenizer.bos_token_id is None else tokenizer.bos_token_id
     pieces = []
@@ -46,26 +43,29 @@ def cut_into_pieces(texts: list[str], tokenizer: Any, length: int) -> list[np.nd
 
 
 def hold_out(pieces: list[np.ndarray], fraction: float) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    """The training and validation pieces. They are the same for every --seed, so that runs can be compared."""
+    """Return the training and validation pieces. They are the same for every --seed, so that runs can be compared."""
     held = max(round(fraction * len(pieces)), 1)
     if held >= len(pieces):
         raise ValueError("No text is left to train on. Use a longer file, or lower --length or --held-out.")
     shuffled = [pieces[index] for index in np.random.default_rng(0).permutation(len(pieces))]
-    return shuffled[held:], sorted(shuffled[:held], key=len)  # like lengths need less padding
+    return shuffled[held:], sorted(shuffled[:held], key=len)  # Similar lengths need less padding.
 
 
 def next_token_loss(net: Any, pieces: list[torch.Tensor]) -> torch.Tensor:
-    """Each tower pads only to its own longest piece."""
+    """Return the mean loss over the predicted tokens. Each tower pads only to its own longest piece."""
     labels = pad_sequence(pieces, batch_first=True, padding_value=NOT_PREDICTED)
     mask = (labels != NOT_PREDICTED).long()
     return net(input_ids=labels * mask, attention_mask=mask, labels=labels, use_cache=False).loss
 
 
 def predicted_tokens(pieces: Iterable[Any]) -> int:
+    """Return how many tokens the model predicts in `pieces`, which is the weight of a batch."""
     return sum(len(piece) - 1 for piece in pieces)
 
 
 class Perplexity(tf.ScalarStats):
+    """Logs the validation loss and its exponential."""
+
     def __init__(self) -> None:
         super().__init__("loss")
 
@@ -77,10 +77,11 @@ class Perplexity(tf.ScalarStats):
 
 
 def load(name: str, length: int) -> tuple[Any, Any]:
-    os.environ.setdefault("USE_HUB_KERNELS", "0")  # or on a GPU, transformers downloads code in place of some layers
-    transformers = import_extra("transformers", "transformers")
+    """Return the causal model `name` and its tokenizer, after checking that it takes `length` tokens."""
+    os.environ.setdefault("USE_HUB_KERNELS", "0")  # On a GPU, transformers would download code for some layers.
+    transformers = tf.import_extra("transformers", "transformers")
     try:
-        net = transformers.AutoModelForCausalLM.from_pretrained(name).float()  # half precision loses small updates
+        net = transformers.AutoModelForCausalLM.from_pretrained(name).float()  # Half precision loses small updates.
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         if not tokenizer("a", add_special_tokens=False)["input_ids"]:
             raise ValueError("It has no tokenizer files.")
@@ -89,7 +90,7 @@ def load(name: str, length: int) -> tuple[Any, Any]:
             f"Cannot load {name}. Give --model the name of a causal language model on the Hugging Face Hub, "
             f"or a folder that save_pretrained wrote a model and its tokenizer to. The cause: {error!s:.400}"
         ) from None
-    with torch.no_grad():  # transformers also loads encoders such as BERT, which would read the answers
+    with torch.no_grad():  # transformers also loads encoders such as BERT, which would read the answers.
         one, other = net(input_ids=torch.tensor([[5, 6], [5, 7]])).logits[:, 0]
     if not torch.allclose(one, other, rtol=1e-3, atol=1e-3):
         raise ValueError(f"{name} sees the tokens that it should predict. Give --model a causal one, such as GPT-2.")
@@ -99,6 +100,7 @@ def load(name: str, length: int) -> tuple[Any, Any]:
 
 
 def get_config(args: argparse.Namespace, net: Any, pieces: list[np.ndarray]) -> tf.TrainConfig:
+    """Return the config that trains `net` on `pieces`, and validates it on those that are held out."""
     training, held = hold_out(pieces, args.held_out)
     logger.info("%d tokens are for training, and %d are held out.", predicted_tokens(training), predicted_tokens(held))
 
@@ -129,7 +131,15 @@ def get_config(args: argparse.Namespace, net: Any, pieces: list[np.ndarray]) -> 
     )
 
 
+def positive(text: str) -> int:
+    """Parse the value of a flag that takes a whole number above 0."""
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
+    """Return the checked flags."""
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--data", type=Path, required=True, help="a text file")
@@ -142,7 +152,9 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--epochs", type=int, default=3, help="the schedule scales with it (default: 3)")
     add("--precision", choices=("fp32", "bf16", "fp16"), default="fp32", help="default: fp32")
     add("--towers", type=int, default=2, help="default: 2")
-    add_common(parser)
+    add("--devices", type=positive, help="default: all GPUs, or else all cores, and at most one for each tower")
+    add("--logdir", type=Path, help="default: a folder under train_log/ that is named for the settings")
+    add("--seed", type=int, default=0, help="default: 0")
     args = parser.parse_args(argv)
     for name, bound in {"length": 1, "batch": 0, "lr": 0, "epochs": 0, "towers": 0}.items():
         if not bound < getattr(args, name) < math.inf:
@@ -161,7 +173,7 @@ def main(argv: list[str] | None = None) -> None:
     try:
         texts = read_texts(args.data, args.lines)
         settings = {name: value for name, value in vars(args).items() if name not in ("data", "devices", "logdir")}
-        run = zlib.crc32(repr((settings, texts)).encode())  # other text or settings make another run
+        run = zlib.crc32(repr((settings, texts)).encode())  # Other text or settings make another run.
         logger.set_logger_dir(args.logdir or f"train_log/{Path(args.model).name}-{args.data.stem}-{run:08x}")
         torch.manual_seed(args.seed)
         net, tokenizer = load(args.model, args.length)

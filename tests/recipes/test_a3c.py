@@ -6,7 +6,6 @@ import pytest
 
 import a3c
 import a3c_games
-import a3c_play
 import towerflow as tf
 from tests.support.kit import checkpoints_in, is_gone, on, stats_in, sync
 
@@ -66,7 +65,9 @@ def test_n_step_returns_are_the_plain_formula():
     terminated, truncated = rng.random((2, length, games)) < 0.2
     action = rng.integers(4, size=(length, games))
     state = np.stack(np.indices((length, games)), axis=-1)  # names its turn and its game
-    turns = [a3c_play.Turn(*row) for row in zip(state, reward, terminated, truncated, value, action, prob, strict=True)]
+    turns = [
+        a3c_games.Turn(*row) for row in zip(state, reward, terminated, truncated, value, action, prob, strict=True)
+    ]
 
     expected = {}
     for start, game in np.ndindex(length - 1, games):
@@ -78,7 +79,7 @@ def test_n_step_returns_are_the_plain_formula():
                 total += 0.99 ** (end - start) * value[end, game]
             expected[start, game] = [action[start, game], pytest.approx(total), prob[start, game]]
 
-    samples = list(a3c_play.n_step_samples(turns))
+    samples = list(a3c_games.n_step_samples(turns))
     assert len(samples) == len(expected)
     assert {tuple(state): rest for state, *rest in samples} == expected
 
@@ -116,7 +117,7 @@ def test_a_killed_simulator_ends_the_run_and_the_others(census):
 
 @pytest.mark.slow
 def test_an_error_in_the_master_ends_the_run(monkeypatch, census):
-    monkeypatch.setattr(a3c_play, "n_step_samples", lambda *_: 1 / 0)
+    monkeypatch.setattr(a3c, "n_step_samples", lambda *_: 1 / 0)
     with pytest.raises(tf.TowerError, match=r"(?s)SimulatorMaster failed.*ZeroDivisionError"):
         launch("--simulators", 1, callback=tf.Callback())
     assert not census.running()
