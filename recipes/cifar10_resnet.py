@@ -1,5 +1,12 @@
 #!/usr/bin/env python
+"""Train a pre-activation ResNet on CIFAR-10, which is downloaded, or on any folder of images at 32 px.
+
+Run it again to resume.
+"""
+
 import argparse
+import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -7,15 +14,14 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import image_utils as utils
 import towerflow as tf
-from classifier import loss_and_errors
-from flags import positive
-from image_recipe import ImageRecipe
-from rate_schedules import stretched
 from resnet import convolution
-from towerflow import dataset, imgaug
+from towerflow import dataset, imgaug, logger
 
 SIZE = 32
+IMAGES_PER_TOWER = 64
+EPOCHS = 64  # The schedule is written for this many, and is scaled to --epochs.
 
 
 def activation(channels: int) -> nn.Module:
@@ -23,13 +29,13 @@ def activation(channels: int) -> nn.Module:
 
 
 class Unit(nn.Module):
-    """Its shortcut has no weights: where the width doubles, it is pooled and padded with zeros."""
+    """A residual unit whose shortcut has no weights: where the width doubles, it is pooled and padded with zeros."""
 
     def __init__(self, inputs: int, outputs: int, is_first: bool) -> None:
         super().__init__()
         self.padding = (outputs - inputs) // 2
         self.body = nn.Sequential(
-            nn.Identity() if is_first else activation(inputs),  # the stem ends in one
+            nn.Identity() if is_first else activation(inputs),  # The stem ends in an activation.
             convolution(inputs, outputs, 3, stride=outputs // inputs),
             activation(outputs),
             convolution(outputs, outputs, 3),
@@ -41,7 +47,7 @@ class Unit(nn.Module):
 
 
 class PreActResNet(nn.Module):
-    """6n + 2 layers deep. It takes raw HWC pixels, and its checkpoints carry the mean image."""
+    """A ResNet of 6n + 2 layers. It takes raw HWC pixels, and its checkpoints carry the mean image."""
 
     mean: torch.Tensor
 
@@ -57,70 +63,126 @@ class PreActResNet(nn.Module):
         return self.fc(self.features(((pixels - self.mean) / 128).permute(0, 3, 1, 2)).mean((2, 3)))
 
 
-class Recipe(ImageRecipe):
-    """Train a pre-activation ResNet on CIFAR-10, which is downloaded, or on any folder of images at 32 px."""
+def loss(net: nn.Module, input: torch.Tensor, label: torch.Tensor) -> dict[str, Any]:
+    """Return the loss and the errors of `net` on a batch of uint8 HWC images."""
+    return utils.loss_and_errors(net(input), label)
 
-    batch, per_tower, epochs = 128, 64, 64
-    trainer = "parameter-server"
-    weight_decay, nesterov = 2e-4, False
-    shape_flags = "-n"
-    schedule_flags = ("epochs", "steps_per_epoch")
-    fake_classes = 10
 
-    def add_flags(self, parser: argparse.ArgumentParser) -> None:
-        add = parser.add_argument
-        add("-n", "--num-units", type=positive, default=5, metavar="N", help="for 6N + 2 layers (default: 5)")
-        add("--steps-per-epoch", type=positive, metavar="STEPS", help="default: 1000; 100 with --fake")
-        parser.set_defaults(size=SIZE)
+def get_model(args: argparse.Namespace, classes: list[str]) -> tf.ModelDesc:
+    """Return the network with its loss and optimizer. Wrapping it keeps the names of its parameters."""
+    net = PreActResNet(args.num_units, len(classes))
+    if not args.fake and not args.load:  # Loaded weights bring their own mean.
+        net.mean.copy_(torch.from_numpy(mean_training_image(args, classes)))
+    optimizer = functools.partial(utils.sgd, rate=0.1, weight_decay=2e-4, nesterov=False)
+    return tf.ModelDesc.wrap(net, loss, optimizer)
 
-    def settle_flags(self, parser: argparse.ArgumentParser) -> None:
-        super().settle_flags(parser)
-        if self.args.skip_bad and not self.args.data:
-            parser.error("--skip-bad is for the image files in --data")
-        self.args.epochs = self.args.epochs or self.epochs
 
-    def name(self) -> str:
-        return f"preact-resnet{6 * self.args.num_units + 2}"
+def get_images(args: argparse.Namespace, part: str, classes: list[str]) -> tf.DataFlow:
+    """Return the "train" or "val" images of --data, or else of CIFAR-10."""
+    if args.data:
+        return utils.open_images(args.data, part, classes, args.skip_bad)
+    return dataset.Cifar10("train" if part == "train" else "test")
 
-    def default_data_name(self) -> str:
-        return "cifar10"
 
-    def net(self, classes: int) -> nn.Module:
-        net = PreActResNet(self.args.num_units, classes)
-        if not self.args.fake and not self.args.load:  # loaded weights bring their own
-            net.mean.copy_(torch.from_numpy(self.mean_training_image()))
-        return net
+def resizing(args: argparse.Namespace) -> list[imgaug.ImageAugmentor]:
+    """Return the augmentors that bring the images of --data to CIFAR's size."""
+    return [imgaug.ResizeShortestEdge(SIZE), imgaug.CenterCrop(SIZE)] if args.data else []
 
-    def mean_training_image(self) -> np.ndarray:
-        if not self.args.data:
-            return dataset.Cifar10("train").get_per_pixel_mean(["train"])
-        flow = tf.AugmentImageComponent(self.images("train"), self.validation_augmentors())
-        flow.reset_state()
-        total, count = np.zeros((SIZE, SIZE, 3)), 0
-        for image, _ in flow:
-            total, count = total + image, count + 1
-        return total / count
 
-    @staticmethod
-    def loss(net: nn.Module, input: torch.Tensor, label: torch.Tensor) -> dict[str, Any]:
-        return loss_and_errors(net(input), label)
+def mean_training_image(args: argparse.Namespace, classes: list[str]) -> np.ndarray:
+    """Return the mean of each pixel over the training images, before augmentation."""
+    if not args.data:
+        return dataset.Cifar10("train").get_per_pixel_mean(["train"])
+    flow = tf.AugmentImageComponent(get_images(args, "train", classes), resizing(args))
+    flow.reset_state()
+    total, count = np.zeros((SIZE, SIZE, 3)), 0
+    for image, _ in flow:
+        total, count = total + image, count + 1
+    return total / count
 
-    def images(self, part: str) -> tf.DataFlow:
-        return super().images(part) if self.args.data else dataset.Cifar10("train" if part == "train" else "test")
 
-    def validation_augmentors(self) -> list[imgaug.ImageAugmentor]:
-        return [imgaug.ResizeShortestEdge(SIZE), imgaug.CenterCrop(SIZE)] if self.args.data else []
+def get_training_data(args: argparse.Namespace, classes: list[str]) -> tf.DataFlow:
+    """Return batches of augmented training images, each of which is split over the towers."""
+    if args.fake:
+        return utils.noise(args.batch, SIZE, len(classes))
+    augmentors = [*resizing(args), imgaug.CenterPaste(SIZE + 8), imgaug.RandomCrop(SIZE), imgaug.Flip(horiz=True)]
+    images = get_images(args, "train", classes)
+    utils.check_fills_a_batch(images, args.batch)
+    batches = tf.BatchData(tf.AugmentImageComponent(images, augmentors), args.batch)
+    return tf.MultiProcessRunner(batches, 4, utils.data_processes())
 
-    def training_augmentors(self) -> list[imgaug.ImageAugmentor]:
-        shift = [imgaug.CenterPaste(SIZE + 8), imgaug.RandomCrop(SIZE)]
-        return [*self.validation_augmentors(), *shift, imgaug.Flip(horiz=True)]
 
-    def steps_per_epoch(self, flow: tf.DataFlow) -> int:
-        return self.args.steps_per_epoch or (len(flow) if self.args.fake else 1000)
+def get_validation(args: argparse.Namespace, classes: list[str]) -> tf.Callback:
+    """Return the callback that logs the top-1 and top-5 errors on the validation images."""
+    images = get_images(args, "val", classes)
+    per_tower = math.ceil(args.batch / args.towers)
+    batches = tf.BatchData(tf.AugmentImageComponent(images, resizing(args)), per_tower, remainder=True)
+    errors = [tf.ClassificationError(f"wrong-top{k}", f"val-error-top{k}") for k in (1, 5)]
+    return tf.DataParallelInferenceRunner(tf.MultiProcessRunner(batches, 4, utils.data_processes()), errors)
 
-    def schedule(self, steps: int) -> tf.Callback:
-        return stretched([(0, 0.01), (1, 0.1), (32, 0.01), (48, 0.001)], self.epochs, steps)
+
+def get_config(args: argparse.Namespace) -> tf.TrainConfig:
+    """Return the model, the data and the callbacks for the flags in `args`."""
+    classes = utils.find_classes(args.data, default_count=10)
+    torch.manual_seed(args.seed)
+    model = get_model(args, classes)
+    weights = utils.load_weights(args, model, len(classes), args.network, head="fc", shape_flags="-n")
+    if args.eval:
+        return utils.eval_config(args, model, weights, get_validation(args, classes))
+
+    validation = [get_validation(args, classes), tf.MinSaver("val-error-top1")] if utils.can_validate(args) else []
+    dataflow = get_training_data(args, classes)
+    steps_per_epoch = args.steps_per_epoch or (len(dataflow) if args.fake else 1000)
+    rates = [(0, 0.01), (1, 0.1), (32, 0.01), (48, 0.001)]
+    schedule = utils.in_steps(rates, EPOCHS, args.epochs * steps_per_epoch)
+    config_class = tf.TrainConfig if args.fake else tf.AutoResumeTrainConfig
+    return config_class(
+        model=model,
+        session_init=weights,
+        dataflow=dataflow,
+        split_batch=True,
+        callbacks=[
+            tf.ModelSaver(),
+            tf.ScheduledHyperParamSetter("learning_rate", schedule, step_based=True),
+            *validation,
+            utils.DecayLoss(),
+            tf.ThroughputTracker(args.batch),
+            tf.GPUUtilizationTracker(),
+            tf.EstimatedTimeLeft(),
+        ],
+        steps_per_epoch=steps_per_epoch,
+        max_epoch=args.epochs,
+        seed=args.seed,
+        precision=args.precision,
+        channels_last=True,
+    )
+
+
+def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
+    """Return the flags, with every default filled in."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("-n", "--num-units", type=utils.positive, default=5, metavar="N", help="for 6N + 2 layers (default: 5)")
+    add("--steps-per-epoch", type=utils.positive, metavar="STEPS", help="default: 1000; 100 with --fake")
+    utils.add_classifier_flags(parser, batch=128, per_tower=IMAGES_PER_TOWER, epochs=EPOCHS, trainer="parameter-server")
+    args = parser.parse_args(argv)
+    utils.resolve_classifier_flags(parser, args, IMAGES_PER_TOWER)
+    if args.skip_bad and not args.data:
+        parser.error("--skip-bad is for the image files in --data")
+    args.size, args.epochs = SIZE, args.epochs or EPOCHS
+    args.network = f"preact-resnet{6 * args.num_units + 2}"
+    args.logdir = args.logdir or utils.default_logdir(args, args.network, default_data="cifar10")
+    return args
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = parse_arguments(argv)
+    utils.set_up_gpus(args)
+    logger.set_logger_dir(args.logdir)
+    with utils.exit_on_bad_input():
+        config = get_config(args)
+    tf.launch_train_with_config(config, utils.get_trainer(args))
 
 
 if __name__ == "__main__":
-    Recipe().main()
+    main()

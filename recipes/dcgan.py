@@ -13,12 +13,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import towerflow as tf
-from flags import add_common, positive
-from image_data import data_processes
+from image_utils import add_run_flags, data_processes, positive
 from towerflow import imgaug, logger
-from towerflow.dataflow.dataset.folders import images_under
-from towerflow.dataflow.dataset.image_source import ImageFiles
-from towerflow.utils.checks import import_extra
 
 NOISE = 100
 GRID = 8
@@ -29,9 +25,11 @@ def normalised(layer: nn.Module, width: int, activation: nn.Module) -> list[nn.M
 
 
 class Model(tf.ModelDesc):
+    """A generator and a discriminator, each with its own loss and optimizer."""
+
     def __init__(self, channels: int, size: int, width: int) -> None:
         super().__init__()
-        widths = [width << level for level in range(size.bit_length() - 3)]  # from half the size down to 4x4
+        widths = [width << level for level in range(size.bit_length() - 3)]  # They go from half the size to 4x4.
         up: list[nn.Module] = [nn.Linear(NOISE, widths[-1] * 16, bias=False)]
         up += normalised(nn.Unflatten(1, (-1, 4, 4)), widths[-1], nn.ReLU())
         for wide, narrow in itertools.pairwise(reversed(widths)):
@@ -46,7 +44,7 @@ class Model(tf.ModelDesc):
                 nn.init.normal_(parameter, std=0.02)
 
     def forward(self, image: torch.Tensor) -> dict[str, torch.Tensor]:
-        """The loss of the network that is not frozen. The generator's needs only the number of images."""
+        """Return the loss of the network that is not frozen. The generator's needs only the number of images."""
         fake = self.discriminator(self.generator(torch.randn(len(image), NOISE, device=image.device)))
         if next(self.generator.parameters()).requires_grad:
             return {"g_loss": F.softplus(-fake).mean()}
@@ -62,6 +60,8 @@ class Model(tf.ModelDesc):
 
 
 class GANTrainer(tf.SyncMultiGPUTrainer):
+    """Updates the discriminator and then the generator in each step."""
+
     model: Model
 
     def run_step(self) -> None:
@@ -73,10 +73,10 @@ class GANTrainer(tf.SyncMultiGPUTrainer):
 
 
 class SampleGrid(tf.Callback):
-    """Draws from the same noise each time, so that the grids of two epochs can be compared."""
+    """Saves a grid of samples after each epoch, always from the same noise so that epochs can be compared."""
 
     def __init__(self) -> None:
-        self.pillow = import_extra("PIL.Image", "pillow")
+        self.pillow = tf.import_extra("PIL.Image", "pillow")
         self.noise = torch.randn(GRID * GRID, NOISE)
 
     def _trigger(self) -> None:
@@ -93,32 +93,25 @@ class SampleGrid(tf.Callback):
         self.trainer.monitors.put_image("samples", grid)
 
 
-class Photos(ImageFiles):
-    """Every image under a folder. ImageFolder would want them sorted into classes."""
-
-    def __init__(self, folder: Path, skip_bad: bool) -> None:
-        super().__init__(shuffle=True, on_error="skip" if skip_bad else "raise")
-        self.dir = str(folder)
-        self._keep((path, 0) for path in images_under(self.dir, os.curdir, set()))
-        if not len(self):
-            raise ValueError(f"{folder} holds no images. Give --data a folder with image files in it, at any depth.")
-
-
 def read_images(args: argparse.Namespace) -> tf.DataFlow:
-    """Yields `[uint8 HWC image]`."""
+    """Return a flow of `[uint8 HWC image]` from --data, or else from Fashion-MNIST."""
     if args.data is None:
         pixels = tf.dataset.FashionMnist("train").arrays[0]
         return tf.DataFromArrays(np.pad(pixels, ((0, 0), (2, 2), (2, 2)))[..., None])
-    steps = [imgaug.ResizeShortestEdge(args.size, interp=3), imgaug.CenterCrop(args.size)]  # 3 is cv2.INTER_AREA
-    return tf.SelectComponent(tf.AugmentImageComponent(Photos(args.data, args.skip_bad), steps), [0])
+    photos = tf.dataset.UnlabelledImages(args.data, on_error="skip" if args.skip_bad else "raise")
+    if not len(photos):
+        raise ValueError(f"{args.data} holds no images. Give --data a folder with image files in it, at any depth.")
+    steps = [imgaug.ResizeShortestEdge(args.size, interp=3), imgaug.CenterCrop(args.size)]  # 3 is cv2.INTER_AREA.
+    return tf.SelectComponent(tf.AugmentImageComponent(photos, steps), [0])
 
 
 def get_config(args: argparse.Namespace) -> tf.TrainConfig:
+    """Return the model, the data and the callbacks for the flags in `args`."""
     images = read_images(args)
     if len(images) < args.batch:
         raise ValueError(f"There are {len(images)} images, too few for a batch of {args.batch}. Lower --batch.")
     batches: tf.DataFlow = tf.BatchData(images, args.batch)
-    if args.data and tf.get_num_gpu():  # CPU towers leave no core free for decoding
+    if args.data and tf.get_num_gpu():  # CPU towers leave no core free for decoding.
         batches = tf.MultiProcessRunner(batches, 4, data_processes())
     torch.manual_seed(args.seed)
     return tf.AutoResumeTrainConfig(
@@ -133,6 +126,7 @@ def get_config(args: argparse.Namespace) -> tf.TrainConfig:
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
+    """Return the checked flags."""
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--data", type=lambda text: Path(text).resolve(), help="a folder of images (default: Fashion-MNIST)")
@@ -142,7 +136,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--batch", type=positive, default=64, help="images in a step, over all towers (default: 64)")
     add("--epochs", type=positive, default=5, help="default: 5")
     add("--towers", type=positive, default=2, help="default: 2")
-    add_common(parser)
+    add_run_flags(parser)
     args = parser.parse_args(argv)
     if not args.data and (args.size != 32 or args.skip_bad):
         parser.error("--size and --skip-bad need --data. Fashion-MNIST is always padded to 32 pixels.")
@@ -155,7 +149,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
 
 def main(argv: list[str] | None = None) -> None:
     args = parse_arguments(argv)
-    torch.backends.cudnn.benchmark = True  # cuDNN times its kernels for each shape, and keeps the fastest
+    torch.backends.cudnn.benchmark = True  # cuDNN times its kernels for each shape, and keeps the fastest.
     data = f"{args.data.name}-{zlib.crc32(os.fsencode(args.data)):08x}" if args.data else "fashion-mnist"
     name = f"dcgan-{data}-{args.size}px-width{args.width}-batch{args.batch}-towers{args.towers}-seed{args.seed}"
     try:

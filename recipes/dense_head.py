@@ -1,4 +1,4 @@
-"""The end that VGG and AlexNet have in common."""
+"""The network class of VGG and AlexNet, which share their fully connected layers."""
 
 import torch
 from torch import nn

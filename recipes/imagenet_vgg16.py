@@ -1,16 +1,27 @@
 #!/usr/bin/env python
-import argparse
-from typing import ClassVar
+"""Train VGG-16 on ImageNet, or on any folder of images. Run it again to resume."""
 
+import argparse
+import functools
+import math
+
+import torch
 from torch import nn
 
+import image_utils as utils
 import towerflow as tf
 from dense_head import DenseHeadNet
-from imagenet import ImageNetRecipe
-from rate_schedules import stretched, tenfold_drops, warm_up
+from towerflow import imgaug, logger
+
+IMAGES_PER_TOWER = 32
+EPOCHS = 100  # The schedule is written for this many, and is scaled to --epochs.
+# These fill in what no flag gives. The second set is for the drawn patterns, which stand in for missing data.
+FULL_SIZE = {"width": 64, "size": 224, "epochs": EPOCHS}
+SCALED_DOWN = {"width": 8, "size": 32, "epochs": 20}
 
 
 def vgg16(norm: str, classes: int, size: int = 224, width: int = 64) -> nn.Module:
+    """Return VGG-16, with the `norm` "none", "bn" or "gn" after each convolution."""
     layers: list[nn.Module] = []
     channels = 3
     for count, factor in ((2, 1), (2, 2), (3, 4), (3, 8), (3, 8)):
@@ -23,33 +34,107 @@ def vgg16(norm: str, classes: int, size: int = 224, width: int = 64) -> nn.Modul
     return DenseHeadNet(layers, channels * (size // 32) ** 2, 64 * width, classes)
 
 
-class Recipe(ImageNetRecipe):
-    """Train VGG-16 on ImageNet, or on any folder of images."""
+def get_model(args: argparse.Namespace, classes: list[str]) -> tf.ModelDesc:
+    """Return the network with its loss and optimizer. Wrapping it keeps the names of its parameters."""
+    net = vgg16(args.norm, len(classes), args.size, args.width)
+    optimizer = functools.partial(utils.sgd, rate=args.rate, weight_decay=5e-4, nesterov=True)
+    return tf.ModelDesc.wrap(net, utils.imagenet_loss, optimizer)
 
-    batch, per_tower, epochs = 256, 32, 100
-    trainer = "replicated"
-    default_rate = "0.01 for every 256 images"
-    weight_decay = 5e-4
-    head, shape_flags = "classifier.6", "--norm and --size"
-    smallest_size = 32
-    full_size: ClassVar = {"width": 64}
-    scaled_down: ClassVar = {"width": 8, "size": 32, "epochs": 20}
 
-    def add_flags(self, parser: argparse.ArgumentParser) -> None:
-        meaning = "after each convolution: nothing, BatchNorm or GroupNorm (default: none)"
-        parser.add_argument("--norm", choices=("none", "bn", "gn"), default="none", help=meaning)
-        super().add_flags(parser)
+def get_training_data(args: argparse.Namespace, classes: list[str]) -> tf.DataFlow:
+    """Return batches of augmented training images, each of which is split over the towers."""
+    if args.fake:
+        return utils.noise(args.batch, args.size, len(classes))
+    jitter = [
+        imgaug.BrightnessScale((0.6, 1.4)),
+        imgaug.Contrast((0.6, 1.4), rgb=True),
+        imgaug.Saturation(0.4),
+        utils.lighting(),
+    ]
+    augmentors = [
+        imgaug.GoogleNetRandomCropAndResize((0.08, 1.0), target_shape=args.size, interp=utils.CUBIC),
+        imgaug.RandomOrderAug(jitter),
+        imgaug.Flip(horiz=True),
+    ]
+    images = utils.open_images(args.data, "train", classes, args.skip_bad)
+    utils.check_fills_a_batch(images, args.batch)
+    batches = tf.BatchData(tf.AugmentImageComponent(images, augmentors), args.batch)
+    return tf.MultiProcessRunner(batches, 4, utils.data_processes())
 
-    def name(self) -> str:
-        return f"vgg16-{self.args.norm}"
 
-    def net(self, classes: int) -> nn.Module:
-        return vgg16(self.args.norm, classes, self.args.size, self.args.width)
+def get_validation(args: argparse.Namespace, classes: list[str]) -> tf.Callback:
+    """Return the callback that logs the top-1 and top-5 errors on the centres of the validation images."""
+    augmentors = [imgaug.ResizeShortestEdge(round(args.size * 256 / 224), utils.CUBIC), imgaug.CenterCrop(args.size)]
+    images = utils.open_images(args.data, "val", classes, args.skip_bad)
+    per_tower = math.ceil(args.batch / args.towers)
+    batches = tf.BatchData(tf.AugmentImageComponent(images, augmentors), per_tower, remainder=True)
+    errors = [tf.ClassificationError(f"wrong-top{k}", f"val-error-top{k}") for k in (1, 5)]
+    return tf.DataParallelInferenceRunner(tf.MultiProcessRunner(batches, 4, utils.data_processes()), errors)
 
-    def schedule(self, steps: int) -> tf.Callback:
-        base = self.args.rate or 0.01 * self.args.batch / 256
-        return stretched(warm_up(0.01, base, 3) + tenfold_drops(base, 30, 60, 80), self.epochs, steps)
+
+def get_config(args: argparse.Namespace) -> tf.TrainConfig:
+    """Return the model, the data and the callbacks for the flags in `args`."""
+    classes = utils.find_classes(args.data)
+    torch.manual_seed(args.seed)
+    model = get_model(args, classes)
+    weights = utils.load_weights(
+        args, model, len(classes), args.network, head="classifier.6", shape_flags="--norm and --size"
+    )
+    if args.eval:
+        return utils.eval_config(args, model, weights, get_validation(args, classes))
+
+    validation = [get_validation(args, classes), tf.MinSaver("val-error-top1")] if utils.can_validate(args) else []
+    dataflow = get_training_data(args, classes)
+    steps_per_epoch = len(dataflow)
+    rates = utils.warm_up(0.01, args.rate, epochs=3) + utils.tenfold_drops(args.rate, 30, 60, 80)
+    schedule = utils.in_steps(rates, EPOCHS, args.epochs * steps_per_epoch)
+    config_class = tf.TrainConfig if args.fake else tf.AutoResumeTrainConfig
+    return config_class(
+        model=model,
+        session_init=weights,
+        dataflow=dataflow,
+        split_batch=True,
+        callbacks=[
+            tf.ModelSaver(),
+            tf.ScheduledHyperParamSetter("learning_rate", schedule, step_based=True),
+            *validation,
+            utils.DecayLoss(),
+            tf.ThroughputTracker(args.batch),
+            tf.GPUUtilizationTracker(),
+            tf.EstimatedTimeLeft(),
+        ],
+        steps_per_epoch=steps_per_epoch,
+        max_epoch=args.epochs,
+        seed=args.seed,
+        precision=args.precision,
+        channels_last=True,
+    )
+
+
+def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
+    """Return the flags, with every default filled in."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    meaning = "after each convolution: nothing, BatchNorm or GroupNorm (default: none)"
+    parser.add_argument("--norm", choices=("none", "bn", "gn"), default="none", help=meaning)
+    utils.add_imagenet_flags(parser, rate="0.01 for every 256 images")
+    utils.add_classifier_flags(parser, batch=256, per_tower=IMAGES_PER_TOWER, epochs=EPOCHS, trainer="replicated")
+    args = parser.parse_args(argv)
+    utils.resolve_imagenet_flags(parser, args, IMAGES_PER_TOWER, FULL_SIZE, SCALED_DOWN, smallest_size=32)
+    args.rate = args.rate or 0.01 * args.batch / 256
+    args.network = f"vgg16-{args.norm}"
+    args.logdir = args.logdir or utils.default_logdir(args, args.network)
+    return args
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = parse_arguments(argv)
+    utils.set_up_gpus(args)
+    logger.set_logger_dir(args.logdir)
+    with utils.patterns_if_no_data(args):
+        with utils.exit_on_bad_input():
+            config = get_config(args)
+        tf.launch_train_with_config(config, utils.get_trainer(args))
 
 
 if __name__ == "__main__":
-    Recipe().main()
+    main()

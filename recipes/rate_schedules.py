@@ -1,22 +1,11 @@
-"""Learning rates by epoch, for runs of any length."""
+"""Learning-rate schedules for subclasses of `imagenet.ImageNetRecipe`, built on image_utils.py."""
 
 import towerflow as tf
+from image_utils import Points, in_steps, tenfold_drops, warm_up
 
-Points = list[tuple[int, float]]
-
-
-def warm_up(start: float, base: float, epochs: int) -> Points:
-    """Rises once an epoch from `start` to `base`. A lower `base` holds from the beginning."""
-    if base <= start:
-        return [(0, base)]
-    return [(epoch, start + (base - start) * epoch / epochs) for epoch in range(epochs + 1)]
-
-
-def tenfold_drops(base: float, *epochs: int) -> Points:
-    return [(epoch, base / 10**drops) for drops, epoch in enumerate(epochs, 1)]
+__all__ = ["Points", "stretched", "tenfold_drops", "warm_up"]
 
 
 def stretched(points: Points, epochs: int, steps: int) -> tf.Callback:
-    """Sets the rates of a schedule that was written for `epochs`, over a run of `steps`."""
-    by_step = [(-(-epoch * steps // epochs), rate) for epoch, rate in points]
-    return tf.ScheduledHyperParamSetter("learning_rate", by_step, step_based=True)
+    """Return a callback that follows `points`, which were written for `epochs` epochs, over a run of `steps` steps."""
+    return tf.ScheduledHyperParamSetter("learning_rate", in_steps(points, epochs, steps), step_based=True)

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-# Blocks in each stage, and whether they are bottlenecks.
+# For each depth, this gives the blocks in each stage and whether they are bottlenecks.
 DEPTHS = {
     18: ((2, 2, 2, 2), False),
     34: ((3, 4, 6, 3), False),
@@ -14,12 +14,15 @@ DEPTHS = {
 
 
 def convolution(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Conv2d:
+    """Return a convolution with He initialisation and no bias, which is padded to keep the size."""
     layer = nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
     nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
     return layer
 
 
 class Block(nn.Module):
+    """A residual block of two 3x3 convolutions, or a bottleneck of three convolutions."""
+
     def __init__(self, inputs: int, width: int, stride: int, bottleneck: bool) -> None:
         super().__init__()
         self.outputs = 4 * width if bottleneck else width
@@ -32,7 +35,7 @@ class Block(nn.Module):
         for number, layer in enumerate(layers, 1):
             self.add_module(f"conv{number}", convolution(*layer))
             self.add_module(f"bn{number}", norm := nn.BatchNorm2d(layer[1]))
-        nn.init.zeros_(norm.weight)  # each block starts as the identity
+        nn.init.zeros_(norm.weight)  # Each block starts as the identity.
         self.downsample: nn.Module = nn.Identity()
         if stride != 1 or inputs != self.outputs:
             self.downsample = nn.Sequential(convolution(inputs, self.outputs, 1, stride), nn.BatchNorm2d(self.outputs))
@@ -45,6 +48,8 @@ class Block(nn.Module):
 
 
 class ResNet(nn.Module):
+    """A ResNet with one of the `DEPTHS`, whose first stage is `width` channels wide."""
+
     def __init__(self, depth: int, classes: int, width: int = 64) -> None:
         super().__init__()
         stages, bottleneck = DEPTHS[depth]

@@ -31,6 +31,8 @@ def shuffle(x: torch.Tensor, groups: int) -> torch.Tensor:
 
 
 class UnitV1(nn.Module):
+    """A residual unit of grouped convolutions, with a channel shuffle between them."""
+
     def __init__(self, inputs: int, outputs: int, stride: int, groups: int, is_first: bool) -> None:
         super().__init__()
         self.stride, self.groups = stride, groups
@@ -44,6 +46,8 @@ class UnitV1(nn.Module):
 
 
 class UnitV2(nn.Module):
+    """A unit that transforms half of the channels, passes the other half on, and shuffles them."""
+
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
         self.stride, half = stride, outputs // 2
@@ -75,7 +79,7 @@ class ShuffleNet(nn.Sequential):
 
 
 def shufflenet_v1(ratio: float, groups: int, classes: int) -> nn.Module:
-    """Widths are rounded up until every grouped convolution divides evenly."""
+    """Return ShuffleNet v1. Its widths are rounded up until every grouped convolution divides evenly."""
     stem = groups * math.ceil(24 * ratio / groups)
     width = 4 * groups * math.ceil(V1_WIDTHS[groups] * ratio / (4 * groups))
 
@@ -86,4 +90,5 @@ def shufflenet_v1(ratio: float, groups: int, classes: int) -> nn.Module:
 
 
 def shufflenet_v2(ratio: float, classes: int) -> nn.Module:
+    """Return ShuffleNet v2 for one of the ratios in `V2_WIDTHS`."""
     return ShuffleNet(UnitV2, 24, V2_WIDTHS[ratio], 2048 if ratio == 2 else 1024, classes)

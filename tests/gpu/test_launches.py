@@ -24,7 +24,7 @@ def in_third_step(launch):
 @pytest.mark.slow
 def test_the_recipes_eight_towers_issue_at_most_eight_and_a_half_times_the_operations_of_one():
     def count(towers):
-        config = imagenet_resnet.Recipe(["--fake", "--batch", "16", "--size", "32"]).get_config()
+        config = imagenet_resnet.get_config(imagenet_resnet.parse_arguments(["--fake", "--batch=16", "--size=32"]))
 
         def launch(counter):
             short = config.replace(callbacks=[counter], steps_per_epoch=3)

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-import image_data
-import image_flags
+import image_utils
 from tests.support.pictures import encode, write
 
 COLOURS = {"blue": (40, 40, 200), "green": (40, 200, 40), "red": (200, 40, 40), "yellow": (200, 200, 40)}
@@ -18,9 +17,9 @@ COLOURS = {"blue": (40, 40, 200), "green": (40, 200, 40), "red": (200, 40, 40), 
 def frugal(tmp_path, monkeypatch):
     """No installed datasets, no data processes, and one thread: more only spin while other tests hold the cores."""
     monkeypatch.setenv("TENSORPACK_DATASET", str(tmp_path / "datasets"))
-    monkeypatch.setattr(image_data, "data_processes", lambda: 0)
-    for name, kind in image_flags.TRAINERS.items():
-        monkeypatch.setitem(image_flags.TRAINERS, name, functools.partial(kind, threads=1))
+    monkeypatch.setattr(image_utils, "data_processes", lambda: 0)
+    for name, kind in image_utils.TRAINERS.items():
+        monkeypatch.setitem(image_utils.TRAINERS, name, functools.partial(kind, threads=1))
 
 
 @pytest.fixture
@@ -34,7 +33,18 @@ def on_meta(monkeypatch):
 
 def run(module, flags, *more):
     """Runs a recipe in this process. Later flags win."""
-    module.Recipe(["--devices", "1", *flags.split(), *map(str, more)]).main()
+    module.main(["--devices", "1", *flags.split(), *map(str, more)])
+
+
+def config_for(module, flags):
+    return module.get_config(module.parse_arguments(flags.split()))
+
+
+def replace_network(monkeypatch, module, make):
+    """Makes the recipe build `make()` in place of its default network."""
+    names = {"ResNet", "vgg16", "alexnet", "shufflenet_v1", "PreActResNet"}
+    (name,) = names & vars(module).keys()
+    monkeypatch.setattr(module, name, lambda *shape: make())
 
 
 def tinted(rng, colour, shape=(32, 32)):

@@ -14,7 +14,7 @@ from tests.recipes.image_kit import on_meta  # noqa: F401
 
 
 def net_of(module, flags="", classes=1000):
-    return module.Recipe(["--fake", *flags.split()]).net(classes)
+    return module.get_model(module.parse_arguments(["--fake", *flags.split()]), ["class"] * classes).module
 
 
 def count(net):

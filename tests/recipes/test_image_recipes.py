@@ -9,12 +9,13 @@ import torch
 from PIL import Image
 
 import cifar10_resnet
-import drawn_patterns
+import image_utils
 import imagenet_alexnet
 import imagenet_resnet
 import imagenet_shufflenet
 import imagenet_vgg16
-from tests.recipes.image_kit import COLOURS, frugal, run, tinted, write_colours  # noqa: F401
+import towerflow as tf
+from tests.recipes.image_kit import COLOURS, frugal, replace_network, run, tinted, write_colours  # noqa: F401
 from tests.support.kit import Line, stats_in
 from tests.support.pictures import write
 from towerflow import dataset
@@ -35,21 +36,25 @@ def colours(tmp_path_factory):
         (cifar10_resnet, 128, 2, "parameter-server", 2e-4, False),
     ],
 )
-def test_the_defaults(module, batch, towers, trainer, decay, nesterov, capsys):
-    recipe = module.Recipe(["--fake"])
-    assert (recipe.args.batch, recipe.args.towers, recipe.args.trainer) == (batch, towers, trainer)
-    recipe.net = lambda classes: Line()
-    weights, biases = recipe.get_config().model.optimizer().param_groups
+def test_the_defaults(module, batch, towers, trainer, decay, nesterov, monkeypatch, capsys):
+    args = module.parse_arguments(["--fake"])
+    assert (args.batch, args.towers, args.trainer) == (batch, towers, trainer)
+    replace_network(monkeypatch, module, Line)
+    weights, biases = module.get_config(args).model.optimizer().param_groups
     assert (weights["weight_decay"], weights["momentum"], weights["nesterov"]) == (decay, 0.9, nesterov)
     assert [p.ndim for p in biases["params"]] == [1] and biases["weight_decay"] == 0
     with pytest.raises(SystemExit, match="0"):
-        module.Recipe(["--help"])
+        module.main(["--help"])
     assert "--logdir" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("ratio", "area"), [("0.5", 0.49), ("1", 0.08)])
-def test_narrow_shufflenets_get_larger_crops(ratio, area):
-    assert imagenet_shufflenet.Recipe(["-r", ratio]).training_augmentors()[0].crop_area_fraction == (area, 1)
+def test_narrow_shufflenets_get_larger_crops(ratio, area, colours, monkeypatch):
+    used = []
+    monkeypatch.setattr(tf.api, "AugmentImageComponent", lambda flow, steps: used.extend(steps) or flow)
+    args = imagenet_shufflenet.parse_arguments(["-r", ratio, "--batch", "8", "--data", str(colours)])
+    imagenet_shufflenet.get_training_data(args, list(COLOURS))
+    assert used[0].crop_area_fraction == (area, 1)
 
 
 @pytest.mark.parametrize(
@@ -66,7 +71,7 @@ def test_narrow_shufflenets_get_larger_crops(ratio, area):
 )
 def test_flags_that_cannot_hold_are_refused(module, flags, message, capsys):
     with pytest.raises(SystemExit):
-        module.Recipe(flags.split())
+        module.parse_arguments(flags.split())
     assert message in capsys.readouterr().err
 
 
@@ -79,7 +84,7 @@ def test_flags_that_cannot_hold_are_refused(module, flags, message, capsys):
     ],
 )
 def test_each_network_has_a_log_folder_of_its_own(module, variants):
-    assert len({module.Recipe(flags.split()).default_logdir() for flags in variants}) == len(variants)
+    assert len({module.parse_arguments(flags.split()).logdir for flags in variants}) == len(variants)
 
 
 @pytest.mark.slow
@@ -93,9 +98,8 @@ def test_each_network_has_a_log_folder_of_its_own(module, variants):
 )
 def test_a_narrow_net_learns(module, width, flags, colours, monkeypatch):
     """With the default batch's rates: those for so small a batch would need many more steps."""
-    monkeypatch.setattr(module.Recipe, "schedule", module.Recipe(["--fake"]).schedule)
-    monkeypatch.setitem(module.Recipe.full_size, "width", width)
-    run(module, flags, "--data", colours, "--logdir", "log")
+    monkeypatch.setitem(module.FULL_SIZE, "width", width)
+    run(module, flags, "--rate", module.parse_arguments(["--fake"]).rate, "--data", colours, "--logdir", "log")
     assert stats_in("log")[-1]["val-error-top1"] < 0.4  # chance is 0.75
 
 
@@ -108,8 +112,8 @@ def test_shufflenet_learns(flags, colours):
 
 
 def test_without_data_it_draws_some_and_a_head_for_other_classes_starts_afresh(monkeypatch, capsys):
-    monkeypatch.setattr(drawn_patterns, "IMAGES_PER_CLASS", {"train": 1, "val": 1})
-    monkeypatch.setitem(imagenet_vgg16.Recipe.scaled_down, "width", 2)
+    monkeypatch.setattr(image_utils, "PATTERNS_PER_CLASS", {"train": 1, "val": 1})
+    monkeypatch.setitem(imagenet_vgg16.SCALED_DOWN, "width", 2)
     torch.save(imagenet_vgg16.vgg16("gn", 1000, size=32, width=2).state_dict(), "weights.pt")
     run(imagenet_vgg16, "--batch 10 --epochs 1 --load weights.pt --norm gn")
     output = capsys.readouterr().out

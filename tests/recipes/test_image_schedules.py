@@ -1,6 +1,10 @@
 """The learning rates of real launches, against Tensorpack's schedules as formulas of the epochs done."""
 
+from unittest import mock
+
 import pytest
+import torch
+from torch import nn
 
 import cifar10_resnet
 import imagenet_alexnet
@@ -8,7 +12,8 @@ import imagenet_resnet
 import imagenet_shufflenet
 import imagenet_vgg16
 import towerflow as tf
-from tests.recipes.image_kit import frugal  # noqa: F401
+from image_utils import noise
+from tests.recipes.image_kit import config_for, frugal, replace_network  # noqa: F401
 from tests.support.kit import Crash, Line, crash_at, line_flow, on, sync
 
 
@@ -39,19 +44,13 @@ def cifar(done, batch):
 def config_of(module, flags, flow):
     """The recipe's own config, but for its network and images."""
 
-    class StandIn(module.Recipe):
-        classes = ("a", "b")
-
-        def net(self, classes):
-            return Line()
-
-        def training_flow(self):
-            return flow
-
-        def validation(self):
-            return tf.Callback()
-
-    return StandIn(["--data", "unread", *flags.split()]).get_config()
+    stand_ins = {
+        "get_model": lambda args, classes: Line(),
+        "get_training_data": lambda args, classes: flow,
+        "get_validation": lambda args, classes: tf.Callback(),
+    }
+    with mock.patch.multiple(module, **stand_ins), mock.patch("image_utils.find_classes", return_value=["a", "b"]):
+        return config_for(module, f"--data unread {flags}")
 
 
 def setters_of(config):
@@ -125,3 +124,27 @@ def test_the_steps_on_as_many_images_as_imagenet_has(module, batch, steps, last_
     config = config_of(module, f"--batch {batch}", tf.FakeData([[1]], 1_281_167 // batch))
     (setter,) = setters_of(config)
     assert (config.steps_per_epoch, setter.schedule[-1][0]) == (steps, last_point)
+
+
+@pytest.mark.parametrize("halving", [False, True], ids=["no schedule", "torch's scheduler"])
+@pytest.mark.parametrize(
+    ("module", "flags", "rate"),
+    [
+        (imagenet_resnet, "--rate 0.003", 0.003),
+        (imagenet_vgg16, "--rate 0.003", 0.003),
+        (imagenet_alexnet, "--rate 0.003", 0.003),
+        (imagenet_shufflenet, "--rate 0.003", 0.003),
+        (imagenet_resnet, "", 0.1 * 2 / 256),
+    ],
+)
+def test_the_rate_reaches_the_optimizer_whatever_the_schedule(module, flags, rate, halving, monkeypatch):
+    replace_network(monkeypatch, module, lambda: nn.Sequential(nn.Flatten(), nn.Linear(3, 1000)))
+    monkeypatch.setattr("image_utils.noise", lambda batch, size, classes: noise(batch, 1, classes))
+    rates = []
+    callbacks = [on(before_run=lambda self, _: rates.append([g["lr"] for g in self.trainer.optimizer.param_groups]))]
+    if halving:
+        callbacks.append(tf.LRSchedulerCallback(lambda sgd: torch.optim.lr_scheduler.StepLR(sgd, 1, 0.5), True))
+    config = config_for(module, f"--fake --batch 2 {flags}")
+    config = config.replace(callbacks=callbacks, extra_callbacks=[], monitors=[], steps_per_epoch=2)
+    tf.launch_train_with_config(config, sync(1))
+    assert rates == [[rate] * 2, [rate / 2 if halving else rate] * 2]

@@ -9,17 +9,14 @@ import timm
 import torch
 import torchvision
 
-import drawn_patterns
-import image_data
-import imagenet
+import image_utils
 import imagenet_resnet
 import pack_images
 from resnet import DEPTHS, ResNet
-from tests.recipes.image_kit import frugal, on_meta, run  # noqa: F401
+from tests.recipes.image_kit import config_for, frugal, on_meta, run  # noqa: F401
 from tests.support.kit import ROOT, read_until, stats_in
 from tests.support.pictures import write_folder
 
-COMMAND = [sys.executable, str(ROOT / "recipes/imagenet_resnet.py")]
 # A folder with val/<wnid>/ and synsets.txt: the 250 pictures that docs/recipes.md describes.
 IMAGENET_SAMPLE = os.environ.get("TOWERFLOW_IMAGENET_SAMPLE", "")
 
@@ -27,7 +24,7 @@ IMAGENET_SAMPLE = os.environ.get("TOWERFLOW_IMAGENET_SAMPLE", "")
 @pytest.mark.parametrize("depth", DEPTHS)
 @pytest.mark.usefixtures("on_meta")
 def test_the_names_and_shapes_are_torchvisions_and_timms(depth):
-    model = imagenet_resnet.Recipe(["--fake", "--depth", str(depth)]).get_config().model
+    model = config_for(imagenet_resnet, f"--fake --depth {depth}").model
     nets = model, getattr(torchvision.models, f"resnet{depth}")(), timm.create_model(f"resnet{depth}")
     ours, *theirs = ({name: tensor.shape for name, tensor in net.state_dict().items()} for net in nets)
     assert theirs == [ours, ours]
@@ -38,11 +35,10 @@ def test_it_computes_what_torchvision_does(depth):
     ours, theirs = ResNet(depth, 1000).eval(), getattr(torchvision.models, f"resnet{depth}")().eval()
     ours.load_state_dict(theirs.state_dict())
     pixels, labels = torch.randint(256, (2, 64, 64, 3), dtype=torch.uint8), torch.tensor([1, 2])
-    normalised = torchvision.transforms.Normalize(imagenet.MEAN, imagenet.DEVIATION)(pixels.permute(0, 3, 1, 2) / 255)
+    normalise = torchvision.transforms.Normalize(image_utils.MEAN, image_utils.DEVIATION)
+    normalised = normalise(pixels.permute(0, 3, 1, 2) / 255)
     expected = torch.nn.functional.cross_entropy(theirs(normalised), labels)
-    torch.testing.assert_close(
-        imagenet_resnet.Recipe.loss(ours, pixels, labels)["loss"], expected, rtol=1e-4, atol=1e-4
-    )
+    torch.testing.assert_close(image_utils.imagenet_loss(ours, pixels, labels)["loss"], expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -59,15 +55,19 @@ def test_synsets_fix_the_order_however_they_were_saved(content, tmp_path):
     for name in ("n01", "n02", "sea lion"):
         (tmp_path / "val" / name).mkdir(parents=True)
     (tmp_path / "synsets.txt").write_bytes(content)
-    assert image_data.find_classes(tmp_path) == ["sea lion", "n02", "n01"]
+    assert image_utils.find_classes(tmp_path) == ["sea lion", "n02", "n01"]
 
 
 @pytest.mark.slow
-def test_without_data_it_says_so_learns_resumes_and_evaluates(monkeypatch, capsys):
-    monkeypatch.setattr(drawn_patterns, "IMAGES_PER_CLASS", {"train": 128, "val": 20})
-    drawn_patterns.draw_dataset(Path("log/drawn-patterns"))  # a quarter of what the recipe would draw there
+def test_a_copy_of_its_three_files_runs_without_data_and_the_run_learns_resumes_and_evaluates(monkeypatch, capsys):
+    assert not os.listdir() and str(ROOT / "recipes") not in os.environ["PYTHONPATH"].split(os.pathsep)
+    for name in ("imagenet_resnet.py", "resnet.py", "image_utils.py"):
+        shutil.copy(ROOT / "recipes" / name, name)
+    monkeypatch.setattr(image_utils, "PATTERNS_PER_CLASS", {"train": 128, "val": 20})
+    image_utils.draw_dataset(Path("log/drawn-patterns"))  # a quarter of what the recipe would draw there
     flags = "--batch 64 --rate 0.06 --epochs 14 --logdir log"
-    first = subprocess.Popen([*COMMAND, *flags.split(), "--devices", "2"], stdout=subprocess.PIPE, text=True)
+    command = [sys.executable, "imagenet_resnet.py", *flags.split(), "--devices", "2"]
+    first = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
     try:
         read_until(first, "NOT ImageNet")
         read_until(first, "through shared memory" if not torch.cuda.is_available() else "Epoch 1")
@@ -112,10 +112,10 @@ def test_timms_weights_give_timms_answers():
 @pytest.fixture
 def tiny(monkeypatch):
     """Runs the recipe with a narrow net, by default on twenty pictures."""
-    monkeypatch.setattr(drawn_patterns, "IMAGES_PER_CLASS", {"train": 2, "val": 1})
+    monkeypatch.setattr(image_utils, "PATTERNS_PER_CLASS", {"train": 2, "val": 1})
     # No narrower: strided 1x1 convolutions of under 16 channels are kept out of channels_last, unlike the full net's.
-    monkeypatch.setitem(imagenet_resnet.Recipe.full_size, "width", 16)
-    drawn_patterns.draw_dataset(Path("images"))
+    monkeypatch.setitem(imagenet_resnet.FULL_SIZE, "width", 16)
+    image_utils.draw_dataset(Path("images"))
     return lambda *more: run(imagenet_resnet, "--data images --depth 18 --size 32 --batch 10 --epochs 1", *more)
 
 
@@ -124,7 +124,7 @@ def test_a_folder_of_images_fake_data_and_a_missing_folder(tiny, capsys):
     assert "NOT ImageNet" not in capsys.readouterr().out and stats_in("real")[-1]["global_step"] == 2
     with pytest.raises(SystemExit, match="has no train/<class>/"):
         tiny("--data", "nowhere")
-    config = imagenet_resnet.Recipe(["--fake", "--depth", "18", "--size", "32", "--batch", "10"]).get_config()
+    config = config_for(imagenet_resnet, "--fake --depth 18 --size 32 --batch 10")
     images, labels = map(torch.tensor, next(iter(config.dataflow)))
     assert len(config.dataflow) == 100 and config.model(images, labels.long())["loss"].isfinite()
 

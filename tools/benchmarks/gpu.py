@@ -23,8 +23,7 @@ from benchmarks.timing import interleave, median_and_range, print_table, ratios
 
 sys.path.append(str(Path(__file__).parents[2] / "recipes"))
 import imagenet_resnet
-from flags import positive
-from image_data import data_processes
+from image_utils import data_processes, positive
 
 Engine = Callable[..., None]
 BY_HAND, LIGHTNING = "hand-tuned, bf16", "Lightning, defaults"
@@ -135,11 +134,11 @@ def under_towerflow(
 
 def under_recipe(net: Any, timer: GpuTimer, batch: int, size: int, flags: Sequence[str] = ()) -> None:
     """Train as `python recipes/imagenet_resnet.py --fake` does, with its own network, callbacks and towers."""
-    recipe = imagenet_resnet.Recipe(["--fake", "--batch", str(batch), "--size", str(size), *flags])
-    config = recipe.get_config()
+    args = imagenet_resnet.parse_arguments(["--fake", "--batch", str(batch), "--size", str(size), *flags])
+    config = imagenet_resnet.get_config(args)
     callbacks = [each for each in config.callbacks or () if not isinstance(each, tf.ModelSaver)]  # it needs a folder
     config = config.replace(callbacks=[*callbacks, Tick(timer)], steps_per_epoch=timer.all_steps)
-    tf.launch_train_with_config(config, tf.SyncMultiGPUTrainer(recipe.args.towers, devices=["cuda"]))
+    tf.launch_train_with_config(config, tf.SyncMultiGPUTrainer(args.towers, devices=["cuda"]))
 
 
 def choose_engines(args: argparse.Namespace) -> dict[str, Engine]:
