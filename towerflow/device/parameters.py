@@ -155,19 +155,19 @@ class ParameterStore:
     def update(self, name: str | None, comm: Communicator | None = None, sparse: bool | None = None) -> None:
         """Apply the gradients in `.grad`: unscale them, call `before_update`, clip them, and step the optimizer.
 
-        Where parameters have owners, pass the `comm` that knows them, and whether any owner has a `sparse` gradient.
+        After `comm.finish_reduce`, pass `comm`, which knows the owners, and that call's result as `sparse`.
         """
         runner, settings, chosen = self.runner, self.runner.settings, self.choose(name)
         is_owner = comm is None or comm.is_owner
-        sparse = has_sparse_gradients(runner.parameters) if sparse is None else sparse
+        if sparse is None:
+            sparse = has_sparse_gradients(runner.parameters)
+            self._conform_gradients()
         if settings.precision == "fp16" and not self._unscale(comm):
             return
         if self.has_before_update and is_owner:
             runner.model.before_update()
             self.note_rate()
-            for parameter in runner.parameters:
-                if parameter.grad is not None:
-                    parameter.grad = tensors.laid_out_as(parameter, parameter.grad)
+            self._conform_gradients()
         if settings.clip_grad_norm is not None or settings.keeps_gradients or self._updates % _NORM_EVERY == 0:
             self._measure_and_clip(chosen, comm)
         self._updates += 1
@@ -177,6 +177,12 @@ class ParameterStore:
             optimizer.step() if sparse else self._steps[id(optimizer)](optimizer, runner.device_type)
             if comm and (self.has_before_update or type(optimizer) not in _PER_TENSOR):
                 comm.reclaim_parameters()
+
+    def _conform_gradients(self) -> None:
+        """Fused kernels would misread a gradient that was assigned with other strides than its parameter's."""
+        for parameter in self.runner.parameters:
+            if parameter.grad is not None:
+                parameter.grad = tensors.laid_out_as(parameter, parameter.grad)
 
     def kept_gradients(self, comm: Communicator) -> dict[int, torch.Tensor]:
         """Return this device's part of the last update's gradients, which are kept for a user's own loop."""

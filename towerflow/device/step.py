@@ -15,7 +15,8 @@ class DeviceStep:
         worker.meter.switch("data")
         self._inputs, self._own_weights = worker.runner.prepare(request, worker.towers, worker.read(batches))
         self.towers = list(self._inputs)
-        self._first: int | None = None  # the first tower that runs, on any device
+        self._weights: list[float] | None = None
+        self._first: int | None = None  # the tower whose buffers `end_turns` has yet to hand to all
         self._first_buffers: Any = None
         self._first_added: Any = None
         self._fetched: Fetched = []
@@ -27,20 +28,22 @@ class DeviceStep:
         return self._own_weights[tower - self._worker.towers.start]
 
     def gather_batch_weights(self) -> list[float]:
-        """Return every tower's batch weight, on every device. Call it before `take_turns`."""
-        weights, runner = self._own_weights, self._runner
-        if self._worker.placement.towers > 1:
+        """Return every tower's batch weight. All devices must make this call, or none."""
+        if self._worker.placement.towers == 1:
+            return self._own_weights
+        if self._weights is None:
             # The same message brings every device the buffers that one has gained since the last step.
-            reports = self._worker.control.gather((weights, runner.buffers.added()))
+            reports = self._worker.control.gather((self._own_weights, self._runner.buffers.added()))
             if added := next((theirs for _, theirs in reports if theirs), None):
-                runner.buffers.set_added(added)
-                runner.take_stock()
-            weights = [weight for theirs, _ in reports for weight in theirs]
-            self._first = next((tower for tower, weight in enumerate(weights) if weight), None)
-        return weights
+                self._runner.buffers.set_added(added)
+                self._runner.take_stock()
+            self._weights = [weight for theirs, _ in reports for weight in theirs]
+            self._first = next((tower for tower, weight in enumerate(self._weights) if weight), None)
+        return self._weights
 
     def take_turns(self) -> Iterator[int]:
-        """Yield each of `towers`. All start from the same buffers, as DDP's ranks do. `end_turns` must follow."""
+        """Yield each of `towers`. All start from the same buffers, as DDP's ranks do."""
+        self.gather_batch_weights()
         buffers = self._runner.buffers
         starting = buffers.copy() if len(self.towers) > 1 else None
         for tower in self.towers:
@@ -72,6 +75,7 @@ class DeviceStep:
             if self._first_added:
                 buffers.set_added(self._first_added)
             self._worker.comm.broadcast_buffers(buffers, self._worker.placement.rank_of(self._first))
+            self._first = None
             self.reseed()
 
     def reseed(self) -> None:
@@ -80,6 +84,7 @@ class DeviceStep:
 
     def finish(self) -> StepResult:
         """After the update, run the tower hooks that are still due, clear the gradients, and return the result."""
+        self.end_turns()
         if self._runner.hooks.listed:
             self._worker.meter.switch("compute")
             self._runner.finish_hooks(self.request)

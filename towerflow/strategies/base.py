@@ -16,11 +16,16 @@ class Strategy:
     call any method on all copies with `self.chief.pool.run(self.method)`.
     """
 
-    name = "custom"  # the key of its state in checkpoints
+    _hook_names = ("setup", "step", "after_step", "end_epoch", "finish", "state_dict", "load_state_dict")
     average = True  # False if the towers' work is summed
     has_common_gradient = True  # whether there is one gradient for `Run.gradients` to return
     runs_in_lockstep = False  # whether towers on GPUs of their own may run collectives in forward, and CUDA graphs
     is_asynchronous = False  # if so, the chief reads all the data, and scalars come with each gradient
+
+    @property
+    def name(self) -> str:
+        """The key of its state in checkpoints."""
+        return type(self).__name__
 
     def describe(self) -> str:
         """Return the algorithm in words, for reports. A resumed run warns if it has changed."""
@@ -68,6 +73,8 @@ class Strategy:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from what `state_dict` returned, on any number of devices."""
+        if state:
+            raise TypeError(f"{self.name} has state_dict() but no load_state_dict(state). Add it, and resume again.")
 
     def close(self) -> None:
         """Free the chief's memory and threads, however the run has ended."""

@@ -237,6 +237,7 @@ class TowerTrainer(Trainer):
         if config.source is None and config.steps_per_epoch != 0 and not own_loop:
             raise ValueError("The config has no data. Pass dataflow=..., or steps_per_epoch=0 to only validate.")
         checks.instance("What make_strategy returns", strategy := self.make_strategy(), Strategy, "a subclass")
+        check_hooks(strategy)
         hardware = Hardware(self.towers, self._gpu_ids, self._devices, self.threads)
         lists = (config.callbacks, config.extra_callbacks, config.monitors)
         make_loop = functools.partial(self._new_loop, *lists, config.starting_epoch)
