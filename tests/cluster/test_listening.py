@@ -36,15 +36,44 @@ def test_a_run_on_one_machine_listens_only_on_loopback(cluster):
     assert listening and [entry for entry in listening if not network.is_loopback(entry[1])] == []
 
 
-def test_the_door_admits_only_the_invited_and_a_silent_caller_holds_nobody_up():
-    door, guests = network.Listener(network.LOOPBACK), {}
-    invitation = door.invitation(network.LOOPBACK)
-    with ThreadPoolExecutor(2) as pool, socket.create_connection((invitation.address, invitation.port)):
-        stale, invited = pool.submit(replace(invitation, token=bytes(32)).accept, 1), pool.submit(invitation.accept, 2)
+def test_the_listener_admits_only_the_invited_and_a_silent_caller_holds_nobody_up():
+    listener, guests = network.Listener(network.LOOPBACK, network.LOOPBACK), {}
+    endpoint = listener.endpoint
+    with ThreadPoolExecutor(2) as pool, socket.create_connection((endpoint.address, endpoint.port)):
+        stale, invited = pool.submit(replace(endpoint, token=bytes(32)).connect, 1), pool.submit(endpoint.connect, 2)
         while not (stale.done() and invited.done()):
-            guests |= door.admit(0.01)
+            guests |= listener.admit(0.01)
     assert list(guests) == [2] and isinstance(stale.exception(), PeerLost)
     invited.result().send("hello")
     assert guests[2].receive() == "hello"
-    for end in (door, guests[2], invited.result()):
+    for end in (listener, guests[2], invited.result()):
         end.close()
+
+
+def test_a_greeting_may_arrive_in_pieces():
+    listener = network.Listener(network.LOOPBACK, network.LOOPBACK)
+    endpoint = listener.endpoint
+    with socket.create_connection((endpoint.address, endpoint.port)) as caller:
+        caller.sendall(endpoint.token)
+        assert not any(listener.admit(0.05) for _ in range(3))
+        caller.sendall((7).to_bytes(4, "little"))
+        (channel,) = (guests := listener.admit(10)).values()
+        caller.sendall(b"x")
+        assert list(guests) == [7] and channel.ready(10)
+    for end in (listener, channel):
+        end.close()
+
+
+def test_a_rendezvous_names_the_missing_ranks_and_hangs_up_on_the_others():
+    def check(missing, seconds):
+        if arrived.done():
+            raise TimeoutError(missing)
+
+    listener = network.Listener(network.LOOPBACK, network.LOOPBACK)
+    with ThreadPoolExecutor(1) as pool:
+        arrived = pool.submit(listener.endpoint.connect, 1)
+        with pytest.raises(TimeoutError, match=r"^0, 2$"), listener.rendezvous(range(3), 1, check):
+            pass
+    with pytest.raises(PeerLost):
+        arrived.result().receive()
+    arrived.result().close()

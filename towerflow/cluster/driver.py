@@ -1,27 +1,22 @@
-"""The caller's side of one attempt on Ray or Spark: introduce the ranks, then pass on what they say."""
+"""The driver of a run on Ray or Spark. It is the caller's process, which starts the ranks and awaits the result."""
 
 import contextlib
-import dataclasses
 import functools
 import os
 import queue
 import signal
 import sys
-import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
-from towerflow.cluster import agent
-from towerflow.cluster.base import Cluster, Offer
-from towerflow.cluster.rank import Briefing
+from towerflow.cluster.base import Cluster, EngineFailure, Offer
+from towerflow.cluster.rank import RankSetup, run_task
 from towerflow.errors import Interrupted, TowerError
 from towerflow.processes import network
-from towerflow.processes.channel import PeerLost
+from towerflow.processes.process import WatchedProcess
 from towerflow.processes.serialization import Serialized
-from towerflow.utils import checks, logger
 
-_TICK_SECONDS = 0.1
 _ARRIVAL_SECONDS = 600  # once there is room; the engine may still have an environment to install
 _WIND_DOWN_SECONDS = 10  # for the chief to finish a checkpoint, after a worker is lost
 _CAUSE_SECONDS = 1  # for a better account of a loss than the first
@@ -32,126 +27,101 @@ class WorkerLost(TowerError):
 
 
 class Attempt:
-    """`own_signal` gives the stop signal that the caller has had, if any."""
+    """Runs `job(workers, channel)` in rank 0, once. A stop signal reaches the job as a number on that channel.
+
+    `own_signal()` gives the stop signal that the driver has had, if any. `on_stat(step, name, value)` gets the stats.
+    """
 
     def __init__(
         self, job: Serialized, own_signal: Callable[[], int | None], on_stat: Callable[[int, str, float], None]
     ) -> None:
         self._job, self._own_signal, self._on_stat = job, own_signal, on_stat
-        self._agents: dict[int, network.NetworkChannel] = {}
-        self._inbox: queue.SimpleQueue[tuple[int, str, Any]] = queue.SimpleQueue()
-        self._ready: set[int] = set()
-        self._invitation: network.Endpoint | None = None
+        self._tasks: list[WatchedProcess] = []
+        self._events: queue.SimpleQueue[tuple[int, str, Any]] = queue.SimpleQueue()
         self._started = self._told_to_stop = False
-        self._loss: tuple[bool, str] | None = None  # whether it is an account at first hand, and the account
+        self._loss = ""  # the best account so far of a process that was lost
+        self._knows_cause = False  # whether that account is from the parent of the process
         self._give_up_at = float("inf")
         self.outside_signal: str | None = None  # says which rank was told to stop, if one was
 
     def run(self, cluster: Cluster, offer: Offer) -> Any:
-        """Returns what the job does."""
+        """Start the ranks that `cluster` has offered. Return the job's result, or raise its error or WorkerLost."""
         with contextlib.ExitStack() as stack:
-            door = stack.enter_context(contextlib.closing(network.Listener(offer.listen_on)))
-            task = functools.partial(agent.run, door.invitation(offer.reach_at))
-            engine_failure = stack.enter_context(cluster.running(offer, task))
-            stack.callback(self._hang_up)
-            stack.callback(door.close)
-            self._admit(door, offer, engine_failure)
-            door.close()
-            path = [os.path.abspath(entry) for entry in sys.path]
-            self._briefing = Briefing(cluster.name, offer.count, os.getcwd(), path, network.link_timeout(), None)
-            return self._listen(engine_failure)
+            listener = stack.enter_context(contextlib.closing(network.Listener(offer.listen_on, offer.reach_at)))
+            engine_failure = stack.enter_context(cluster.running(offer, functools.partial(run_task, listener.endpoint)))
+            check = functools.partial(self._check_start, offer, engine_failure)
+            for rank, (channel,) in stack.enter_context(listener.rendezvous(range(offer.count), 1, check)).items():
+                self._start_rank(rank, channel, cluster.name, offer.count)
+            return self._await_result(engine_failure)
 
-    def _admit(self, door: network.Listener, offer: Offer, engine_failure: Callable[[], str | None]) -> None:
-        deadline = time.monotonic() + _ARRIVAL_SECONDS
-        while len(self._agents) < offer.count:
-            for rank, channel in door.admit(_TICK_SECONDS).items():
-                self._agents[rank] = channel
-                channel.expect_answers(network.link_timeout())
-                threading.Thread(target=self._read, args=(rank, channel), daemon=True).start()
-            if self._own_signal():
-                raise Interrupted
-            if (problem := engine_failure()) or time.monotonic() > deadline:
-                missing = checks.abridge(str(rank) for rank in range(offer.count) if rank not in self._agents)
-                raise TowerError(
-                    f"Rank {missing} did not start. Every machine needs towerflow, and must be able to connect to "
-                    f"this one at {offer.reach_at}.\n{problem or ''}".strip()
-                )
+    def _check_start(self, offer: Offer, engine_failure: EngineFailure, missing: str, seconds: float) -> None:
+        if self._own_signal():
+            raise Interrupted
+        if (problem := engine_failure()) or seconds > _ARRIVAL_SECONDS:
+            raise TowerError(
+                f"Rank {missing} did not start. Every machine needs towerflow, and must be able to connect to "
+                f"this one at {offer.reach_at}.\n{problem or ''}".strip()
+            )
 
-    def _read(self, rank: int, channel: network.NetworkChannel) -> None:
-        try:
-            while True:
-                kind, detail = channel.receive()
-                self._inbox.put((rank, kind, detail))
-        except PeerLost:
-            self._inbox.put((rank, "gone", f"Rank {rank}, at {channel.peer_address}, was lost."))
-        except Exception as error:
-            self._inbox.put((rank, "failed", f"A message from rank {rank} could not be read: {error!r}"))
+    def _start_rank(self, rank: int, channel: network.NetworkChannel, launcher: str, world_size: int) -> None:
+        name, path = f"Rank {rank}, at {channel.peer_address},", [os.path.abspath(entry) for entry in sys.path]
+        channel.keep_alive(network.link_timeout())
+        events = self._events  # a reference to `self` would be a cycle that keeps the job's shared memory
+        task = WatchedProcess(channel, channel, lambda kind, detail: events.put((rank, kind, detail)))
+        self._tasks.append(task)
+        task.start_watching(name)
+        task.send(
+            RankSetup(launcher, world_size, os.getcwd(), path, network.link_timeout(), None if rank else self._job)
+        )
 
-    def _listen(self, engine_failure: Callable[[], str | None]) -> Any:
-        while time.monotonic() < self._give_up_at or not self._inbox.empty():
+    def _await_result(self, engine_failure: EngineFailure) -> Any:
+        while time.monotonic() < self._give_up_at or not self._events.empty():
             if number := self._own_signal():
                 if not self._started:
                     raise Interrupted
                 self._stop_chief(number)
             with contextlib.suppress(queue.Empty):
-                rank, kind, detail = self._inbox.get(timeout=_TICK_SECONDS)
+                rank, kind, detail = self._events.get(timeout=0.1)
                 if kind == "result":
                     return detail.open()
                 self._hear(rank, kind, detail)
-        first_hand, account = self._loss or (False, "")
-        raise WorkerLost(account if first_hand else f"{account}\n{engine_failure() or ''}".strip())
+        raise WorkerLost(self._loss if self._knows_cause else f"{self._loss}\n{engine_failure() or ''}".strip())
 
     def _hear(self, rank: int, kind: str, detail: Any) -> None:
-        if kind == "log":
-            logger.log(detail[0], "%s", detail[1])
-        elif kind == "stat":
+        if kind == "stat":
             self._on_stat(*detail)
-        elif kind == "ready":
-            self._ready.add(rank)
-            self._send(rank, dataclasses.replace(self._briefing, job=None if rank else self._job))
-            self._invite([rank])
-        elif kind == "invitation":
-            self._invitation = detail
-            self._invite(sorted(self._ready))
+        elif kind == "endpoint":
+            for task in self._tasks[1:]:
+                task.send(detail)
         elif kind == "started":
             self._started = True
         elif kind == "signal":
             self.outside_signal = self.outside_signal or f"Rank {rank} was sent {signal.Signals(detail).name}."
             self._stop_chief(detail)
-        elif kind in ("lost", "gone"):
-            self._note_loss(kind == "lost", detail, _WIND_DOWN_SECONDS if rank and self._started else _CAUSE_SECONDS)
-        elif kind == "error" and (detail[2] or self._loss):
-            self._note_loss(False, str(_unpack_error(*detail[:2])), _CAUSE_SECONDS)
+        elif kind in ("lost", "disconnected"):
+            account = detail if kind == "lost" else f"{self._tasks[rank].name} was lost."
+            self._note_loss(account, kind == "lost", _WIND_DOWN_SECONDS if rank and self._started else _CAUSE_SECONDS)
         elif kind == "error":
-            raise _unpack_error(*detail[:2])
+            packed, trace, lost_worker = detail
+            if not lost_worker and not self._loss:
+                raise _unpack_error(packed, trace)
+            self._note_loss(str(_unpack_error(packed, trace)), False, _CAUSE_SECONDS)
         elif kind == "failed" and not self._loss:
             raise TowerError(detail)
 
-    def _note_loss(self, first_hand: bool, account: str, seconds: float) -> None:
-        if self._loss is None or first_hand > self._loss[0]:
-            self._loss = first_hand, account
+    def _note_loss(self, account: str, knows_cause: bool, seconds: float) -> None:
+        if not self._loss or (knows_cause and not self._knows_cause):
+            self._loss, self._knows_cause = account, knows_cause
         self._give_up_at = min(self._give_up_at, time.monotonic() + seconds)
 
-    def _invite(self, ranks: list[int]) -> None:
-        for rank in filter(None, ranks if self._invitation else ()):
-            self._send(rank, self._invitation)
-
     def _stop_chief(self, number: int) -> None:
-        if not self._told_to_stop and 0 in self._ready:
+        if not self._told_to_stop:
             self._told_to_stop = True
-            self._send(0, number)
-
-    def _send(self, rank: int, message: Any) -> None:
-        with contextlib.suppress(PeerLost):  # its reader says so
-            self._agents[rank].send(message)
-
-    def _hang_up(self) -> None:
-        for channel in self._agents.values():
-            channel.close()
+            self._tasks[0].send(number)
 
 
 def _unpack_error(packed: Serialized | None, trace: str) -> BaseException:
-    """The chief's own exception if it can be had, with the chief's traceback as its cause."""
+    """Return the chief's own exception if it can be unpickled, with the chief's traceback as its cause."""
     remote = TowerError(f"In the chief:\n{trace}")
     with contextlib.suppress(Exception):
         if packed and isinstance(error := packed.open(), BaseException):

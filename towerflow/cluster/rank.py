@@ -1,91 +1,107 @@
-"""One rank's process on Ray or Spark: rank 0 leads the job, and the others work for it."""
+"""One rank on Ray or Spark: the task that the engine runs, and the fresh process that this task starts.
+
+Engines reuse and fork their workers, so the task only relays messages between the rank's process and the driver.
+"""
 
 import contextlib
 import os
+import socket
 import sys
 import traceback
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from towerflow.cluster.base import Shards
 from towerflow.errors import TowerError
 from towerflow.processes import network, process
 from towerflow.processes.channel import Channel, PeerLost
-from towerflow.processes.serialization import Serialized
+from towerflow.processes.serialization import Known, Serialized
 
-own_shards: Shards = {}  # what the engine has dealt to this process
-
-
-@dataclass
-class Station:
-    """From the agent."""
-
-    rank: int
-    gpu: int | None
-    cores: int
-    address: str
-    shards: Shards
+own_shards: Shards = {}  # the data that the engine has assigned to this rank
 
 
-@dataclass
-class Briefing:
-    """From the driver. Only rank 0 gets the `job`, a function of the team and of the channel that brings signals."""
+class RankSetup(NamedTuple):
+    """The driver's first message to a rank. Only rank 0 gets the `job`, which `Attempt` describes."""
 
     launcher: str
-    size: int
-    folder: str
-    path: list[str]
+    world_size: int
+    working_dir: str
+    sys_path: list[str]
     link_timeout: float
     job: Serialized | None
 
 
-def main(channel: Channel) -> None:
-    with process.importing_quickly():
-        from towerflow.cluster import member, team  # they import torch, which the agent should not pay for
+class _RankProcess(process.Child):
+    """A rank's process, whose events all go to the driver until it says that it is about to exit."""
 
-    station, briefing = channel.receive(), channel.receive()
-    own_shards.update(station.shards)
-    sys.path += [entry for entry in briefing.path if entry not in sys.path]
-    os.environ[network.LINK_TIMEOUT_VARIABLE] = str(briefing.link_timeout)
-    with contextlib.suppress(OSError):  # this machine may not have it
-        os.chdir(briefing.folder)
-    seat = team.WorkerInfo.here(station.gpu, station.cores)
-    if station.rank:
+    def __init__(self, name: str, driver: Channel) -> None:
+        self._driver = driver
+        super().__init__(name, _main)
+
+    def _hear(self, kind: str, detail: Any) -> None:
+        if kind == "exiting":
+            self._stopping = True
+        elif not self._stopping:
+            self._driver.post(kind, detail)
+
+
+def run_task(endpoint: network.Endpoint, rank: int, gpu: int | None, cores: int, fetch: Callable[[], Shards]) -> None:
+    """Run a `base.Task` for the driver at `endpoint`. The rank's process ends when the driver hangs up or is lost."""
+    with contextlib.closing(endpoint.connect(rank)) as driver:
+        driver.keep_alive(endpoint.link_timeout)
+        child = _RankProcess(f"Rank {rank}, on {socket.gethostname()},", driver)
         try:
-            membership = member.Membership(channel.receive(), station.rank, seat, _say_goodbye)
+            with contextlib.suppress(PeerLost):
+                setup = driver.receive()  # before the slow fetch, as a large job that stays unread breaks the link
+                child.send((setup, rank, gpu, cores, driver.own_address, fetch()))
+                while True:
+                    child.send(driver.receive())
+        finally:
+            child.stop()
+
+
+def _main(channel: Channel) -> None:
+    """Rank 0 becomes the chief and runs the job. The other ranks are sent its endpoint, and work for it."""
+    with process.importing_quickly():  # this imports torch, which the task should not pay for
+        from towerflow.cluster.team import ChiefConnection, WorkerInfo, gather_workers
+
+    setup: RankSetup
+    setup, rank, gpu, cores, address, shards = channel.receive()
+    own_shards.update(shards)
+    sys.path += [entry for entry in setup.sys_path if entry not in sys.path]
+    os.environ[network.LINK_TIMEOUT_VARIABLE] = str(setup.link_timeout)
+    with contextlib.suppress(OSError):  # this machine may not have the folder
+        os.chdir(setup.working_dir)
+    info = WorkerInfo.here(gpu, cores)
+    if setup.job is None:
+        try:
+            chief = ChiefConnection(channel.receive(), rank, info, lambda *_: process.tell_parent("exiting", None))
         except PeerLost as error:
-            raise TowerError(f"Rank {station.rank} cannot reach the chief. {error}. Check the firewall.") from None
-        membership.work()
+            raise TowerError(f"Rank {rank} cannot reach the chief. {error}. Check the firewall.") from None
+        chief.serve()
     else:
-        door, crew = network.Listener(station.address), None
-        process.tell_parent("invitation", door.invitation(station.address))
+        listener, workers = network.Listener(address, address), None
+        process.tell_parent("endpoint", listener.endpoint)
         try:
-            job = unpack(briefing.job)
-            with team.assembled(door, briefing.size, seat, briefing.launcher, process.START_SECONDS) as crew:
+            job = unpack(setup.job)
+            with gather_workers(listener, setup.world_size, info, setup.launcher, process.START_SECONDS) as workers:
                 process.tell_parent("started", None)
-                result = job(crew, channel)
+                result = job(workers, channel)
             process.tell_parent("result", Serialized.pack(result))
         except BaseException as error:
-            lost = crew is not None and any(worker.is_lost for worker in crew.members)
-            process.tell_parent("error", (_pack_error(error), traceback.format_exc(), lost))
-    _say_goodbye()
+            packed, lost_worker = None, workers is not None and any(worker.is_lost for worker in workers.handles)
+            with contextlib.suppress(Exception):  # one that cannot be pickled is told by its traceback
+                packed = Serialized.pack(error)
+            process.tell_parent("error", (packed, traceback.format_exc(), lost_worker))
+    process.tell_parent("exiting", None)
 
 
-def unpack(parcel: Serialized, known: Any = ()) -> Any:
+def unpack(packed: Serialized, known: Known = ()) -> Any:
+    """Return `packed.open(known)`, or raise a TowerError that says how to get a missing module to the cluster."""
     try:
-        return parcel.open(known)
+        return packed.open(known)
     except (ImportError, AttributeError) as error:
         raise TowerError(
             f"The config cannot be unpacked on the cluster: {error}. Every machine needs the modules that it uses: "
             "install them, or send them with Ray's runtime_env or Spark's --py-files."
         ) from error
-
-
-def _pack_error(error: BaseException) -> Serialized | None:
-    with contextlib.suppress(Exception):
-        return Serialized.pack(error)
-    return None
-
-
-def _say_goodbye(*_: Any) -> None:
-    process.tell_parent("left", None)

@@ -4,19 +4,20 @@ import contextlib
 import functools
 import importlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
-from towerflow.cluster.base import BUSY_SECONDS, Cluster, Offer, Request, Shards, Task
+from towerflow.cluster.base import BUSY_SECONDS, Cluster, EngineFailure, Offer, Request, Shards, Task
 from towerflow.processes import network
 from towerflow.utils import checks
 
 
 class RayCluster(Cluster):
-    """By default, as many workers as fit, at most one for each tower, with a GPU each if the cluster has GPUs.
+    """Runs a trainer's devices as `num_workers` Ray actors: by default as many as fit, at most one for each tower.
 
-    `cpus_per_worker` defaults to the trainer's `threads`, or to 1. `address` is for `ray.init`.
+    Each gets a GPU if the cluster has GPUs, and `cpus_per_worker` cores, which defaults to the trainer's `threads`, or
+    to 1. `address` is for `ray.init`.
     """
 
     name = "Ray"
@@ -39,6 +40,7 @@ class RayCluster(Cluster):
 
     @contextlib.contextmanager
     def session(self) -> Iterator[None]:
+        """Use the caller's Ray session inside the block, or else start one that ends with it."""
         ray, address = _ray(), self._address or os.environ.get("RAY_ADDRESS")
         if ray.util.client.ray.is_connected() or (not ray.is_initialized() and "://" in (address or "")):
             raise ValueError("Workers must connect to the caller, which Ray Client rules out. Use `ray job submit`.")
@@ -51,6 +53,7 @@ class RayCluster(Cluster):
             yield
 
     def count_machines(self) -> int:
+        """Return the number of live nodes that have a CPU."""
         return sum(node["Resources"].get("CPU", 0) >= 1 for node in _nodes()) or 1
 
     def _bundle(self, cores: int) -> dict[str, int]:
@@ -58,6 +61,7 @@ class RayCluster(Cluster):
         return {"CPU": cores, "GPU": 1} if self._use_gpu or (self._use_gpu is None and has_gpus) else {"CPU": cores}
 
     def offer(self, request: Request) -> Offer:
+        """Return the workers that the nodes have room for, given `request`, or raise TooFewResources."""
         bundle, nodes = self._bundle(self._cpus or request.threads or 1), _nodes()
         room = sum(min(int(node["Resources"].get(kind, 0) // need) for kind, need in bundle.items()) for node in nodes)
         has = {kind: sum(node["Resources"].get(kind, 0) for node in nodes) for kind in bundle}
@@ -65,23 +69,23 @@ class RayCluster(Cluster):
         count = self._fit(request, room, what, "add nodes")
         address = _ray().util.get_node_ip_address()
         alone = room >= count and {node["NodeManagerAddress"] for node in nodes} == {address}
-        self._only_at = address if alone else None
         return Offer(count, bundle["CPU"], *[network.LOOPBACK if alone else address] * 2)
 
     @contextlib.contextmanager
-    def running(self, offer: Offer, task: Task) -> Iterator[Callable[[], str | None]]:
+    def running(self, offer: Offer, task: Task) -> Iterator[EngineFailure]:
+        """Run `task` in an actor for each worker of `offer`, and yield a function that reports a failed actor."""
         ray, bundle = _ray(), self._bundle(offer.cores)
         blocks = {name: in_order(data).to_numpy_refs() for name, data in self.datasets.items()}
         for refs in blocks.values():  # before the group takes the CPUs that reading them needs
             ray.wait(refs, num_returns=len(refs), fetch_local=False) if refs else None
         # Loopback does not reach a node that joins meanwhile.
-        pinned = {f"node:{self._only_at}": 0.001} if self._only_at else {}
+        pinned = {f"node:{ray.util.get_node_ip_address()}": 0.001} if offer.reach_at == network.LOOPBACK else {}
         group = ray.util.placement_group([bundle | pinned] * offer.count, strategy="PACK")
         with contextlib.ExitStack() as stack:
             stack.callback(ray.util.remove_placement_group, group)
             if not group.wait(seconds := self.start_timeout or BUSY_SECONDS):
                 raise self._explain_wait(offer.count, seconds)
-            host = ray.remote(num_cpus=offer.cores, num_gpus=bundle.get("GPU", 0))(_Host)
+            host = ray.remote(num_cpus=offer.cores, num_gpus=bundle.get("GPU", 0))(_Actor)
             calls = []
             for rank in range(offer.count):
                 strategy = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group, rank)
@@ -93,13 +97,16 @@ class RayCluster(Cluster):
             yield functools.partial(_first_failure, calls)
 
 
-class _Host:
+class _Actor:
+    """The actor that holds one rank's resources."""
+
     def run(self, task: Task, rank: int, gpu: int | None, cores: int, blocks: Shards) -> None:
+        """Call `task` as `base.Task` describes. `blocks` holds references to the rank's shards."""
         task(rank, gpu, cores, lambda: {name: _ray().get(refs) for name, refs in blocks.items()})
 
 
 def in_order(dataset: Any) -> Any:
-    """A copy that gives its blocks in their order, and not as they happen to be ready."""
+    """Return a copy of the Ray `dataset` that gives its blocks in their order, and not as they happen to be ready."""
     dataset = type(dataset).copy(dataset, _deep_copy=True)
     dataset.context.execution_options.preserve_order = True
     return dataset

@@ -6,12 +6,12 @@ import os
 import secrets
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from typing import Any
 from unittest import mock
 
-from towerflow.cluster.base import BUSY_SECONDS, Cluster, Offer, Request, Shards, Task
+from towerflow.cluster.base import BUSY_SECONDS, Cluster, EngineFailure, Offer, Request, Shards, Task
 from towerflow.processes import network
 from towerflow.utils import checks, logger
 
@@ -19,7 +19,7 @@ _REGISTER_SECONDS = 5  # a new session's executors arrive one by one
 
 
 class SparkCluster(Cluster):
-    """By default, as many workers as there are task slots, at most one for each tower.
+    """Runs a trainer's devices as `num_workers` Spark tasks: by default one for each slot, at most one for each tower.
 
     Each gets the session's `spark.task.cpus`, and a GPU if `spark.task.resource.gpu.amount` is set.
     """
@@ -34,6 +34,7 @@ class SparkCluster(Cluster):
 
     @contextlib.contextmanager
     def session(self) -> Iterator[None]:
+        """Use the caller's SparkContext inside the block, or else start one that ends with it."""
         pyspark = _pyspark()
         with contextlib.ExitStack() as stack:
             if pyspark.SparkContext._active_spark_context is None:
@@ -43,10 +44,12 @@ class SparkCluster(Cluster):
             yield
 
     def count_machines(self) -> int:
+        """Return the number of executors."""
         executors = _context()._jsc.sc().statusTracker().getExecutorInfos()
         return max(len(executors) - 1, 1)  # the driver is among them
 
     def offer(self, request: Request) -> Offer:
+        """Return the workers that the task slots have room for, given `request`, or raise TooFewResources."""
         context = _context()
         settings, is_local = context.getConf(), _is_local(context.master)
         if not is_local and settings.get("spark.dynamicAllocation.enabled", "false").lower() == "true":
@@ -66,9 +69,10 @@ class SparkCluster(Cluster):
         return Offer(count, cores, *addresses)
 
     @contextlib.contextmanager
-    def running(self, offer: Offer, task: Task) -> Iterator[Callable[[], str | None]]:
+    def running(self, offer: Offer, task: Task) -> Iterator[EngineFailure]:
+        """Run `task` in a barrier stage for each worker of `offer`, and yield a function that reports a failed job."""
         context, group = _context(), f"towerflow-{secrets.token_hex(8)}"
-        stage = self._deal(context, offer.count).barrier()
+        stage = self._partition_datasets(context, offer.count).barrier()
         run_task = functools.partial(_run_task, task, offer.cores, list(self.datasets))
         job: Future[Any] = Future()
 
@@ -92,8 +96,8 @@ class SparkCluster(Cluster):
                 context.cancelJobGroup(group)
                 wait([job], 5)
 
-    def _deal(self, context: Any, count: int) -> Any:
-        """Partition p goes to rank p mod `count`, from executor to executor."""
+    def _partition_datasets(self, context: Any, count: int) -> Any:
+        """Return an RDD with a partition for each rank. Input partition p goes to rank p mod `count`."""
         if not self.datasets:
             return context.parallelize([], count)
         labelled = [
@@ -128,7 +132,7 @@ def _context() -> Any:
 
 
 def _start(pyspark: Any) -> Any:
-    """With spark-submit's settings. If those name no cluster, it keeps to loopback and to this interpreter."""
+    """Start Spark with spark-submit's settings. If those name no cluster, keep to loopback and to this interpreter."""
     submitted = "PYSPARK_GATEWAY_PORT" in os.environ
     local = {} if submitted else {"PYSPARK_PYTHON": os.environ.get("PYSPARK_PYTHON", sys.executable)}
     with mock.patch.dict(os.environ, local):

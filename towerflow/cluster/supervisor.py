@@ -2,14 +2,12 @@
 
 import contextlib
 import signal
-import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from towerflow.cluster.team import Member, Team
+from towerflow.cluster.team import RemoteWorker, Team
 from towerflow.comm.base import Communicator
 from towerflow.device.service import serve
 from towerflow.errors import Interrupted, TowerError
@@ -21,78 +19,83 @@ from towerflow.utils.concurrency import join_briefly
 
 
 class Supervisor:
-    """It starts them as child processes, unless a `team` has them already."""
+    """Watches the workers of `placement`. It starts them as children, unless they are `remote` and so run already.
+
+    Enter it around the chief's part of any work that the devices share, which may stall for `timeout` seconds at most.
+    `on_signal` gets the workers' stop signals, and `on_nudge` runs in the chief's thread when `nudge` interrupts it.
+    """
 
     def __init__(
         self,
         placement: Placement,
-        team: Team | None,
+        remote: Team | None,
         timeout: float | None,
         on_signal: Callable[[int], None],
         on_nudge: Callable[[], None],
     ) -> None:
-        self.workers: list[process.Child | Member] = []
-        self._team = team
+        self._placement, self._remote, self._timeout = placement, remote, timeout
+        self._on_signal, self._on_nudge = on_signal, on_nudge
+        self.workers: list[process.Child | RemoteWorker] = []
         self.failure: str | None = None
-        self.abandoned = False
+        self.abandoned = False  # whether the chief has left in mid-work, as after a StopTraining
         self._comm: Communicator | None = None  # until the devices are connected
-        self._on_wake = on_nudge
-        self._tower_thread: threading.Thread | None = None
-        self._placement = placement
-        self._timeout = timeout
-        self._on_signal = on_signal
         self._chief = threading.current_thread()
-        self._threads: list[threading.Thread] = []
+        self._tower_thread: threading.Thread | None = None
+        self._watchdog = threading.Thread(target=self._watch_for_stalls, name="towerflow-watchdog", daemon=True)
         self._working_since: float | None = None
         self._progress_count = 0
         self._failing = threading.RLock()
         self._over = threading.Event()  # failed, or closed
-        self._can_nudge = process.NUDGE_SIGNAL is not None and self._chief is threading.main_thread()
+        self._nudge_signal = process.NUDGE_SIGNAL if self._chief is threading.main_thread() else None
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
+        """Inside the block, the `workers` run and are watched. Afterwards they are stopped."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(process.listening(self._hear))
-            if self._can_nudge and process.NUDGE_SIGNAL:
-                previous = signal.signal(process.NUDGE_SIGNAL, self._on_nudge)
-                stack.callback(signal.signal, process.NUDGE_SIGNAL, previous or signal.SIG_DFL)
+            if self._nudge_signal:
+                previous = signal.signal(self._nudge_signal, self._handle_nudge)
+                stack.callback(signal.signal, self._nudge_signal, previous or signal.SIG_DFL)
             stack.callback(self.close)
-            if self._team:
-                self.workers += self._team.enlist(self._placement)
-            for rank in range(len(self.workers) + 1, len(self._placement.devices)):
-                self.workers.append(process.Child(self._placement.name_of(rank), serve))
+            for rank in range(1, len(self._placement.devices)):
+                if self._remote:
+                    self.workers.append(self._remote.handles[rank - 1])
+                    self.workers[-1].start_watching(self._placement.name_of(rank))
+                else:
+                    self.workers.append(process.Child(self._placement.name_of(rank), serve))
             if self._timeout is not None:
-                watchdog = threading.Thread(target=self._watch_the_clock, name="towerflow-watchdog", daemon=True)
-                watchdog.start()
-                self._threads.append(watchdog)
+                self._watchdog.start()
             yield
 
     def watch_collectives(self, comm: Communicator) -> None:
-        """From now on, a failure aborts the chief's collectives, and the time-out is that of a step."""
+        """From now on, a failure aborts the collectives of `comm`, and the timeout is that of a step."""
         self._comm = comm
 
     def watch_thread(self, thread: threading.Thread) -> None:
-        """The chief's towers run in `thread`, so a stall shows that thread's stack."""
+        """Show the stack of `thread` if the chief stalls, as its towers run there."""
         self._tower_thread = thread
 
     def close(self) -> None:
+        """Stop the workers and the watchdog. It may be called again."""
         self._over.set()
         for worker in self.workers:
             worker.kill()
         for worker in self.workers:
-            worker.stop()
-        join_briefly(self._threads)
+            if isinstance(worker, process.Child):  # a remote worker lives on until it is told the run's status
+                worker.stop()
+        join_briefly([self._watchdog] if self._watchdog.ident else [])
 
     def check(self) -> None:
+        """Raise a TowerError if the run has failed."""
         if self.failure is not None:
             raise TowerError(self.failure)
 
     def __enter__(self) -> None:
-        """Around the chief's part of any work that the devices share. If it raises, they are out of step."""
         self.check()
         self._working_since = time.monotonic()
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        """An exception fails the run, as it leaves the devices out of step."""
         self._working_since = None
         if error is None or isinstance(error, Interrupted):
             return
@@ -109,7 +112,7 @@ class Supervisor:
             self.fail(f"The devices were stopped by {error!r}.", log=False)
 
     def fail(self, message: str, log: bool = True) -> None:
-        """Only the first cause counts; what follows is its effect."""
+        """Stop all devices because of `message`, and `log` it. Only the first failure counts, as it causes the rest."""
         with self._failing:
             if self.failure is not None:
                 return
@@ -124,14 +127,14 @@ class Supervisor:
         self.nudge()
 
     def nudge(self) -> None:
-        if self._can_nudge and process.NUDGE_SIGNAL and threading.current_thread() is not self._chief:
-            signal.pthread_kill(self._chief.ident or 0, process.NUDGE_SIGNAL)
+        """From another thread, interrupt a chief that waits in a tower or for data. A callback is left to finish."""
+        if self._nudge_signal and threading.current_thread() is not self._chief:
+            signal.pthread_kill(self._chief.ident or 0, self._nudge_signal)
 
-    def _on_nudge(self, number: int, frame: object) -> None:
-        """Frees a chief that waits in a tower or for data. A callback is left to finish."""
+    def _handle_nudge(self, number: int, frame: object) -> None:
         if self._working_since is not None:
             self.check()
-            self._on_wake()
+            self._on_nudge()
 
     def _hear(self, kind: str, detail: Any) -> None:
         if kind == "signal":
@@ -141,7 +144,7 @@ class Supervisor:
         else:
             self.fail(detail)
 
-    def _watch_the_clock(self) -> None:
+    def _watch_for_stalls(self) -> None:
         assert self._timeout is not None
         tick = min(self._timeout / 4, 1)
         watched, waited = None, 0.0
@@ -154,8 +157,7 @@ class Supervisor:
                 self.fail(self._describe_stall())
 
     def _describe_stall(self) -> str:
-        frame = sys._current_frames().get(((process.own_activity() and self._tower_thread) or self._chief).ident or 0)
-        devices = [(process.own_activity(), "".join(traceback.format_stack(frame)) + process.describe_awaited())]
+        devices = [process.own_whereabouts(self._chief, self._tower_thread)]
         devices += [worker.whereabouts() for worker in self.workers]
         # A device that waits for the others has no activity.
         stuck = [rank for rank, (activity, stack) in enumerate(devices) if activity or not stack]

@@ -16,7 +16,7 @@ _CONTAINERS = (list, set, dict)
 
 
 def is_bookkeeping(name: str, value: Any, own: Any, home: Mapping[str, Any], left_behind: set[str]) -> bool:
-    """Whether `name` should stay `own` in this process, although it is `value` in the sender.
+    """Return whether `name` should stay `own` in this process, although it is `value` in the sender.
 
     `home` is the namespace of the module, or of the object's class, whose functions may write it.
     `left_behind` names what the sender has beside it and could not send.
@@ -38,12 +38,12 @@ def is_bookkeeping(name: str, value: Any, own: Any, home: Mapping[str, Any], lef
 
 
 def assigns_itself(name: str, home: Mapping[str, Any]) -> bool:
-    """Whether one of the module's or the class's own functions assigns this name."""
+    """Return whether a function in `home`, the namespace of a module or a class, assigns `name`."""
     return any(name in code.co_names and name in _accesses(code)[1] for code in _codes(home))
 
 
 def set_through_functions(home: Mapping[str, Any]) -> set[str]:
-    """The variables that a module's setters assign, as `set_backend` does `_backend`."""
+    """Return the variables that the setters in the namespace `home` assign, as `set_backend` does `_backend`."""
     setters = {name: value for name, value in home.items() if name.startswith(("set_", "enable", "disable", "use_"))}
     steps = (step for code in _codes(setters) for step in dis.get_instructions(code))
     return {step.argval for step in steps if step.opname == "STORE_GLOBAL"}

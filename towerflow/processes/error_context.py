@@ -30,6 +30,7 @@ class error_context:
 
 
 def advice_on(error: Exception) -> str:
+    """Return a line of advice to append to the message of a well-known `error`, or else an empty string."""
     text = str(error)
     if isinstance(error, (MemoryError, torch.OutOfMemoryError)) or any(
         phrase in text for phrase in ("out of memory", "can't allocate memory")

@@ -16,11 +16,13 @@ class ImportWatcher:
         self.names: set[str] = set()
 
     def watch(self, name: str) -> None:
+        """Watch for the import of the module `name`."""
         self.names.add(name)
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        """Return the spec that another finder has for `name`, with its loader wrapped, or None if it is not watched."""
         for finder in sys.meta_path if name in self.names else ():
             if finder is not self and hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
                 if hasattr(spec.loader, "exec_module"):
@@ -30,6 +32,8 @@ class ImportWatcher:
 
 
 class _Loader:
+    """Stands in for a module's real `loader` until the module has run."""
+
     def __init__(self, name: str, loader: Any, watcher: ImportWatcher) -> None:
         self._name, self._loader, self._watcher = name, loader, watcher
 
@@ -37,6 +41,7 @@ class _Loader:
         return getattr(self._loader, name)
 
     def exec_module(self, module: ModuleType) -> None:
+        """Run the body of `module` inside the watcher's context."""
         if module.__spec__ and module.__spec__.loader is self:  # the module is left with its real loader
             module.__spec__.loader = module.__loader__ = self._loader
         with self._watcher.around(self._name):

@@ -14,13 +14,17 @@ import pickle
 import socket
 import sys
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from towerflow.utils import logger
+
+if TYPE_CHECKING:  # data processes need not import torch
+    import torch
 
 _DELETED = " (deleted)"
 # Memory that processes share and reuse. It has a path, but is no file of the user's.
@@ -28,6 +32,7 @@ _NOT_FILES = ("/memfd:", "/SYSV", "/dev/zero", "/dev/shm/torch_", "/dev/shm/plas
 _MOST_COPIED_BYTES = 32 << 20  # of a file that only this process can still read
 _COMPARED_PAGES = 64
 _PAGES_AT_ONCE = 1 << 20
+_Layout = tuple[tuple[int, ...], Any, tuple[int, ...]]  # a shape, numpy's or torch's dtype, and strides
 
 
 class MappedFileMissing(OSError):
@@ -48,7 +53,7 @@ class _Region:
 
 @dataclass
 class _Mapping:
-    """What another process needs to map the same bytes. It unpickles as that `mmap`."""
+    """What another process needs to map the same bytes."""
 
     paths: list[str]  # the file's name, then any descriptor that outlasts the name
     offset: int
@@ -58,8 +63,22 @@ class _Mapping:
     contents: tuple[Any, ...]
     written: list[tuple[int, pickle.PickleBuffer]]  # the parts of a copy-on-write map that the file does not have
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _map, (self.paths, self.offset, self.size, self.access, self.identity, self.contents, self.written)
+    @functools.cached_property
+    def memory(self) -> mmap.mmap:
+        """The receiver's map of the file, which all views in one pickle share."""
+        for path in filter(os.path.isfile, self.paths):  # on another machine, a descriptor's path may lead to a pipe
+            with contextlib.suppress(OSError), open(path, "r+b" if self.access == mmap.ACCESS_WRITE else "rb") as file:
+                own = _identity(fd := file.fileno())
+                if own == self.identity or (own[0] != self.identity[0] and _contents(fd, self.access) == self.contents):
+                    memory = mmap.mmap(fd, self.size, access=self.access, offset=self.offset)
+                    for start, part in self.written:
+                        memory[start : start + memoryview(part).nbytes] = part
+                    return memory
+        raise MappedFileMissing(
+            f"{self.paths[0]} is memory-mapped, but on {socket.gethostname()} that file is missing, unreadable or "
+            "different. Keep the same file at that path on every machine, or load it into memory, as np.array(mapped) "
+            "does."
+        )
 
 
 class MappedFiles:
@@ -70,21 +89,17 @@ class MappedFiles:
         self._mappings: dict[int | None, _Mapping | None] = {}
 
     def reduce(self, obj: Any) -> tuple[Any, ...] | None:
-        """A value for `reducer_override`, or None if `obj` is no view of a mapped file."""
+        """Return a value for `reducer_override`, or None if `obj` is no view of a mapped file."""
         if type(obj) in (np.ndarray, np.memmap, np.recarray):
             return self._reduce_array(obj)
         if torch := sys.modules.get("torch"):
-            if isinstance(obj, torch.nn.Module):
-                self._leave_out([*obj._parameters.values(), *obj._buffers.values()])
-            elif isinstance(obj, torch.nn.Parameter):
-                self._leave_out([obj])
+            if isinstance(obj, (torch.nn.Module, torch.nn.Parameter)):
+                # Loaders map weights too, but each replica needs its own, on machines that may not have that file.
+                weights = [obj] if torch.is_tensor(obj) else [*obj._parameters.values(), *obj._buffers.values()]
+                self._mappings.update((self._region_at(_address_of(tensor)), None) for tensor in weights)
             elif type(obj) is torch.Tensor and not obj.requires_grad:
                 return self._reduce_tensor(obj)
         return None
-
-    def _leave_out(self, weights: list[Any]) -> None:
-        """Loaders map weights too, but each replica needs its own, on machines that may not have that file."""
-        self._mappings.update((self._region_at(_address_of(tensor)), None) for tensor in weights)
 
     def _region_at(self, address: int) -> int | None:
         number = bisect.bisect_right(self._regions, address, key=lambda region: region.start) - 1
@@ -94,15 +109,21 @@ class MappedFiles:
         if array.flags.owndata or not (found := self._find(array.ctypes.data, array.shape, array.strides)):
             return None
         attributes = {name: getattr(array, name) for name in ("filename", "offset", "mode") if type(array) is np.memmap}
-        return _array, (*found, type(array), array.shape, array.dtype, array.strides, array.flags.writeable, attributes)
+        return _array, (
+            *found,
+            type(array),
+            (array.shape, array.dtype, array.strides),
+            array.flags.writeable,
+            attributes,
+        )
 
-    def _reduce_tensor(self, tensor: Any) -> tuple[Any, ...] | None:
+    def _reduce_tensor(self, tensor: "torch.Tensor") -> tuple[Any, ...] | None:
         if not (address := _address_of(tensor)) or tensor.is_conj() or tensor.is_neg() or tensor.is_quantized:
             return None
         found = self._find(address, tensor.shape, [stride * tensor.element_size() for stride in tensor.stride()])
-        return found and (_tensor, (*found, tuple(tensor.shape), tensor.dtype, tensor.stride()))
+        return found and (_tensor, (*found, (tuple(tensor.shape), tensor.dtype, tensor.stride())))
 
-    def _find(self, address: int, shape: Any, strides: Any) -> tuple[_Mapping, int] | None:
+    def _find(self, address: int, shape: Sequence[int], strides: Sequence[int]) -> tuple[_Mapping, int] | None:
         """The mapping that holds a whole view, and the place of the view's first item in it."""
         if (number := self._region_at(address)) is None or 0 in shape:
             return None
@@ -203,44 +224,23 @@ def _contents(fd: int, access: int) -> tuple[Any, ...]:
     return status.st_size, digest.digest(), status.st_mtime_ns if access == mmap.ACCESS_WRITE else None
 
 
-def _map(
-    paths: list[str], offset: int, size: int, access: int, identity: Any, contents: Any, written: list[Any]
-) -> mmap.mmap:
-    for path in paths:
-        with contextlib.suppress(OSError), _open_file(path, access) as file:
-            own = _identity(file.fileno())
-            if own == identity or (own[0] != identity[0] and _contents(file.fileno(), access) == contents):
-                memory = mmap.mmap(file.fileno(), size, access=access, offset=offset)
-                for start, part in written:
-                    memory[start : start + memoryview(part).nbytes] = part
-                return memory
-    raise MappedFileMissing(
-        f"{paths[0]} is memory-mapped, but on {socket.gethostname()} that file is missing, unreadable or different. "
-        "Keep the same file at that path on every machine, or load it into memory, as np.array(mapped) does."
-    )
-
-
-def _open_file(path: str, access: int) -> Any:
-    if not os.path.isfile(path):  # on another machine, a descriptor's path may lead to a pipe
-        raise FileNotFoundError(path)
-    return open(path, "r+b" if access == mmap.ACCESS_WRITE else "rb")
-
-
 def _array(
-    memory: mmap.mmap, start: int, kind: Any, shape: Any, dtype: Any, strides: Any, writeable: bool, attributes: Any
+    mapping: _Mapping, start: int, kind: type[np.ndarray], layout: _Layout, writeable: bool, attributes: dict[str, Any]
 ) -> np.ndarray:
-    array = np.ndarray.__new__(kind, shape, dtype, memory, start, strides)
+    shape, dtype, strides = layout
+    array = np.ndarray.__new__(kind, shape, dtype, mapping.memory, start, strides)
     if not writeable:
         array.flags.writeable = False
     if attributes:
-        vars(array).update(attributes, _mmap=memory)
+        vars(array).update(attributes, _mmap=mapping.memory)
     return array
 
 
-def _tensor(memory: mmap.mmap, start: int, shape: tuple[int, ...], dtype: Any, strides: tuple[int, ...]) -> Any:
+def _tensor(mapping: _Mapping, start: int, layout: _Layout) -> "torch.Tensor":
     import torch
 
+    shape, dtype, strides = layout
     items = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a read-only file is not writable, which the sender was told
-        return torch.frombuffer(memory, dtype=dtype, count=items, offset=start).as_strided(shape, strides)
+        return torch.frombuffer(mapping.memory, dtype=dtype, count=items, offset=start).as_strided(shape, strides)

@@ -1,4 +1,4 @@
-"""Channels between machines: who may connect, and noticing a peer that has vanished."""
+"""Channels between machines over TCP: the rendezvous, which admits only holders of a token, and keep-alive probes."""
 
 import contextlib
 import hmac
@@ -9,20 +9,21 @@ import select
 import socket
 import struct
 import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from towerflow.processes.channel import Channel, PeerLost
-from towerflow.utils import linux
+from towerflow.utils import checks, linux
 
 LOOPBACK = "127.0.0.1"
 LINK_TIMEOUT_VARIABLE = "TOWERFLOW_LINK_TIMEOUT"
-_GREETING = struct.Struct("<32sI")  # the token, and the guest's number
+_GREETING = struct.Struct("<32sI")  # the token, and the connection's number
 _WELCOME = b"+"
 _GREETING_SECONDS = 10
 
 
 def link_timeout() -> float:
-    """The seconds after which a machine that does not answer counts as lost."""
+    """Return the seconds after which a machine that does not answer counts as lost."""
     text = os.environ.get(LINK_TIMEOUT_VARIABLE) or "30"
     with contextlib.suppress(ValueError):
         if 1 <= float(text) <= 86400:
@@ -31,111 +32,117 @@ def link_timeout() -> float:
 
 
 class NetworkChannel(Channel):
-    """Shared blocks travel as their bytes, and arrive as new blocks."""
+    """A channel over TCP, which knows the IP addresses of both its ends."""
 
     def __init__(self, end: socket.socket) -> None:
         super().__init__(end)
         end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.own_address, self.peer_address = _plain(end.getsockname()[0]), _plain(end.getpeername()[0])
 
-    def expect_answers(self, seconds: float) -> None:
-        """The kernels probe each other, so a peer that computes for hours is not lost, and one that is cut off is.
+    def keep_alive(self, seconds: float) -> None:
+        """Count the peer as lost once its kernel has ignored probes for `seconds`. It may compute for hours.
 
-        Only for a channel that both ends keep reading, as a full buffer counts as silence too.
+        Use this only on a channel that both ends keep reading, as a full buffer counts as silence too.
         """
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
             self._socket.setsockopt(socket.IPPROTO_TCP, option, 1)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(seconds * 1000))
 
-    def _write(self, frame: bytes, blocks: list[linux.SharedBlock]) -> None:
-        self._socket.sendall(frame, socket.MSG_NOSIGNAL)
-        for block in blocks:
-            self._socket.sendall(block.map(), socket.MSG_NOSIGNAL)
-
-    def _read_blocks(self, sizes: list[int]) -> list[linux.SharedBlock]:
-        blocks = [linux.SharedBlock.allocate(size) for size in sizes]
-        for block in blocks:
-            self._fill(memoryview(block.map()))
-        return blocks
-
 
 @dataclass(frozen=True)
 class Endpoint:
+    """Where a `Listener` is, with the secret `token` that it asks for."""
+
     address: str
     port: int
     token: bytes
     link_timeout: float
 
-    def accept(self, guest: int) -> NetworkChannel:
-        """Raises PeerLost if nobody is there, or somebody else is."""
-        with contextlib.ExitStack() as on_failure:
-            try:
-                end = on_failure.enter_context(socket.create_connection((self.address, self.port), self.link_timeout))
-                end.sendall(_GREETING.pack(self.token, guest), socket.MSG_NOSIGNAL)
+    def connect(self, number: int) -> NetworkChannel:
+        """Return a channel that the listener knows as `number`. Raise PeerLost if it is not there, or another is."""
+        try:
+            with socket.create_connection((self.address, self.port), self.link_timeout) as end:
+                end.sendall(_GREETING.pack(self.token, number), socket.MSG_NOSIGNAL)
                 if end.recv(1) != _WELCOME:
-                    raise ConnectionRefusedError("the invitation was not honoured")
-                channel = NetworkChannel(end)
-            except OSError as error:
-                raise PeerLost(f"No connection to {self.address}, port {self.port}: {error}") from error
-            on_failure.pop_all()
-        return channel
+                    raise ConnectionRefusedError("the token was refused")
+                return NetworkChannel(end.dup())
+        except OSError as error:
+            raise PeerLost(f"No connection to {self.address}, port {self.port}: {error}") from error
 
 
 class Listener:
-    """Listens on a free port of `address`, or with None of every interface. Nothing is unpickled from a stranger."""
+    """Admits the processes that know its `endpoint`, and unpickles nothing from a stranger.
 
-    def __init__(self, address: str | None) -> None:
-        self._token, self._link_timeout = secrets.token_bytes(32), link_timeout()
-        self._listener = listen(address)
-        self._waiting: dict[int, tuple[socket.socket, bytes, float]] = {}  # with what each has said, and since when
+    It takes a free port of the address `listen_on`, or with None of every interface. Others connect to `reach_at`.
+    """
+
+    def __init__(self, listen_on: str | None, reach_at: str) -> None:
+        timeout, self._socket = link_timeout(), listen(listen_on)
+        self.endpoint = Endpoint(reach_at, self._socket.getsockname()[1], secrets.token_bytes(32), timeout)
+        self._pending: dict[int, tuple[socket.socket, float]] = {}  # by descriptor, with the deadline for a greeting
         self._poller = select.poll()
-        self._poller.register(self._listener, select.POLLIN)
+        self._poller.register(self._socket, select.POLLIN)
 
-    def invitation(self, address: str) -> Endpoint:
-        return Endpoint(address, self._listener.getsockname()[1], self._token, self._link_timeout)
+    @contextlib.contextmanager
+    def rendezvous(
+        self, ranks: range, each: int, check: Callable[[str, float], None]
+    ) -> Iterator[dict[int, list[NetworkChannel]]]:
+        """Yield `each` channels for each of the `ranks`, which number them from `each * rank`. Close them afterwards.
+
+        While it waits, `check(missing ranks, seconds waited)` may raise. Listening ends before the block begins.
+        """
+        numbers = {rank: range(each * rank, each * (rank + 1)) for rank in ranks}
+        channels: dict[int, NetworkChannel] = {}
+        started = time.monotonic()
+        try:
+            with contextlib.closing(self):
+                while missing := [str(rank) for rank in ranks if not channels.keys() >= set(numbers[rank])]:
+                    check(checks.abridge(missing), time.monotonic() - started)
+                    channels |= self.admit(0.1)
+            yield {rank: [channels[number] for number in numbers[rank]] for rank in ranks}
+        finally:
+            for channel in channels.values():
+                channel.close()
 
     def admit(self, seconds: float) -> dict[int, NetworkChannel]:
-        """The guests who come within that time, by their numbers. A silent stranger holds nobody up."""
-        guests = {}
+        """Return the channels that show the token within `seconds`, by number. A silent stranger holds nobody up."""
+        channels = {}
         for fd, _ in self._poller.poll(seconds * 1000):
             with contextlib.suppress(OSError):
-                if fd == self._listener.fileno():
-                    end = self._listener.accept()[0]
-                    self._waiting[end.fileno()] = end, b"", time.monotonic()
+                if fd == self._socket.fileno():
+                    end = self._socket.accept()[0]
+                    end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, _GREETING.size)  # poll waits for all of it
+                    self._pending[end.fileno()] = end, time.monotonic() + _GREETING_SECONDS
                     self._poller.register(end, select.POLLIN)
                 else:
-                    guests.update(self._hear(fd))
-        for fd in [fd for fd, (_, _, since) in self._waiting.items() if time.monotonic() - since > _GREETING_SECONDS]:
-            self._stop_waiting(fd).close()
-        return guests
+                    channels.update(self._read_greeting(fd))
+        for fd in [fd for fd, (_, deadline) in self._pending.items() if time.monotonic() > deadline]:
+            self._pop_pending(fd).close()
+        return channels
 
-    def _hear(self, fd: int) -> dict[int, NetworkChannel]:
-        end, said, since = self._waiting[fd]
-        more = b""
-        with contextlib.suppress(OSError):
-            more = end.recv(_GREETING.size - len(said))
-        if more and len(said := said + more) < _GREETING.size:
-            self._waiting[fd] = end, said, since
-            return {}
-        self._stop_waiting(fd)
-        if not more or not hmac.compare_digest(said[:32], self._token):
-            end.close()
-            return {}
-        end.sendall(_WELCOME, socket.MSG_NOSIGNAL)
-        return {_GREETING.unpack(said)[1]: NetworkChannel(end)}
+    def _read_greeting(self, fd: int) -> dict[int, NetworkChannel]:
+        with self._pop_pending(fd) as end:
+            greeting = end.recv(_GREETING.size, socket.MSG_DONTWAIT)
+            if len(greeting) < _GREETING.size or not hmac.compare_digest(greeting[:32], self.endpoint.token):
+                return {}
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
+            end.sendall(_WELCOME, socket.MSG_NOSIGNAL)
+            return {_GREETING.unpack(greeting)[1]: NetworkChannel(end.dup())}
 
-    def _stop_waiting(self, fd: int) -> socket.socket:
+    def _pop_pending(self, fd: int) -> socket.socket:
         self._poller.unregister(fd)
-        return self._waiting.pop(fd)[0]
+        return self._pending.pop(fd)[0]
 
     def close(self) -> None:
-        for fd in list(self._waiting):
-            self._stop_waiting(fd).close()
-        self._listener.close()
+        """Stop listening. The channels that were admitted stay open."""
+        for fd in list(self._pending):
+            self._pop_pending(fd).close()
+        self._socket.close()
 
 
 def listen(address: str | None) -> socket.socket:
+    """Return a socket that listens on a free port of `address`, or with None of every interface."""
     if address is None and socket.has_dualstack_ipv6():
         return socket.create_server(("", 0), family=socket.AF_INET6, dualstack_ipv6=True, backlog=socket.SOMAXCONN)
     family = socket.AF_INET6 if ":" in (address or "") else socket.AF_INET
@@ -147,11 +154,12 @@ def _plain(address: str) -> str:
 
 
 def is_loopback(address: str) -> bool:
+    """Return whether the IP `address` reaches only this machine."""
     return ipaddress.ip_address(address).is_loopback
 
 
 def interface_towards(address: str) -> str | None:
-    """The interface by which this machine reaches `address`. Nothing is sent."""
+    """Return the name of the interface by which this machine reaches `address`. Nothing is sent."""
     if is_loopback(address):
         return "lo"
     with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM) as probe:

@@ -1,4 +1,4 @@
-"""Child processes: fresh interpreters that are watched, can show their stack, and die with their parent."""
+"""Watching other processes, and starting children: fresh interpreters that can show their stack and die with us."""
 
 import contextlib
 import faulthandler
@@ -34,41 +34,43 @@ _BOOTSTRAP = (
 # A child's notes are a small file: what it is doing, then any stack that faulthandler wrote.
 _ACTIVITY_BYTES = 160
 
-Listener = Callable[[str, Any], None]
-_listeners: list[Listener] = []
+EventHandler = Callable[[str, Any], None]  # takes an event's kind and its detail
+_handlers: list[EventHandler] = []
 _own_notes: int | None = None
 _own_activity = ""
 _awaited: "Child | None" = None
 
 
 @contextlib.contextmanager
-def listening(listener: Listener) -> Iterator[None]:
-    """Hear ("failed" or "lost", message), ("signal", number) and ("progress", None) from the processes below."""
-    _listeners.append(listener)
+def listening(handler: EventHandler) -> Iterator[None]:
+    """Inside the block, `handler` gets the events that are reported in this process, as `WatchedProcess` lists them."""
+    _handlers.append(handler)
     try:
         yield
     finally:
-        _listeners.remove(listener)
+        _handlers.remove(handler)
 
 
 def report(kind: str, detail: Any) -> None:
-    for listener in _listeners[-1:]:
-        listener(kind, detail)
+    """Give the event (`kind`, `detail`) to the innermost handler that is `listening`, if there is one."""
+    for handler in _handlers[-1:]:
+        handler(kind, detail)
 
 
 def tell_parent(kind: str, detail: Any) -> None:
-    """In a child: past whoever else is listening, and in order with its log."""
-    _listeners[0](kind, detail)
+    """Send the event (`kind`, `detail`) from a child to its parent, past other handlers and in order with its log."""
+    _handlers[0](kind, detail)
 
 
 def describe_failure(name: str, error: BaseException) -> str:
+    """Return the message for an `error` that has ended the process called `name`."""
     if isinstance(error, TowerError):
         return str(error)
     return f"{name} failed:\n{''.join(traceback.format_exception(error))}"
 
 
 def set_activity(activity: str) -> str:
-    """Say what this process is doing, for the message if it dies or hangs. Empty means waiting. Returns the last."""
+    """Record this process's `activity`, in case it dies or hangs, and return the previous one. Empty means waiting."""
     global _own_activity
     previous, _own_activity = _own_activity, activity
     if _own_notes is not None:
@@ -76,22 +78,69 @@ def set_activity(activity: str) -> str:
     return previous
 
 
-def own_activity() -> str:
-    return _own_activity
-
-
 def note_progress() -> None:
     """Tell the watchdog that long work is moving."""
     report("progress", None)
 
 
-def describe_awaited() -> str:
-    """The child whose message this process is waiting for, with its stack."""
+def own_whereabouts(thread: threading.Thread, busy_thread: threading.Thread | None = None) -> tuple[str, str]:
+    """Return this process's activity and the stack of `thread`, or of `busy_thread` while it has an activity."""
+    frame = sys._current_frames().get(((_own_activity and busy_thread) or thread).ident or 0)
+    return _own_activity, "".join(traceback.format_stack(frame)) + _describe_awaited()
+
+
+def _describe_awaited() -> str:
     child = _awaited
-    return "" if child is None else f"It waits for: {child.name}, which is at:\n{child.stack()}\n"
+    return "" if child is None else f"It waits for: {child.name}, which is at:\n{child._read_stack()}\n"
 
 
-class Child:
+class WatchedProcess:
+    """Another process, with a `channel` for its work and a thread that reads its `events` until it is gone.
+
+    Every process is supervised through one, whether towerflow, torchrun, Ray or Spark has started it. Its log lines
+    join this process's log. `on_event` gets the rest, such as ("failed" or "lost", message), ("signal", number) and
+    ("progress", None), and at last ("disconnected", error). It gets nothing once the process has been told to stop.
+    """
+
+    def __init__(self, channel: Channel, events: Channel, on_event: EventHandler = report) -> None:
+        self.name, self.channel = "", channel
+        self._events, self._on_event = events, on_event
+        self._stopping = False
+        self._watcher = threading.Thread(target=self._watch, name="towerflow-watcher", daemon=True)
+
+    def start_watching(self, name: str) -> None:
+        """Start reading the events. Messages call the process `name`."""
+        self.name = name
+        self._watcher.start()
+
+    def send(self, message: Any) -> None:
+        """Send a picklable `message`. This does not raise if the process is gone, as its watcher reports why."""
+        with contextlib.suppress(PeerLost):
+            self.channel.send(message)
+
+    def _watch(self) -> None:
+        try:
+            while True:
+                self._hear(*self._next_event())
+        except PeerLost as error:
+            self._on_disconnect(error)
+        except Exception as error:
+            self._hear("failed", f"{self.name} sent a message that could not be read: {error!r}")
+
+    def _next_event(self) -> tuple[str, Any]:
+        return self._events.receive()
+
+    def _hear(self, kind: str, detail: Any) -> None:
+        if kind == "log":
+            logger.log(detail[0], "%s", detail[1])
+        elif not self._stopping:
+            self._on_event(kind, detail)
+
+    def _on_disconnect(self, error: PeerLost) -> None:
+        self._hear("disconnected", error)
+
+
+class Child(WatchedProcess):
     """Runs the importable function `main(channel)` in a new interpreter, which dies with this process.
 
     `main` talks to this object through `channel.send(message)` and `channel.receive()`. If the child dies before
@@ -99,15 +148,14 @@ class Child:
     """
 
     def __init__(self, name: str, main: Callable[[Channel], None], activity: str = "starting") -> None:
-        self.name = name
         self.failure: str | None = None
         self._parent = os.getpid()
-        self._stopping = False
         self._started_by = time.monotonic() + START_SECONDS
         self._notes = linux.SharedBlock.empty()
         os.write(self._notes.fd, b"starting".ljust(_ACTIVITY_BYTES))
         (ours, theirs), (our_events, their_events) = socket.socketpair(), socket.socketpair()
-        self.channel, self._events = Channel(ours), Channel(our_events)
+        super().__init__(Channel(ours), Channel(our_events))
+        self._fds = [theirs.fileno(), their_events.fileno(), self._notes.fd]
         start = {
             "path": [str(entry) for entry in sys.path],
             "argv": sys.argv,
@@ -115,44 +163,45 @@ class Child:
             "main": [main.__module__, main.__name__],
             "activity": activity,
             "parent": self._parent,
-            "fds": [theirs.fileno(), their_events.fileno(), self._notes.fd],
+            "fds": self._fds,
         }
-        started: Future[subprocess.Popen[bytes]] = Future()
-        # The kernel ties a child's life to the thread that started it, so that is its watcher.
-        self._watcher = threading.Thread(target=self._start_and_watch, args=(start, started), daemon=True)
+        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        self._command = [sys.executable, *flags, "-u", "-c", _BOOTSTRAP, json.dumps(start)]
+        self._started: Future[None] = Future()
         with theirs, their_events:
-            self._watcher.start()
-            self._process = started.result()
+            self.start_watching(name)
+            self._started.result()
 
-    def _start_and_watch(self, start: dict[str, Any], started: "Future[subprocess.Popen[bytes]]") -> None:
+    def _watch(self) -> None:
+        """Start the child first, as the kernel ties a child's life to the thread that has started it."""
         # The child inherits the mask, so a stop signal waits until it has its handlers.
         signal.pthread_sigmask(signal.SIG_BLOCK, [*STOP_SIGNALS, signal.SIGRTMIN])
-        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-        command = [sys.executable, *flags, "-u", "-c", _BOOTSTRAP, json.dumps(start)]
         try:
-            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=start["fds"])
+            self._process = subprocess.Popen(self._command, stdin=subprocess.DEVNULL, pass_fds=self._fds)
         except Exception as error:
-            started.set_exception(error)
-            return
-        started.set_result(process)
-        with contextlib.suppress(PeerLost):
-            while (ready := self._events.ready(0.5)) or process.poll() is None:
-                if ready:
-                    self._hear(*self._events.receive())
-        code = process.wait()
+            self._started.set_exception(error)
+        else:
+            self._started.set_result(None)
+            super()._watch()
+
+    def _next_event(self) -> tuple[str, Any]:
+        while not self._events.ready(0.5):
+            if self._process.poll() is not None:  # a process that it has forked keeps the socket open
+                raise PeerLost
+        return self._events.receive()
+
+    def _on_disconnect(self, error: PeerLost) -> None:
+        code = self._process.wait()
         if not self._stopping and self.failure is None:
             self._hear("lost", self._describe_death(code))
         self.channel.hang_up()
         self._events.close()
 
     def _hear(self, kind: str, detail: Any) -> None:
-        if kind == "log":
-            logger.log(detail[0], "%s", detail[1])
-        elif not self._stopping:
-            if kind in ("failed", "lost"):
-                self.failure = detail
-                self.channel.hang_up()
-            report(kind, detail)
+        if kind in ("failed", "lost") and not self._stopping:
+            self.failure = detail
+            self.channel.hang_up()
+        super()._hear(kind, detail)
 
     def _describe_death(self, code: int) -> str:
         names = {number.value: number.name for number in signal.Signals}
@@ -169,26 +218,22 @@ class Child:
 
     @property
     def activity(self) -> str:
+        """What the child has last passed to `set_activity`."""
         return self._read_notes(0, _ACTIVITY_BYTES)
 
-    def stack(self, follow: bool = False) -> str:
-        """Its threads' stacks, even if it holds the GIL; empty if it does not answer."""
+    def _read_stack(self, follow: bool = False) -> str:
         assert NUDGE_SIGNAL is not None
         start = os.fstat(self._notes.fd).st_size
-        self._process.send_signal(NUDGE_SIGNAL)
+        self._process.send_signal(NUDGE_SIGNAL)  # faulthandler answers even while the child holds the GIL
         time.sleep(0.5)
         if follow and self.activity.startswith("reading"):
-            self._process.send_signal(signal.SIGRTMIN)  # asks for `describe_awaited`
+            self._process.send_signal(signal.SIGRTMIN)  # asks for the stack of the data process that it waits for
             time.sleep(1)
         return self._read_notes(start)
 
     def whereabouts(self) -> tuple[str, str]:
-        return self.activity, self.stack(follow=True)
-
-    def send(self, message: Any) -> None:
-        """Send a picklable message. If the child is gone, the next `receive` says why."""
-        with contextlib.suppress(PeerLost):
-            self.channel.send(message)
+        """Return the child's activity and its threads' stacks, which are empty if it does not answer."""
+        return self.activity, self._read_stack(follow=True)
 
     def receive(self) -> Any:
         """Return the child's next message, or raise a RuntimeError that says why none will come."""
@@ -206,17 +251,17 @@ class Child:
             _awaited = None
 
     def kill(self, cause: str | None = None) -> None:
-        """Safe from any thread."""
+        """Kill the child, from any thread. Unlike a worker on another machine, it is not told the `cause`."""
         self._stopping = True
         self._process.kill()
 
-    def stop(self, grace_seconds: float = 0) -> None:
+    def stop(self) -> None:
+        """Kill the child, wait until it is gone, and free what this object holds."""
         if os.getpid() != self._parent:  # a forked copy of the parent is finalising its objects
             return
         self._stopping = True
         self.channel.hang_up()
         if threading.current_thread() is not self._watcher:
-            self._watcher.join(grace_seconds)
             self._process.kill()
             self._watcher.join(10)
         self.channel.close()
@@ -225,7 +270,7 @@ class Child:
 
 @contextlib.contextmanager
 def importing_quickly() -> Iterator[None]:
-    """For a child's start. Importing torch makes objects that all stay, and the collector need never walk them."""
+    """Hide the objects that the block makes from the garbage collector. Those of importing torch all stay anyway."""
     gc.disable()
     try:
         yield
@@ -250,15 +295,12 @@ def _run_child(argv: list[str], name: str, main: list[str], activity: str, paren
         while True:
             number = signal.sigwait([*STOP_SIGNALS, signal.SIGRTMIN])
             if number == signal.SIGRTMIN:
-                os.write(fds[2], describe_awaited().encode())
+                os.write(fds[2], _describe_awaited().encode())
             else:
                 events.post("signal", int(number))
 
-    def unblock_signals() -> None:
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-
-    _listeners.append(events.post)
-    os.register_at_fork(after_in_child=unblock_signals)
+    _handlers.append(events.post)
+    os.register_at_fork(after_in_child=lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS))
     threading.Thread(target=pass_signals_on, daemon=True).start()
     try:
         with logger.redirected(lambda *line: events.post("log", line)):

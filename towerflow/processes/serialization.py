@@ -10,9 +10,9 @@ import os
 import pickle
 import sys
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 import numpy as np
@@ -21,9 +21,14 @@ from towerflow.processes.memory_maps import MappedFiles
 from towerflow.processes.user_globals import WithUserGlobals
 from towerflow.utils.linux import SharedBlock, aligned
 
+if TYPE_CHECKING:  # data processes need not import torch
+    import torch
+
 _SHARE_FROM_BYTES = 128 * 1024
 _LONGEST_TEXT_BYTES = 16 << 20
 Allocate = Callable[[int], np.ndarray]  # gives an array of that many bytes
+_KeepInline = Callable[[pickle.PickleBuffer], bool]
+Known = Sequence[Any] | Mapping[int, Any]  # the receiver's own objects, by their position in the sender's list
 
 
 @dataclass
@@ -36,7 +41,7 @@ class Serialized:
 
     @classmethod
     def pack(cls, value: Any, known: Sequence[Any] = ()) -> "Serialized":
-        """`known` lists objects that are sent by position, because the receiver has its own."""
+        """Return `value` pickled. The objects in `known` are sent by their position, as the receiver has its own."""
         large: list[memoryview] = []
 
         def keep_inline(buffer: pickle.PickleBuffer) -> bool:
@@ -45,18 +50,18 @@ class Serialized:
             large.append(buffer.raw())
             return False
 
-        payload, blocks = _Pickler.dumps(value, known, keep_inline)
+        payload, blocks = _Pickler(known, keep_inline).dumps(value)
         if not large:
             return cls(payload, blocks, [])
         try:
             block, spans = _share(large)
         except OSError:  # no shared memory to be had: the arrays travel in the message
-            return cls(*_Pickler.dumps(value, known, None), [])
+            return cls(*_Pickler(known, None).dumps(value), [])
         return cls(payload, [*blocks, block], spans)
 
     @classmethod
     def pack_or_explain(cls, value: Any, problem: str, fix: str, known: Sequence[Any] = ()) -> "Serialized":
-        """For users' objects, which may hold what cannot be pickled."""
+        """Return `pack(value, known)`. If a user's object cannot be pickled, a TypeError names `problem` and `fix`."""
         try:
             return cls.pack(value, known)
         except Exception as error:
@@ -64,12 +69,14 @@ class Serialized:
 
     @property
     def size(self) -> int:
+        """The number of bytes, those in shared memory included."""
         return len(self.payload) + sum(block.size for block in self.blocks)
 
-    def open(self, known: Sequence[Any] = (), share: bool = False, allocate: Allocate | None = None) -> Any:
-        """With `share`, large arrays stay in the one shared copy until they are written to.
+    def open(self, known: Known = (), share: bool = False, allocate: Allocate | None = None) -> Any:
+        """Return a copy of the value, with the receiver's `known` objects in the places of the sender's.
 
-        Otherwise they are read into new memory, which is `allocate`'s if that is given.
+        With `share`, large arrays stay in the one shared copy until they are written to. Otherwise they are read into
+        new memory, which comes from `allocate` if that is given.
         """
         buffers: list[Any]
         if share and self.spans:
@@ -78,28 +85,20 @@ class Serialized:
         else:
             buffers = [_read(self.blocks[-1], start, (allocate or _aligned_bytes)(size)) for start, size in self.spans]
         unpickler = _Unpickler(io.BytesIO(self.payload), buffers=buffers)
-        unpickler.tables = {"_known": known, "_block": self.blocks}
+        unpickler.known, unpickler.blocks = known, self.blocks
         return unpickler.load()
 
 
 def is_copied_with(value: Any, target: Any, known: Sequence[Any] = ()) -> bool:
-    """Whether a process that is sent `value` gets its own copy of `target`."""
-    found = []
-
-    class Spy(_Pickler):
-        files = MappedFiles()
-
-        def persistent_id(self, obj: Any) -> None:
-            if obj is target:
-                found.append(obj)
-
+    """Return whether a process that is sent `Serialized.pack(value, known)` gets its own copy of `target`."""
+    pickler = _Pickler(known, lambda buffer: False, MappedFiles())
     with contextlib.suppress(Exception):  # what cannot be pickled is not sent anywhere
-        Spy.dumps(value, known, lambda buffer: False)
-    return bool(found)
+        pickler.dumps(value)
+    return id(target) in pickler.memo.copy()
 
 
-def module_state(module: Any) -> Any:
-    """What pickling a torch module would keep. torch itself refuses parametrized ones."""
+def module_state(module: "torch.nn.Module") -> Any:
+    """Return the state that pickling `module` would keep. torch itself refuses a parametrized module."""
     return dict(vars(module)) if "parametrizations" in module._modules else module.__getstate__()
 
 
@@ -127,20 +126,16 @@ def _read(block: SharedBlock, start: int, result: np.ndarray) -> np.ndarray:
     return result
 
 
-def _known(index: int) -> Any:
-    """Stands in a pickle for the receiver's own object; `_Unpickler` resolves it."""
+def _look_up(is_block: bool, index: int) -> Any:
+    """Stands in a pickle for a shared block or for the receiver's own object. `_Unpickler` replaces it."""
 
 
-def _block(index: int) -> Any:
-    """Stands in a pickle for a shared block; `_Unpickler` resolves it."""
-
-
-def _tensor(raw: np.ndarray, dtype: Any, shape: tuple[int, ...], device_type: str, requires_grad: bool) -> Any:
+def _tensor(raw: np.ndarray, dtype: "torch.dtype", shape: tuple[int, ...], device: str, grad: bool) -> "torch.Tensor":
     import torch
 
     usable = raw.flags.writeable and raw.ctypes.data % 64 == 0
     tensor = torch.from_numpy(raw) if usable else torch.tensor(raw)
-    return tensor.view(dtype).view(shape).to(device_type).requires_grad_(requires_grad)
+    return tensor.view(dtype).view(shape).to(device).requires_grad_(grad)
 
 
 @functools.cache
@@ -158,35 +153,41 @@ def _survives_as_string(file: io.TextIOWrapper) -> bool:
 
 
 class _Pickler(cloudpickle.Pickler):
-    known: dict[int, int]
-    blocks: list[SharedBlock]
-    studied: dict[int, Any]
-    recipes: dict[int, Any]
-    files: MappedFiles | None = None
+    """Extends cloudpickle to tensors, models, shared blocks, mapped files and modules that cannot be imported."""
 
-    @classmethod
-    def dumps(cls, value: Any, known: Sequence[Any], keep_inline: Any) -> tuple[bytes, list[SharedBlock]]:
-        file = io.BytesIO()
-        pickler = cls(file, protocol=5, buffer_callback=keep_inline)
-        pickler.known = {id(item): index for index, item in enumerate(known)}
-        pickler.blocks, pickler.studied, pickler.recipes = [], {}, {}
-        pickler.dump(value)
-        return file.getvalue(), pickler.blocks
+    def __init__(self, known: Sequence[Any], keep_inline: _KeepInline | None, files: MappedFiles | None = None) -> None:
+        self._output = io.BytesIO()
+        super().__init__(self._output, protocol=5, buffer_callback=keep_inline)
+        self._known = {id(item): index for index, item in enumerate(known)}
+        self._blocks: list[SharedBlock] = []
+        self._studied: dict[int, torch.nn.Module] = {}
+        self._recipes: dict[int, Any] = {}
+        self._files = files
+
+    def dumps(self, value: Any) -> tuple[bytes, list[SharedBlock]]:
+        """Return the pickle of `value`, and the shared blocks that it refers to."""
+        self.dump(value)
+        return self._output.getvalue(), self._blocks
 
     def reducer_override(self, obj: Any) -> Any:
+        """Return how to rebuild `obj`, in the form of `__reduce__`."""
         torch = sys.modules.get("torch")
-        if torch and isinstance(obj, torch.nn.Module) and id(obj) not in self.studied:
-            self._study(obj)
-        if id(obj) in self.known:
-            return _known, (self.known[id(obj)],)
-        if id(obj) in self.recipes:
-            return self.recipes[id(obj)]
+        if torch and isinstance(obj, torch.nn.Module) and id(obj) not in self._studied:
+            from towerflow.torch_utils import model_tensors
+
+            # Learn which of a model's tensors need care, before any of them is reached.
+            self._studied.update((id(module), module) for module in obj.modules())
+            self._recipes.update(model_tensors.recipes_for_sending(obj))
+        if id(obj) in self._known:
+            return _look_up, (False, self._known[id(obj)])
+        if id(obj) in self._recipes:
+            return self._recipes[id(obj)]
         if isinstance(obj, SharedBlock):
-            self.blocks.append(obj)
-            return _block, (len(self.blocks) - 1,)
+            self._blocks.append(obj)
+            return _look_up, (True, len(self._blocks) - 1)
         if isinstance(obj, WithUserGlobals):  # it stays for the run, unlike a datapoint, whose buffer may be reused
-            self.files = MappedFiles()
-        if self.files and (by_reference := self.files.reduce(obj)):
+            self._files = MappedFiles()
+        if self._files and (by_reference := self._files.reduce(obj)):
             return by_reference
         if isinstance(obj, io.TextIOWrapper) and not _survives_as_string(obj):
             raise pickle.PicklingError(f"cannot pickle the open file {obj.name!r}")
@@ -207,15 +208,8 @@ class _Pickler(cloudpickle.Pickler):
                 return copyreg._reconstructor, (type(obj), object, None), module_state(obj)  # type: ignore[attr-defined]
         return super().reducer_override(obj)
 
-    def _study(self, model: Any) -> None:
-        """Learn which of a model's tensors need care, before any of them is reached."""
-        from towerflow.torch_utils import model_tensors
 
-        self.studied.update((id(module), module) for module in model.modules())
-        self.recipes.update(model_tensors.recipes_for_sending(model))
-
-
-def _reduce_tensor(tensor: Any) -> Any:
+def _reduce_tensor(tensor: "torch.Tensor") -> tuple[Any, ...] | None:
     """torch's own pickling is slow, copies twice, names one particular GPU, and keeps each sparse tensor for good."""
     import torch
 
@@ -237,9 +231,13 @@ def _reduce_tensor(tensor: Any) -> Any:
 
 
 class _Unpickler(pickle.Unpickler):
-    tables: dict[str, Sequence[Any]]
+    """Puts the receiver's `known` objects and the message's `blocks` in their places."""
+
+    known: Known
+    blocks: list[SharedBlock]
 
     def find_class(self, module: str, name: str) -> Any:
-        if module == __name__ and name in self.tables:
-            return self.tables[name].__getitem__
+        """Return the global `name` of `module`."""
+        if (module, name) == (__name__, "_look_up"):
+            return lambda is_block, index: (self.blocks if is_block else self.known)[index]
         return super().find_class(module, name)

@@ -7,6 +7,7 @@ which runs none of a lazy module's or a proxy's code.
 
 import argparse
 import contextlib
+import contextvars
 import copy
 import enum
 import gc
@@ -16,7 +17,6 @@ import pickle
 import socket
 import sys
 import sysconfig
-import threading
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -43,18 +43,17 @@ _MISSING: Any = object()
 
 
 class _Settings(NamedTuple):
-    """Those of a module, a class, an object or a dict."""
+    """The settings of a module, a class, an object or a dict."""
 
     values: dict[Any, Any]
     parts: dict[Any, "_Settings"]
     left_behind: set[Any]
     aliases: dict[str, tuple[str, str]]  # the module and the name of each function or class that may have been assigned
     class_name: str = ""
-    maker: Any = None  # of an empty one, for a receiver that has None in its place
+    maker: type | None = None  # makes an empty namespace, for a receiver that has None in its place
 
-    @property
-    def is_empty(self) -> bool:
-        return not (self.values or self.parts or self.aliases)
+    def __bool__(self) -> bool:
+        return bool(self.values or self.parts or self.aliases)
 
 
 _NONE = _Settings({}, {}, set(), {})
@@ -62,7 +61,8 @@ _received: dict[str, tuple[bytes, bool]] = {}  # by module, with whether they co
 _adopted: dict[str, bytes] = {}
 _assigned: dict[tuple[int, Any], tuple[Any, Any, Any]] = {}  # the holder, the key and a copy of the value
 _registries: dict[int, Any] = {}  # containers that stay as they are, also in the modules that import them
-_in_thread = threading.local()
+# While this thread imports a watched module, the watched modules that have been imported on the way.
+_imported: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("imported", default=None)
 
 
 class WithUserGlobals:
@@ -83,19 +83,22 @@ def _read_modules() -> dict[str, bytes]:
     try:
         modules = [(name, module) for name, module in list(sys.modules.items()) if reader.is_wanted(name)]
         found = {name: reader.read(module, 0) for name, module in modules if module is not None}
-        return {name: pickle.dumps(each) if not each.is_empty else b"" for name, each in found.items()}
+        return {name: pickle.dumps(each) if each else b"" for name, each in found.items()}
     finally:
         if collects:
             gc.enable()
 
 
 class _Reader:
+    """Collects settings, and reads each object that holds them only once."""
+
     def __init__(self) -> None:
         self._seen: dict[int, _Settings] = {}
         self._wanted: dict[str, bool] = {}
         self._stdlib = sysconfig.get_path("stdlib")
 
     def is_wanted(self, module: str) -> bool:
+        """Return whether the settings of the module named `module` are sent."""
         package = module.partition(".")[0]
         if package not in self._wanted:
             file = _members(sys.modules.get(package)).get("__file__") or self._stdlib
@@ -104,6 +107,7 @@ class _Reader:
         return self._wanted[package]
 
     def read(self, holder: Any, depth: int) -> _Settings:
+        """Return the settings of `holder`, which lies `depth` levels below a module."""
         if id(holder) in self._seen:
             return self._seen[id(holder)]
         self._seen[id(holder)] = _NONE  # it may hold itself
@@ -125,8 +129,7 @@ class _Reader:
             elif _is_plain(value):
                 settings.values[key] = value
             else:
-                part = self._read_part(value, depth + 1)
-                if not part.is_empty:
+                if part := self._read_part(value, depth + 1):
                     settings.parts[key] = part
                 settings.left_behind.add(key)
         self._seen[id(holder)] = settings
@@ -187,10 +190,8 @@ def _namespace(holder: Any) -> Mapping[str, Any]:
     if issubclass(type(holder), type):
         return attributes_of(holder)
     for kind in vars(type)["__mro__"].__get__(type(holder)):
-        if type(slot := attributes_of(kind).get("__dict__")) in (
-            types.GetSetDescriptorType,
-            types.MemberDescriptorType,
-        ):
+        slot = attributes_of(kind).get("__dict__")
+        if type(slot) in (types.GetSetDescriptorType, types.MemberDescriptorType):
             with contextlib.suppress(Exception):  # a proxy that is written in C may still object
                 return slot.__get__(holder)
     return {}
@@ -211,17 +212,18 @@ def _adopt(value: Any, found: dict[str, bytes], host: str) -> Any:
 @contextlib.contextmanager
 def _importing(name: str) -> Iterator[None]:
     """The sender imported this module too, so its settings already show whatever the import does to them."""
-    if hasattr(_in_thread, "imported"):  # as in a script, all imports come first and the settings after them
+    if (outer := _imported.get()) is not None:  # as in a script, all imports come first and the settings after them
         yield
-        _in_thread.imported.append(name)
+        outer.append(name)
         return
-    _in_thread.imported = []
+    imported: list[str] = []
+    _imported.set(imported)
     intact = [entry for entry in list(_assigned.values()) if _is_same(_members(entry[0]).get(entry[1]), entry[2])]
     try:
         yield
-        _in_thread.imported.append(name)
+        imported.append(name)
     finally:
-        imported = vars(_in_thread).pop("imported")
+        _imported.set(None)
         for holder, key, value in intact:
             if not _is_same(own := _members(holder).get(key), value):
                 _assign(holder, key, copy.deepcopy(value), own)
