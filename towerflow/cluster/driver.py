@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from towerflow.cluster.base import Cluster, EngineFailure, Offer
-from towerflow.cluster.rank import RankSetup, run_task
+from towerflow.cluster.rank_process import RankSetup, run_task
 from towerflow.errors import Interrupted, TowerError
 from towerflow.processes import network
 from towerflow.processes.process import WatchedProcess
@@ -26,8 +26,8 @@ class WorkerLost(TowerError):
     """A process or a machine of the cluster is gone, through no fault of the user's code."""
 
 
-class Attempt:
-    """Runs `job(workers, channel)` in rank 0, once. A stop signal reaches the job as a number on that channel.
+class Driver:
+    """Runs `job(world, channel)` in rank 0, once. A stop signal reaches the job as a number on that channel.
 
     `own_signal()` gives the stop signal that the driver has had, if any. `on_stat(step, name, value)` gets the stats.
     """

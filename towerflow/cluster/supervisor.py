@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from towerflow.cluster.team import RemoteWorker, Team
+from towerflow.cluster.remote_workers import RemoteWorker, World
 from towerflow.comm.base import Communicator
 from towerflow.device.service import serve
 from towerflow.errors import Interrupted, TowerError
@@ -19,7 +19,7 @@ from towerflow.utils.concurrency import join_briefly
 
 
 class Supervisor:
-    """Watches the workers of `placement`. It starts them as children, unless they are `remote` and so run already.
+    """Watches the workers of `placement`. It starts them as children, unless a launcher has started a `world`.
 
     Enter it around the chief's part of any work that the devices share, which may stall for `timeout` seconds at most.
     `on_signal` gets the workers' stop signals, and `on_nudge` runs in the chief's thread when `nudge` interrupts it.
@@ -28,12 +28,12 @@ class Supervisor:
     def __init__(
         self,
         placement: Placement,
-        remote: Team | None,
+        world: World | None,
         timeout: float | None,
         on_signal: Callable[[int], None],
         on_nudge: Callable[[], None],
     ) -> None:
-        self._placement, self._remote, self._timeout = placement, remote, timeout
+        self._placement, self._world, self._timeout = placement, world, timeout
         self._on_signal, self._on_nudge = on_signal, on_nudge
         self.workers: list[process.Child | RemoteWorker] = []
         self.failure: str | None = None
@@ -58,8 +58,8 @@ class Supervisor:
                 stack.callback(signal.signal, self._nudge_signal, previous or signal.SIG_DFL)
             stack.callback(self.close)
             for rank in range(1, len(self._placement.devices)):
-                if self._remote:
-                    self.workers.append(self._remote.handles[rank - 1])
+                if self._world:
+                    self.workers.append(self._world.workers[rank - 1])
                     self.workers[-1].start_watching(self._placement.name_of(rank))
                 else:
                     self.workers.append(process.Child(self._placement.name_of(rank), serve))

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import torch
 import torch.distributed as dist
 
-from towerflow.cluster.team import ChiefConnection, Team, WorkerInfo, gather_workers
+from towerflow.cluster.remote_workers import ChiefConnection, WorkerInfo, World, gather_workers
 from towerflow.errors import TowerError
 from towerflow.processes import network, process
 from towerflow.processes.channel import PeerLost
@@ -22,7 +22,7 @@ _KEY = "towerflow/endpoint"  # in torchrun's store, where rank 0 tells the other
 
 
 @contextlib.contextmanager
-def joined(devices: int | list[torch.device] | None, timeout: float | None) -> Iterator[Team | None]:
+def joined(devices: int | list[torch.device] | None, timeout: float | None) -> Iterator[World | None]:
     """Yield all ranks to rank 0, or None without torchrun, given the trainer's settings. Other ranks exit in here."""
     rank = torchrun_env.torchrun_rank()
     if rank is None:
@@ -44,8 +44,8 @@ def joined(devices: int | list[torch.device] | None, timeout: float | None) -> I
     addresses = (network.LOOPBACK, network.LOOPBACK) if size == local_size else (None, os.environ["MASTER_ADDR"])
     listener = network.Listener(*addresses)
     store.set(_KEY, json.dumps({**dataclasses.asdict(listener.endpoint), "token": listener.endpoint.token.hex()}))
-    with gather_workers(listener, size, info, "torchrun", seconds) as workers:
-        yield workers
+    with gather_workers(listener, size, info, "torchrun", seconds) as world:
+        yield world
 
 
 def _own_gpu(devices: int | list[torch.device] | None, local_size: int) -> int | None:

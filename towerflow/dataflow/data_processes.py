@@ -1,7 +1,6 @@
 """A pool of data processes that compute datapoints ahead of their reader."""
 
 import collections
-import contextlib
 import itertools
 import sys
 import traceback
@@ -12,7 +11,7 @@ from typing import Any
 
 from towerflow.dataflow.threads import ReadAhead, in_order
 from towerflow.processes import process
-from towerflow.processes.channel import Channel, PeerLost
+from towerflow.processes.channel import Channel
 from towerflow.processes.serialization import Allocate, Serialized
 from towerflow.processes.user_globals import WithUserGlobals
 from towerflow.utils import linux, logger
@@ -40,12 +39,6 @@ def receive_datapoint(child: process.Child) -> Any:
     if isinstance(message, Failure):
         raise RuntimeError(f"The dataflow failed in a data process:\n{message.text}")
     return message
-
-
-def send_quietly(child: process.Child, message: Any) -> None:
-    """Send `message` to `child`, without an error if it has died."""
-    with contextlib.suppress(PeerLost):  # the next receive says why
-        child.channel.send(message)
 
 
 def pack_flow(flow: Any) -> Serialized:
@@ -80,10 +73,9 @@ class ReaderPool:
         processes, ahead = _within_open_files(-(-processes // sharers), ahead, sharers)
         self._children: list[process.Child] = []
         self.close = weakref.finalize(self, _stop, self._children)
-        self._children.extend(process.Child(f"Data process {n}", _serve) for n in range(processes))
+        self._children.extend(process.Child(f"Data process {n}", _serve, allocate=allocate) for n in range(processes))
         for child in self._children:
-            child.channel.allocate = allocate
-            send_quietly(child, packed)
+            child.send(packed)
         self._ahead = min(max(ahead, 2 * processes), MOST_AHEAD_PER_PROCESS * processes)
         self._owed: collections.deque[process.Child] = collections.deque()
 
@@ -95,7 +87,8 @@ class ReaderPool:
         turns = itertools.cycle(self._children)
 
         def submit(request: Any) -> Callable[[], Any]:
-            send_quietly(child := next(turns), request)
+            child = next(turns)
+            child.send(request)
             owed.append(child)
             return lambda: receive_datapoint(owed.popleft())
 

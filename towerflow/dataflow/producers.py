@@ -86,21 +86,20 @@ class ProcessProducer(Producer):
     def __init__(
         self, packed: Serialized, seed: int, ahead: int, helpers: int, allocate: Allocate | None = None
     ) -> None:
-        self._child = process.Child("The data process", _serve)
-        self._child.channel.allocate = allocate
+        self._child = process.Child("The data process", _serve, allocate=allocate)
         self._stop = weakref.finalize(self, self._child.stop)
         self._ahead, self._unconfirmed = min(ahead, data_processes.MOST_AHEAD_PER_PROCESS), 0
-        data_processes.send_quietly(self._child, (packed, seed, helpers))
+        self._child.send((packed, seed, helpers))
 
     def begin(self, start: Start | None) -> None:
         for message in (start, *itertools.repeat(_MORE, self._ahead)):
-            data_processes.send_quietly(self._child, message)
+            self._child.send(message)
         self._unconfirmed += 1
 
     def take(self) -> Item:
         while self._unconfirmed:  # what comes before belongs to a pass that was abandoned
             self._unconfirmed -= self._child.receive() == _BEGUN
-        data_processes.send_quietly(self._child, _MORE)
+        self._child.send(_MORE)
         return data_processes.receive_datapoint(self._child)
 
     def produce(self, start: Start | None) -> Iterator[Item]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, Subset
 
-from towerflow.cluster import rank
+from towerflow.cluster import rank_process
 from towerflow.dataflow.base import length_of
 from towerflow.dataflow.input_source import PerTowerInput
 from towerflow.dataflow.passes import FixedSizeData
@@ -129,7 +129,7 @@ def _cut_shards(name: str, batch_size: int, shuffle: bool, tower: int, shards: l
 
 
 def _read_held(cut: Callable[..., Any], name: str, columns: Columns | None, tower: int, towers: int) -> Any:
-    held = rank.own_shards.pop(name)
+    held = rank_process.take_shards(name)
     return cut(tower, [columns.shard(block) for block in held if block] if columns else list(map(rows.as_shard, held)))
 
 

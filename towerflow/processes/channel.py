@@ -37,10 +37,10 @@ class Channel:
     Shared memory blocks pass as descriptors on a Unix socket, and on any other as their bytes, after the message.
     """
 
-    def __init__(self, end: socket.socket) -> None:
+    def __init__(self, end: socket.socket, allocate: Allocate | None = None) -> None:
         end.settimeout(None)  # whatever socket.setdefaulttimeout says
         self._socket, self._is_local = end, end.family == socket.AF_UNIX
-        self.allocate: Allocate | None = None  # for the large arrays that arrive
+        self._allocate = allocate  # gives the memory for the large arrays that arrive
         self._posting = threading.Lock()
         self._poller = select.poll()
         self._poller.register(end, select.POLLIN)
@@ -91,7 +91,7 @@ class Channel:
                 self._fill(blocks[-1].map())
         except OSError as error:
             _raise_as_loss(error)
-        return Serialized(payload, blocks, spans).open(allocate=self.allocate)
+        return Serialized(payload, blocks, spans).open(allocate=self._allocate)
 
     def _fill(self, buffer: bytearray | mmap.mmap) -> memoryview:
         whole = rest = memoryview(buffer)

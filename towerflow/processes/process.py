@@ -19,6 +19,7 @@ from typing import Any
 
 from towerflow.errors import TowerError
 from towerflow.processes.channel import Channel, PeerLost
+from towerflow.processes.serialization import Allocate
 from towerflow.utils import linux, logger
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
@@ -145,16 +146,24 @@ class Child(WatchedProcess):
 
     `main` talks to this object through `channel.send(message)` and `channel.receive()`. If the child dies before
     `kill` or `stop`, the run ends with a TowerError that gives its `name` and its `activity`, such as "playing Pong".
+    Large arrays from the child arrive in memory from `allocate(size)`, if that is given.
     """
 
-    def __init__(self, name: str, main: Callable[[Channel], None], activity: str = "starting") -> None:
+    def __init__(
+        self,
+        name: str,
+        main: Callable[[Channel], None],
+        activity: str = "starting",
+        *,
+        allocate: Allocate | None = None,
+    ) -> None:
         self.failure: str | None = None
         self._parent = os.getpid()
         self._started_by = time.monotonic() + START_SECONDS
         self._notes = linux.SharedBlock.empty()
         os.write(self._notes.fd, b"starting".ljust(_ACTIVITY_BYTES))
         (ours, theirs), (our_events, their_events) = socket.socketpair(), socket.socketpair()
-        super().__init__(Channel(ours), Channel(our_events))
+        super().__init__(Channel(ours, allocate), Channel(our_events))
         self._fds = [theirs.fileno(), their_events.fileno(), self._notes.fd]
         start = {
             "path": [str(entry) for entry in sys.path],

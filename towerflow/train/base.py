@@ -249,7 +249,7 @@ class TowerTrainer(Trainer):
         """Launch in this process. Inside the block, call `advance` for as long as the trainer `has_work`."""
         with logger.launching():
             session = self.new_session(config, own_loop)
-            with torchrun.joined(self._devices, self.timeout) as team, session.open(team, own_loop=own_loop):
+            with torchrun.joined(self._devices, self.timeout) as world, session.open(world, own_loop=own_loop):
                 yield
 
     @property

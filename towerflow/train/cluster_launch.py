@@ -16,9 +16,9 @@ from towerflow.callbacks.base import as_before_any_launch, layers
 from towerflow.callbacks.saver import savers_among
 from towerflow.checkpoint import encoding
 from towerflow.cluster.base import Cluster, Request
-from towerflow.cluster.driver import Attempt, WorkerLost
-from towerflow.cluster.rank import unpack
-from towerflow.cluster.team import Team
+from towerflow.cluster.driver import Driver, WorkerLost
+from towerflow.cluster.rank_process import unpack
+from towerflow.cluster.remote_workers import World
 from towerflow.config import TrainConfig
 from towerflow.errors import Interrupted
 from towerflow.folders.pointer import POINTER
@@ -114,16 +114,16 @@ def _attempt(
     with contextlib.ExitStack() as stack:
         probes = [stack.enter_context(tempfile.NamedTemporaryFile(dir=f, prefix=".probe-")).name for f in folders]
         job = functools.partial(_lead, packed, process_settings(), logger.settings(), probes, resume)
-        attempt = Attempt(Serialized.pack(job), lambda: loop.signals.received, loop.follow_stat)
-        result = attempt.run(cluster, cluster.offer(request))
+        driver = Driver(Serialized.pack(job), lambda: loop.signals.received, loop.follow_stat)
+        result = driver.run(cluster, cluster.offer(request))
     _adopt_model(session.model, result)
     session.adopt(result.session)
     if result.was_stopped and not loop.signals.received:
-        raise WorkerLost(attempt.outside_signal)
+        raise WorkerLost(driver.outside_signal)
 
 
 def _lead(
-    packed: Serialized, settings: Any, log: Any, probes: list[str], resume: bool, team: Team, signals: Channel
+    packed: Serialized, settings: Any, log: Any, probes: list[str], resume: bool, world: World, signals: Channel
 ) -> _Result:
     """Runs in rank 0."""
     adopt_process_settings(settings)
@@ -134,7 +134,7 @@ def _lead(
     trainer.monitors.listeners.append(lambda *stat: process.tell_parent("stat", (trainer.global_step, *stat)))
     threading.Thread(target=_hear_signals, args=(signals, trainer), daemon=True).start()
     try:
-        with logger.launching(), session.open(team, restarted=resume):
+        with logger.launching(), session.open(world, restarted=resume):
             while trainer.has_work():
                 trainer.advance()
     except (KeyboardInterrupt, SystemExit):

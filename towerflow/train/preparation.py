@@ -10,7 +10,7 @@ from towerflow.callbacks.saver import ModelSaver
 from towerflow.chief.feed import Feed
 from towerflow.chief.flow_feed import FlowFeed
 from towerflow.chief.shard_feed import ShardFeed
-from towerflow.cluster.team import Team
+from towerflow.cluster.remote_workers import World
 from towerflow.config import TrainConfig
 from towerflow.dataflow.input_source import PerTowerInput
 from towerflow.device.settings import COMPILE_MODES, Settings
@@ -37,9 +37,11 @@ def files_needed(config: TrainConfig, resuming_from: list[Path]) -> list[Path]:
     return [*starting_weights, *(path for folder in resuming_from for path in numbered_in(folder).values())]
 
 
-def choose_placement(hardware: Hardware, strategy: Strategy, team: Team | None, saved_threads: int | None) -> Placement:
+def choose_placement(
+    hardware: Hardware, strategy: Strategy, world: World | None, saved_threads: int | None
+) -> Placement:
     """Return the devices: those of the processes that a cluster has started, or else this machine's."""
-    placement = team.place(hardware.towers, hardware.devices, hardware.threads) if team else place(*hardware)
+    placement = world.place(hardware.towers, hardware.devices, hardware.threads) if world else place(*hardware)
     if placement.is_networked and strategy.is_asynchronous:
         refuse_other_machines()
     if saved_threads and not hardware.threads and placement.on_cpus:  # where the bits depend on them

@@ -18,8 +18,8 @@ from towerflow.chief.hook_list import HookList
 from towerflow.chief.scalars import ScalarLog
 from towerflow.chief.shortcuts import Shortcuts
 from towerflow.cluster.pool import WorkerPool
+from towerflow.cluster.remote_workers import World
 from towerflow.cluster.supervisor import Supervisor
-from towerflow.cluster.team import Team
 from towerflow.config import TrainConfig
 from towerflow.dataflow.input_source import PerTowerInput
 from towerflow.device import outputs
@@ -76,13 +76,13 @@ class Session(Engine):
         self._state_from_cluster: dict[str, Any] | None = None
 
     @contextlib.contextmanager
-    def open(self, team: Team | None, restarted: bool = False, own_loop: bool = False) -> Iterator[None]:
-        """Start or resume the run. `team` has the processes that a cluster started, which may have `restarted` it."""
+    def open(self, world: World | None, restarted: bool = False, own_loop: bool = False) -> Iterator[None]:
+        """Start or resume the run. `world` has the processes that a cluster started, which may have `restarted` it."""
         config, loop, resumes = self.config, self.loop, restarted or self.config.resumes
         with loop.signals.handling(), seeding.owning_globals(), contextlib.ExitStack() as stack:
             folders = stack.enter_context(self.claiming_folders(resumes))
             saved = SavedRun.find(folders, self._savers) if resumes else None
-            self._plan(team, saved, stack)
+            self._plan(world, saved, stack)
             if saved:
                 saved.check(self._identity(), self.model)
                 if config.session_init:
@@ -92,7 +92,7 @@ class Session(Engine):
                     yield
                     return
             preparation.log_plan(self.model, self.placement, self.seed, self.fixed_steps)
-            self._start_devices(team, saved, own_loop, stack)
+            self._start_devices(world, saved, own_loop, stack)
             self._register_state(resuming=saved is not None)
             self._set_up_callbacks()
             if saved:
@@ -113,10 +113,10 @@ class Session(Engine):
             logger.finish_deleting(preparation.files_needed(self.config, folders if resumes else []))
             yield folders
 
-    def _plan(self, team: Team | None, saved: SavedRun | None, stack: contextlib.ExitStack) -> None:
+    def _plan(self, world: World | None, saved: SavedRun | None, stack: contextlib.ExitStack) -> None:
         config, strategy = self.config, self.strategy
         self.seed, threads = (saved.run["seed"], saved.run["threads"]) if saved else (config.seed, None)
-        self.placement = preparation.choose_placement(self.hardware, strategy, team, threads)
+        self.placement = preparation.choose_placement(self.hardware, strategy, world, threads)
         preparation.check_model(self.model, self.placement, strategy)
         self.feed = preparation.make_feed(config, self.placement, strategy, self.seed)
         stack.callback(self.feed.close)
@@ -130,10 +130,10 @@ class Session(Engine):
     def _identity(self) -> dict[str, Any]:
         return {"tower count": self.hardware.towers, **self.feed.describe(), "steps_per_epoch": self.fixed_steps}
 
-    def _start_devices(self, team: Team | None, saved: SavedRun | None, own_loop: bool, stack: Any) -> None:
+    def _start_devices(self, world: World | None, saved: SavedRun | None, own_loop: bool, stack: Any) -> None:
         config, placement, strategy, loop = self.config, self.placement, self.strategy, self.loop
         settings = preparation.device_settings(config, placement, strategy, self.seed, own_loop)
-        supervisor = Supervisor(placement, team, self.timeout, loop.signals.note, loop.signals.leave_wait_if_stopped)
+        supervisor = Supervisor(placement, world, self.timeout, loop.signals.note, loop.signals.leave_wait_if_stopped)
         pool = self.pool = WorkerPool(placement, supervisor)
         stack.enter_context(notices.for_one_run())
         stack.enter_context(self._hooks.for_one_launch())

@@ -17,11 +17,11 @@ from towerflow.processes import network, process
 from towerflow.processes.channel import Channel, PeerLost
 from towerflow.processes.serialization import Known, Serialized
 
-own_shards: Shards = {}  # the data that the engine has assigned to this rank
+_own_shards: Shards = {}
 
 
 class RankSetup(NamedTuple):
-    """The driver's first message to a rank. Only rank 0 gets the `job`, which `Attempt` describes."""
+    """The driver's first message to a rank. Only rank 0 gets the `job`, which `Driver` describes."""
 
     launcher: str
     world_size: int
@@ -63,11 +63,11 @@ def run_task(endpoint: network.Endpoint, rank: int, gpu: int | None, cores: int,
 def _main(channel: Channel) -> None:
     """Rank 0 becomes the chief and runs the job. The other ranks are sent its endpoint, and work for it."""
     with process.importing_quickly():  # this imports torch, which the task should not pay for
-        from towerflow.cluster.team import ChiefConnection, WorkerInfo, gather_workers
+        from towerflow.cluster.remote_workers import ChiefConnection, WorkerInfo, gather_workers
 
     setup: RankSetup
     setup, rank, gpu, cores, address, shards = channel.receive()
-    own_shards.update(shards)
+    _own_shards.update(shards)
     sys.path += [entry for entry in setup.sys_path if entry not in sys.path]
     os.environ[network.LINK_TIMEOUT_VARIABLE] = str(setup.link_timeout)
     with contextlib.suppress(OSError):  # this machine may not have the folder
@@ -80,20 +80,25 @@ def _main(channel: Channel) -> None:
             raise TowerError(f"Rank {rank} cannot reach the chief. {error}. Check the firewall.") from None
         chief.serve()
     else:
-        listener, workers = network.Listener(address, address), None
+        listener, world = network.Listener(address, address), None
         process.tell_parent("endpoint", listener.endpoint)
         try:
             job = unpack(setup.job)
-            with gather_workers(listener, setup.world_size, info, setup.launcher, process.START_SECONDS) as workers:
+            with gather_workers(listener, setup.world_size, info, setup.launcher, process.START_SECONDS) as world:
                 process.tell_parent("started", None)
-                result = job(workers, channel)
+                result = job(world, channel)
             process.tell_parent("result", Serialized.pack(result))
         except BaseException as error:
-            packed, lost_worker = None, workers is not None and any(worker.is_lost for worker in workers.handles)
+            packed, lost_worker = None, world is not None and any(worker.is_lost for worker in world.workers)
             with contextlib.suppress(Exception):  # one that cannot be pickled is told by its traceback
                 packed = Serialized.pack(error)
             process.tell_parent("error", (packed, traceback.format_exc(), lost_worker))
     process.tell_parent("exiting", None)
+
+
+def take_shards(name: str) -> list[Any]:
+    """Return the shards of the dataset `name` that the engine has assigned to this rank. They are given only once."""
+    return _own_shards.pop(name)
 
 
 def unpack(packed: Serialized, known: Known = ()) -> Any:

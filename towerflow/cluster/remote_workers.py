@@ -85,12 +85,12 @@ class RemoteWorker(process.WatchedProcess):
         join_briefly([self._watcher] if self._watcher.ident else [])
 
 
-class Team:
-    """All ranks that `launcher` has started, as the chief sees them: its `own` resources, and the others' `handles`."""
+class World:
+    """All ranks that `launcher` has started, as the chief sees them: its `own` resources, and the other `workers`."""
 
-    def __init__(self, launcher: str, own: WorkerInfo, handles: list[RemoteWorker]) -> None:
-        self.handles, self._launcher = handles, launcher
-        self._infos = [own, *(worker.info for worker in handles)]
+    def __init__(self, launcher: str, own: WorkerInfo, workers: list[RemoteWorker]) -> None:
+        self.workers, self._launcher = workers, launcher
+        self._infos = [own, *(worker.info for worker in workers)]
 
     def place(self, towers: int, wanted: int | list[torch.device] | None, threads: int | None) -> Placement:
         """Return the placement of `towers` on the ranks, which take the place of the `wanted` devices."""
@@ -103,7 +103,7 @@ class Team:
         if count > towers:
             logger.warning("There are only %d tower(s), so %d of the %d processes idle.", towers, count - towers, count)
         threads = threads or default_threads(used[0].device, min(info.cores for info in used))
-        own = [worker.chief_address for worker in self.handles[: towers - 1]]
+        own = [worker.chief_address for worker in self.workers[: towers - 1]]
         address = next((one for one in own if not network.is_loopback(one)), network.LOOPBACK)
         devices, hosts, cards = zip(*((info.device, info.host, info.card) for info in used), strict=True)
         return Placement(towers, devices, threads, hosts, cards, address if own else None)
@@ -112,7 +112,7 @@ class Team:
 @contextlib.contextmanager
 def gather_workers(
     listener: Listener, size: int, own: WorkerInfo, launcher: str, seconds: float | None
-) -> Iterator[Team]:
+) -> Iterator[World]:
     """Yield the `size` ranks once all reach `listener`, within `seconds`. Then they exit with the chief's status."""
     remind_at = _REMIND_SECONDS
 
@@ -127,21 +127,21 @@ def gather_workers(
             remind_at = waited + _REMIND_SECONDS
             logger.info("Waiting for rank %s.", missing)
 
-    handles: list[RemoteWorker] = []
+    workers: list[RemoteWorker] = []
     status, cause = 0, ""
     with listener.rendezvous(range(1, size), 2, check) as channels:
         try:
-            handles.extend(RemoteWorker(rank, *pair) for rank, pair in channels.items())
-            yield Team(launcher, own, handles)
+            workers.extend(RemoteWorker(rank, *pair) for rank, pair in channels.items())
+            yield World(launcher, own, workers)
         except BaseException as error:
             status, cause = 130 if isinstance(error, KeyboardInterrupt) else 1, f"{type(error).__name__}: {error}"
             if isinstance(error, SystemExit) and isinstance(code := error.code or 0, int):
                 status = code
             raise
         finally:
-            for worker in handles:
+            for worker in workers:
                 worker.kill(cause, status)
-            for worker in handles:
+            for worker in workers:
                 worker.join()
 
 
