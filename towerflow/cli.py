@@ -14,7 +14,7 @@ from towerflow.utils import console, logger
 def _inspect(options: argparse.Namespace) -> None:
     from towerflow.weight_files import WeightFile
 
-    file = WeightFile.read(options.checkpoint)
+    file = WeightFile(options.checkpoint)
     print(file.describe(), flush=True)
     if file.skipped_newer:
         raise CheckpointError(f"The newest checkpoint is not whole. A resumed run would continue from {file.path}.")
@@ -23,7 +23,7 @@ def _inspect(options: argparse.Namespace) -> None:
 def _export(options: argparse.Namespace) -> None:
     from towerflow.weight_files import WeightFile
 
-    file = WeightFile.read(options.checkpoint)
+    file = WeightFile(options.checkpoint)
     print(f"Wrote the weights of {file.path} to {file.export(options.file)}.")
 
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,30 +19,25 @@ from towerflow.utils import checks
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
 
 
-@dataclass
 class WeightFile:
     """A loaded checkpoint or file of weights. It is sealed if it carries towerflow's checksum."""
 
-    path: Path
-    content: Mapping[str, Any]
-    is_sealed: bool = True
-    skipped_newer: bool = False  # in a log folder, because it was damaged
-
-    @classmethod
-    def read(cls, name: str | os.PathLike[str]) -> "WeightFile":
+    def __init__(self, name: str | os.PathLike[str]) -> None:
         """Load any path that SmartInit takes. It raises if the file shows any sign of damage."""
-        path = sessinit.find_path(name)
+        self.path = path = sessinit.find_path(name)
+        self.is_sealed = True
+        self.skipped_newer = False  # in a log folder, because it was damaged
         if newest := sessinit.newest_checkpoint(path):
-            return cls(newest.path, newest.state, skipped_newer=newest.skipped_newer)
+            self.path, self.content, self.skipped_newer = newest
+            return
         try:
-            return cls(path, checkpoint.read(path))
+            self.content = checkpoint.read(path)
         except checkpoint.DamagedCheckpoint:
-            content = sessinit.read_file(path)
-            if not isinstance(content, Mapping):
-                raise ValueError(f"{path} holds a {type(content).__name__}, not weights by name.") from None
-            if "format_version" in content:  # towerflow wrote it, and so had sealed it
+            self.content, self.is_sealed = sessinit.read_file(path), False
+            if not isinstance(self.content, Mapping):
+                raise ValueError(f"{path} holds a {type(self.content).__name__}, not weights by name.") from None
+            if "format_version" in self.content:  # towerflow wrote it, and so had sealed it
                 raise
-            return cls(path, content, is_sealed=False)
 
     def weights(self) -> Mapping[str, Any]:
         """Return the file's weights by name, with arrays turned into tensors."""

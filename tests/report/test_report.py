@@ -127,7 +127,7 @@ def test_odd_values():
 def test_a_long_run_with_many_stats_makes_a_small_page_and_keeps_its_spike(monkeypatch):
     loss = np.random.default_rng(0).random(50_000)
     loss[31_234], loss[100:5000] = 10, math.nan
-    monkeypatch.setattr("towerflow.report.sections._MOST_CHARTS", 1)
+    monkeypatch.setattr("towerflow.report.page._MOST_CHARTS", 1)
     page = report(old_folder("log", loss=loss.tolist(), other=[0.25] * len(loss)))
     heights = drawn(page)[:, 1]
     assert len(page.source) < 25_000 and np.median(heights) - heights.min() > 100

@@ -22,8 +22,8 @@ from tests.support.kit import (
 from tests.support.other_loops import sharing_loop
 from tests.support.plain_loop import plain_loop
 from tests.train.test_averaging import Plain, uneven
+from towerflow import sharing as messages
 from towerflow.checkpoint import encoding
-from towerflow.sharing import messages
 
 DECAY = 0.5 ** (1 / 20)
 DATA = uneven([4, 6, 0, 3, 2, 5, 4])

@@ -148,7 +148,10 @@ def find_newest(folder: Path) -> Newest | None:
         if problems:
             logger.warning("%s %s is loaded instead.", " ".join(problems.values()), path.name)
         if step == named and step < max(found):
-            _warn_of_newer(path, {later: found[later] for later in found if later >= step})
+            newest = found[_newest_first({later: found[later] for later in found if later >= step})[0]]
+            if newest != path:  # only a warning, as editing the pointer is the way to go back to an older checkpoint
+                problem = f"{folder / POINTER} names {path.name}, so that is loaded although {newest.name} is newer."
+                logger.warning("%s To load the newest, delete that pointer file.", problem)
         return Newest(path, state, any(skipped > step for skipped in problems))
     if not problems:
         return None
@@ -156,14 +159,3 @@ def find_newest(folder: Path) -> Newest | None:
         f"No checkpoint in {folder} can be loaded. {' '.join(problems.values())} "
         f"Restore one from a backup, or remove them and the file {POINTER!r} to start again."
     )
-
-
-def _warn_of_newer(named: Path, found: dict[int, Path]) -> None:
-    """Only warn, as editing the pointer is the way to go back to an older checkpoint."""
-    if (newest := found[_newest_first(found)[0]]) != named:
-        logger.warning(
-            "%s names %s, so that is loaded although %s is newer. To load the newest, delete that pointer file.",
-            named.with_name(POINTER),
-            named.name,
-            newest.name,
-        )

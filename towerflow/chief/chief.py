@@ -11,7 +11,7 @@ from towerflow.chief.signals import StopSignals
 from towerflow.cluster.pool import WorkerPool
 from towerflow.device.messages import Batches, StepRequest
 from towerflow.errors import Interrupted, StopTraining, TowerError
-from towerflow.predict.live import LivePredictors
+from towerflow.predict import LivePredictors
 from towerflow.utils import checks
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from towerflow.channels_last import audit, layout
-from towerflow.channels_last.row_order import AsInRowOrder
+from towerflow.channels_last.layout import AsInRowOrder
 from towerflow.cluster.pool import WorkerPool
 from towerflow.device.messages import Batches
 from towerflow.errors import TowerError

@@ -16,7 +16,7 @@ _libraries: list[torch.library.Library] = []  # at most one: older torch refuses
 
 
 def _unambiguous(tensor: torch.Tensor) -> torch.Tensor:
-    """Copies only a tensor whose strides could be misread."""
+    """Return `tensor`, or a copy of it if its strides could be misread."""
     if 1 in tensor.shape and (order := _CHANNELS_LAST.get(tensor.ndim)) and not tensor.is_contiguous():
         return tensor.to(memory_format=order) if tensor.is_contiguous(memory_format=order) else tensor
     return tensor
@@ -29,7 +29,7 @@ def _backward(gradient: torch.Tensor, inputs: torch.Tensor, *rest: Any) -> Any:
 
 @contextlib.contextmanager
 def corrected_backward() -> Iterator[None]:
-    """It wraps the kernel, which leaves the model alone and covers functional calls too."""
+    """Wrap torch's kernel within the block, which leaves the model alone and covers functional calls too."""
     if _libraries:  # a callback has launched a run within a run
         yield
         return

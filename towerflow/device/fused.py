@@ -25,18 +25,19 @@ def _has_kernel(optimizer: optim.Optimizer, device_type: str) -> bool:
 
 
 def fusable_groups(optimizer: optim.Optimizer, device_type: str) -> list[ParameterGroup]:
+    """Return the optimizer's parameter groups whose settings and parameters allow the fused kernels."""
     if not _has_kernel(optimizer, device_type):
         return []
     return [group for group in optimizer.param_groups if _is_left_open(group) and all(map(fits, group["params"]))]
 
 
 def _has_repeats(optimizer: optim.Optimizer) -> bool:
-    """torch only warns of a parameter that is listed twice, and its kernels count the steps differently."""
+    """Return whether a parameter is listed twice, which torch allows, but its kernels count steps differently."""
     return any(len(set(map(id, group["params"]))) < len(group["params"]) for group in optimizer.param_groups)
 
 
 def fits(parameter: torch.Tensor) -> bool:
-    """Whether the kernels can update this parameter."""
+    """Return whether the fused kernels can update this parameter."""
     return parameter.dtype in (torch.float32, torch.float64) and tensors.is_dense(parameter)
 
 
@@ -46,7 +47,7 @@ def _is_left_open(group: ParameterGroup) -> bool:
 
 
 def choose_step(optimizer: optim.Optimizer, device: torch.device) -> Step:
-    """The fastest way to step that, on small tensors with this optimizer's settings, gives the plain step's result."""
+    """Return the fastest step function that gives the plain result in a trial with this optimizer's settings."""
     if (groups := fusable_groups(optimizer, device.type)) and not _has_repeats(optimizer):
         settings = {key: value for key, value in groups[0].items() if key not in ("params", "param_names")}
         for way in (step, public_step):
@@ -58,7 +59,7 @@ def choose_step(optimizer: optim.Optimizer, device: torch.device) -> Step:
 
 
 def why_not(optimizer: optim.Optimizer, device_type: str, chosen: Step) -> str | None:
-    """Why an optimizer, for which `choose_step` gave `chosen`, takes no fused kernel whatever its parameters."""
+    """Return why the optimizer takes no fused kernel for any parameters, or None. `chosen` is from `choose_step`."""
     if not _has_kernel(optimizer, device_type):
         return "only SGD, Adam and AdamW have them, on CPUs and CUDA"
     if not all(group["fused"] or _is_left_open(group) for group in optimizer.param_groups):
@@ -70,7 +71,7 @@ def why_not(optimizer: optim.Optimizer, device_type: str, chosen: Step) -> str |
 
 
 def _try_out(way: Step, kind: type, settings: ParameterGroup, device: torch.device) -> torch.Tensor:
-    """The weights after three steps. The rate is its own, as a schedule may start at 0."""
+    """Return a small weight after three steps. The trial has its own learning rate, as a schedule may start at 0."""
     parameter = torch.nn.Parameter(torch.linspace(-1, 1, 37, dtype=torch.float32, device=device))
     optimizer = kind([{**settings, "lr": 0.1, "params": [parameter]}])
     for number in range(3):
@@ -80,17 +81,18 @@ def _try_out(way: Step, kind: type, settings: ParameterGroup, device: torch.devi
 
 
 def plain_step(optimizer: optim.Optimizer, device_type: str) -> None:
+    """Step the optimizer as the user has configured it."""
     optimizer.step()
 
 
 def step(optimizer: optim.Optimizer, device_type: str) -> None:
-    """For dense gradients. The user's groups, and so checkpoints, stay as they were written."""
+    """Step on dense gradients, calling the kernels directly if possible. Groups and checkpoints stay as written."""
     if not (_has_kernel(optimizer, device_type) and _call_kernels(optimizer)):
         public_step(optimizer, device_type)
 
 
 def public_step(optimizer: optim.Optimizer, device_type: str) -> None:
-    """The same through `optimizer.step`, which creates the state and runs users' hooks."""
+    """Step with the fused kernels through `optimizer.step`, which creates the state and runs users' hooks."""
     switched: list[ParameterGroup] = []
 
     def switch(*_: Any) -> None:
@@ -130,7 +132,7 @@ def _conform(parameter: Any, states: Any, starts_momentum: bool) -> None:
 
 
 def _call_kernels(optimizer: optim.Optimizer) -> bool:
-    """On a small model, the Python in `optimizer.step` takes ten times as long as its kernel.
+    """Step without the Python in `optimizer.step`, which on a small model takes ten times as long as its kernel.
 
     Returns False, with nothing done, if that Python is needed: to create state, or to run a user's code.
     """
@@ -152,12 +154,12 @@ def _call_kernels(optimizer: optim.Optimizer) -> bool:
     with torch._C._AutoDispatchBelowAutograd():  # as no_grad would, but without its Python
         for group, columns in calls:
             if columns[0]:
-                _sgd(group, *columns) if is_sgd else _adam(type(optimizer), group, *columns)
+                _sgd(group, *columns) if is_sgd else _adam(type(optimizer), group, columns)
     return True
 
 
 def _columns(optimizer: optim.Optimizer, group: ParameterGroup, names: tuple[str, ...]) -> list[list[Any]] | None:
-    """The parameters that have gradients, those gradients, and a list for each name of their state.
+    """Return lists of the parameters with gradients, those gradients, and each named state, or None if one is unfit.
 
     The layouts are checked at every step, as users' code may give a parameter new data at any time.
     """
@@ -192,44 +194,15 @@ def _columns(optimizer: optim.Optimizer, group: ParameterGroup, names: tuple[str
 
 
 def _sgd(group: ParameterGroup, parameters: Any, gradients: Any, momenta: Any = ()) -> None:
-    torch._fused_sgd_(
-        parameters,
-        gradients,
-        momenta,
-        weight_decay=group["weight_decay"],
-        momentum=group["momentum"],
-        lr=group["lr"],
-        dampening=0,
-        nesterov=group["nesterov"],
-        maximize=group["maximize"],
-        is_first_step=False,
-    )
+    settings = {name: group[name] for name in ("lr", "momentum", "nesterov", "weight_decay", "maximize")}
+    torch._fused_sgd_(parameters, gradients, momenta, dampening=0, is_first_step=False, **settings)
 
 
-def _adam(
-    kind: type,
-    group: ParameterGroup,
-    parameters: Any,
-    gradients: Any,
-    steps: Any,
-    means: Any,
-    squares: Any,
-    most: Any = (),
-) -> None:
+def _adam(kind: type, group: ParameterGroup, columns: list[list[Any]]) -> None:
+    parameters, gradients, steps, means, squares = columns[:5]
+    largest_squares = columns[5] if group["amsgrad"] else []
+    settings = {name: group[name] for name in ("lr", "eps", "amsgrad", "weight_decay", "maximize")}
+    beta1, beta2 = float(group["betas"][0]), float(group["betas"][1])
     torch._foreach_add_(steps, 1)
     kernel = torch._fused_adamw_ if group.get("decoupled_weight_decay", kind is optim.AdamW) else torch._fused_adam_
-    kernel(
-        parameters,
-        gradients,
-        means,
-        squares,
-        most,
-        steps,
-        amsgrad=group["amsgrad"],
-        lr=group["lr"],
-        beta1=float(group["betas"][0]),
-        beta2=float(group["betas"][1]),
-        weight_decay=group["weight_decay"],
-        eps=group["eps"],
-        maximize=group["maximize"],
-    )
+    kernel(parameters, gradients, means, squares, largest_squares, steps, beta1=beta1, beta2=beta2, **settings)

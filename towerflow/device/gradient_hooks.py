@@ -15,7 +15,7 @@ from towerflow.torch_utils import private_torch, tensors
 
 @contextlib.contextmanager
 def unweighted(parameters: Sequence[torch.Tensor], share: float) -> Iterator[None]:
-    """Around one tower's backward, in which every gradient is `share` times the tower's own."""
+    """Hide the loss's `share` and earlier towers' gradients from the hooks on `parameters`, for one backward pass."""
     with contextlib.ExitStack() as stack:
         for parameter in parameters:
             _bracket(parameter, share, stack)

@@ -1,7 +1,8 @@
-"""From a datapoint to the arguments of `forward` on a device."""
+"""Turning a datapoint into the arguments of `forward` on a device, by way of pinned memory for a GPU."""
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,17 +14,18 @@ from towerflow.dataflow import rows
 from towerflow.dataflow.datapoints import copy_arrays, loses_whole_units
 from towerflow.dataflow.input_source import StagingInput
 from towerflow.dataflow.stage import Staging
-from towerflow.device.pinned import allocate_pinned, as_received
 from towerflow.model import ModelDesc
+from towerflow.torch_utils import tensors
 from towerflow.utils import nested, notices
 from towerflow.utils.nested import is_opaque, map_leaves
 
 Casts = dict[torch.dtype, torch.dtype]
 _STEPS_STAGED = 2
+_received: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()  # pinned storages, by address
 
 
 def casts_for(model: torch.nn.Module, cast_inputs: bool = True) -> Casts:
-    """The types that inputs arrive as. A lone float64 number among float32 weights does not make a float64 model."""
+    """Return the dtypes to cast inputs to. A lone float64 number among the weights does not make a float64 model."""
     if not cast_inputs:
         return {}
     weights = [parameter for parameter in model.parameters() if parameter.is_floating_point() or parameter.is_complex()]
@@ -34,7 +36,7 @@ def casts_for(model: torch.nn.Module, cast_inputs: bool = True) -> Casts:
 
 @dataclass
 class Inputs:
-    """One tower's components, as tensors on the host."""
+    """The components of one tower's datapoint, as tensors on the host."""
 
     args: list[Any]
     kwargs: dict[str, Any]
@@ -51,15 +53,37 @@ class Inputs:
         self.kwargs, self.is_flat = by_name, False
 
     def is_empty(self) -> bool:
-        """Whether no component has a row. An empty one among others, such as no boxes, is still data."""
+        """Return whether no component has a row. An empty one among others, such as no boxes, is still data."""
         for value in (*self.args, *self.kwargs.values()):  # noqa: SIM110  (faster than a generator)
             if not rows.has_no_rows(value):
                 return False
         return True
 
 
+def _allocate_pinned(device: torch.device, size: int) -> np.ndarray:
+    """Return pinned bytes to receive a data process's arrays into, sparing a copy. Any thread may call it."""
+    with torch.cuda.device(device):  # a new thread would pin memory through GPU 0
+        buffer = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+    _received[buffer.data_ptr()] = buffer.untyped_storage()
+    return buffer.numpy()
+
+
+def _as_received(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Return `tensor` as a view of its pinned storage, or None if it does not lie in one piece in such memory.
+
+    torch knows an upload's memory by its storage, and reuses it only once the upload is over.
+    """
+    address = tensor.data_ptr()
+    for reference in _received.valuerefs() if tensor.is_contiguous() and not any(tensors.signs_of(tensor)) else ():
+        if (storage := reference()) is not None and 0 <= (start := address - storage.data_ptr()) < storage.nbytes():
+            offset, rest = divmod(start, tensor.element_size())
+            strides = torch.empty(tensor.shape, device="meta").stride()
+            return None if rest else tensors.view_of(storage, tensor.dtype, offset, tensor.shape, strides)
+    return None
+
+
 def _fresh_tensor(leaf: Any, pinned: bool, casts: Casts) -> Any:
-    """A copy, as alignment and strides change bits and `forward` may write to its inputs. An upload is one too."""
+    """Return a copy, as alignment and strides change bits and `forward` may write to inputs. An upload is one too."""
     if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
         try:
             leaf = torch.from_numpy(leaf if leaf.flags.writeable else leaf.copy())
@@ -78,7 +102,7 @@ def _fresh_tensor(leaf: Any, pinned: bool, casts: Casts) -> Any:
             "To keep every input's type, set cast_inputs=False."
         )
     if pinned and type(leaf) is torch.Tensor and leaf.is_cpu:
-        if not dtype and (received := as_received(leaf)) is not None:
+        if not dtype and (received := _as_received(leaf)) is not None:
             return received
         return torch.empty(leaf.shape, dtype=dtype or leaf.dtype, device="cpu", pin_memory=True).copy_(leaf)
     if dtype:
@@ -87,7 +111,7 @@ def _fresh_tensor(leaf: Any, pinned: bool, casts: Casts) -> Any:
 
 
 def _moves_itself(value: Any) -> bool:
-    """A PackedSequence, for one, keeps its lengths on the host."""
+    """Return whether `value` has its own `to`. A PackedSequence, for one, keeps its lengths on the host."""
     return not isinstance(value, Mapping) and callable(getattr(type(value), "to", None))
 
 
@@ -99,14 +123,14 @@ def _move(value: Any, device: torch.device) -> Any:
 
 
 def tensors_on(device: torch.device, datapoint: Any, casts: Casts) -> Any:
-    """The plain way to a device, for work outside the steps."""
+    """Return a copy of `datapoint` as tensors on `device`, with `casts` applied. It serves work outside the steps."""
     own = map_leaves(lambda leaf: _fresh_tensor(leaf, False, casts), rows.unmarked(datapoint), is_opaque)
     return map_leaves(lambda leaf: _move(leaf, device), own, _moves_itself)
 
 
 def staging_for(flow: Any, device: torch.device | None, per_step: int) -> Staging | None:
-    """How a flow is read ahead, if a step takes `per_step` datapoints. `device` runs them all, if one does."""
-    allocate = functools.partial(allocate_pinned, device) if device and device.type == "cuda" else None
+    """Return how to prefetch `flow`, or None. A step takes `per_step` datapoints, all on `device` if that is given."""
+    allocate = functools.partial(_allocate_pinned, device) if device and device.type == "cuda" else None
     if isinstance(flow, StagingInput):
         prepare = functools.partial(_stage, device) if device else copy_arrays
         return Staging(flow.nr_stage * per_step, allocate, prepare)
@@ -129,6 +153,8 @@ def _stage(device: torch.device, datapoint: Any) -> Any:
 
 
 class Stager:
+    """Turns datapoints into the arguments of one model's `forward`, first on the host and then on its device."""
+
     def __init__(self, model: ModelDesc, device: torch.device, cast_inputs: bool) -> None:
         self._signature = model._input_signature()
         self._device, self._casts = device, casts_for(model, cast_inputs)
@@ -136,6 +162,7 @@ class Stager:
         self._copy_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def to_host(self, datapoint: Any) -> Inputs:
+        """Return copies of the datapoint's components as tensors, or raise a TypeError if they do not fit `forward`."""
         components: Any = datapoint if type(datapoint) is list else self._components(datapoint)
         named = not isinstance(components, (list, tuple))
         layout = tuple(components) if named else len(components)
@@ -192,15 +219,14 @@ class Stager:
         return _fresh_tensor(leaf, pinned, self._casts)
 
     def to_device(self, inputs: Inputs) -> tuple[list[Any], dict[str, Any]]:
+        """Return the positional and the keyword arguments for `forward`, with the tensors of `inputs` on the device."""
         arguments = rows.unmarked((inputs.args, inputs.kwargs))
         if self._device.type == "cpu":
             return arguments
-        if self._copy_stream is None:
-            return map_leaves(self._upload, arguments, _moves_itself)
-        # The host runs ahead of the GPU, so on a stream of its own this copy overlaps the step before.
-        compute = torch.cuda.current_stream(self._device)
+        # The host runs ahead of a GPU, so on a stream of its own this copy overlaps the step before.
         result = map_leaves(self._upload, arguments, _moves_itself)
-        compute.wait_stream(self._copy_stream)
+        if self._copy_stream is not None:
+            torch.cuda.current_stream(self._device).wait_stream(self._copy_stream)
         return result
 
     def _upload(self, leaf: Any) -> Any:

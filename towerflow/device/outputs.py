@@ -1,4 +1,4 @@
-"""What `forward` returns, and how callbacks get it."""
+"""Checking what `forward` returns, and handing its values to callbacks."""
 
 import math
 import numbers
@@ -15,6 +15,7 @@ from towerflow.utils.nested import map_leaves
 
 
 def by_name(result: Any) -> Mapping[str, Any]:
+    """Return the `result` of `forward` as a mapping of named outputs. A lone tensor is the loss."""
     if isinstance(result, torch.Tensor):
         return {"loss": result}
     if isinstance(result, (dict, Mapping)):
@@ -25,6 +26,7 @@ def by_name(result: Any) -> Mapping[str, Any]:
 
 
 def find_loss(outputs: Mapping[str, Any], name: str) -> torch.Tensor:
+    """Return the output `name`, or raise a ValueError unless it is a scalar that depends on the parameters."""
     loss = outputs.get(name)
     if loss is None:
         raise ValueError(
@@ -44,7 +46,7 @@ def find_loss(outputs: Mapping[str, Any], name: str) -> torch.Tensor:
 
 
 def scalars_of(outputs: Mapping[str, Any], loss: str) -> dict[str, Any]:
-    """Numbers, but for those on a GPU, which stay tensors."""
+    """Return the scalar `outputs` and the one named `loss` as floats. Those on a GPU stay tensors, to avoid a wait."""
     scalars: dict[str, Any] = {}
     for name, value in outputs.items():
         if not isinstance(value, torch.Tensor):
@@ -67,13 +69,14 @@ class UnreadScalars:
         self._numbers = {name: value if isinstance(value, float) else math.nan for name, value in scalars.items()}
 
     def read(self) -> dict[str, float]:
-        """It waits for the GPU."""
+        """Wait for the GPU, and return the scalars as floats by name."""
         for names, stack in self._stacks:
             self._numbers.update(zip(names, map(float, stack.tolist()), strict=True))
         return self._numbers
 
 
 def fetch(names: Sequence[str], available: Mapping[str, Any]) -> list[Any]:
+    """Return the `available` values with these `names`, with their tensors copied into NumPy arrays."""
     for name in names:
         if name not in available:
             raise LookupError(

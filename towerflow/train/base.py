@@ -20,7 +20,7 @@ from towerflow.device.hooks import TowerHook
 from towerflow.device.messages import Scalars
 from towerflow.model import ModelDesc
 from towerflow.placement import Hardware, Placement, check_devices, count_towers
-from towerflow.predict.predictor import Names, Predictor
+from towerflow.predict import Names, Predictor
 from towerflow.strategies.base import Strategy
 from towerflow.train import own_loop
 from towerflow.train.callback_runner import CallbackRunner

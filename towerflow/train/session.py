@@ -26,7 +26,7 @@ from towerflow.device import outputs
 from towerflow.device.messages import StepRequest
 from towerflow.meter import Meter
 from towerflow.placement import Hardware, Placement
-from towerflow.predict.live import LivePredictors
+from towerflow.predict import LivePredictors
 from towerflow.strategies.base import Strategy
 from towerflow.torch_utils import model_tensors
 from towerflow.train import preparation
