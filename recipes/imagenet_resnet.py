@@ -14,7 +14,7 @@ from towerflow import imgaug, logger
 
 IMAGES_PER_TOWER = 32
 EPOCHS = 105  # The schedule is written for this many, and is scaled to --epochs.
-# These fill in what no flag gives. The second set is for the drawn patterns, which stand in for missing data.
+# These fill in what no flag gives. The second set trains a small net on synthetic images, if there is no data.
 FULL_SIZE = {"depth": 50, "width": 64, "size": 224, "epochs": EPOCHS}
 SCALED_DOWN = {"depth": 18, "width": 16, "size": 32, "epochs": 10}
 
@@ -44,7 +44,7 @@ def get_training_data(args: argparse.Namespace, classes: list[str]) -> tf.DataFl
     images = utils.open_images(args.data, "train", classes, args.skip_bad)
     utils.check_fills_a_batch(images, args.batch)
     batches = tf.BatchData(tf.AugmentImageComponent(images, augmentors), args.batch)
-    return tf.MultiProcessRunner(batches, 4, utils.data_processes())
+    return tf.MultiProcessRunner(batches, num_prefetch=4, num_proc=utils.data_processes())
 
 
 def get_validation(args: argparse.Namespace, classes: list[str]) -> tf.Callback:
@@ -52,9 +52,10 @@ def get_validation(args: argparse.Namespace, classes: list[str]) -> tf.Callback:
     augmentors = [imgaug.ResizeShortestEdge(round(args.size * 256 / 224), utils.CUBIC), imgaug.CenterCrop(args.size)]
     images = utils.open_images(args.data, "val", classes, args.skip_bad)
     per_tower = math.ceil(args.batch / args.towers)
-    batches = tf.BatchData(tf.AugmentImageComponent(images, augmentors), per_tower, remainder=True)
+    batches: tf.DataFlow = tf.BatchData(tf.AugmentImageComponent(images, augmentors), per_tower, remainder=True)
     errors = [tf.ClassificationError(f"wrong-top{k}", f"val-error-top{k}") for k in (1, 5)]
-    return tf.DataParallelInferenceRunner(tf.MultiProcessRunner(batches, 4, utils.data_processes()), errors)
+    batches = tf.MultiProcessRunner(batches, num_prefetch=4, num_proc=utils.data_processes())
+    return tf.DataParallelInferenceRunner(batches, errors)
 
 
 def get_config(args: argparse.Namespace) -> tf.TrainConfig:
@@ -62,9 +63,9 @@ def get_config(args: argparse.Namespace) -> tf.TrainConfig:
     classes = utils.find_classes(args.data)
     torch.manual_seed(args.seed)
     model = get_model(args, classes)
-    weights = utils.load_weights(args, model, len(classes), args.network, head="fc", shape_flags="--depth")
+    start = utils.load_weights(args, model, len(classes), args.network, head="fc", shape_flags="--depth")
     if args.eval:
-        return utils.eval_config(args, model, weights, get_validation(args, classes))
+        return utils.eval_config(args, model, start, get_validation(args, classes))
 
     validation = [get_validation(args, classes), tf.MinSaver("val-error-top1")] if utils.can_validate(args) else []
     dataflow = get_training_data(args, classes)
@@ -74,7 +75,7 @@ def get_config(args: argparse.Namespace) -> tf.TrainConfig:
     config_class = tf.TrainConfig if args.fake else tf.AutoResumeTrainConfig
     return config_class(
         model=model,
-        session_init=weights,
+        session_init=start,
         dataflow=dataflow,
         split_batch=True,
         callbacks=[
@@ -115,7 +116,7 @@ def main(argv: list[str] | None = None) -> None:
     with utils.patterns_if_no_data(args):
         with utils.exit_on_bad_input():
             config = get_config(args)
-        tf.launch_train_with_config(config, utils.get_trainer(args))
+        tf.launch_train_with_config(config, utils.get_trainer(args))  # a SyncMultiGPUTrainer, unless --trainer is given
 
 
 if __name__ == "__main__":

@@ -93,10 +93,10 @@ class Saver(Callback):
         name: str,
         is_newest: bool = False,
         outdated: Sequence[str] = (),
-        abridge: Callable[[Path], dict[str, Any]] | None = None,
+        shorten: Callable[[Path], dict[str, Any]] | None = None,
         delay: float = 0,
     ) -> None:
-        """`abridge` takes the folder, and gives what to write there instead of `state`."""
+        """`shorten` takes the folder, moves the older history to a file there, and returns the rest of `state`."""
         if not self.trainer.placement.on_cpus:  # an aborted collective leaves nonsense in the weights, and no error
             self.trainer.train_session.pool.supervisor.check()
         folder, losses = self._folder, self._losses
@@ -114,7 +114,7 @@ class Saver(Callback):
                 path = locks.renewed(folder) / name
                 path.parent.mkdir(parents=True, exist_ok=True)
                 try:
-                    checkpoint.write(abridge(path.parent) if abridge else state, path, point_to=is_newest)
+                    checkpoint.write(shorten(path.parent) if shorten else state, path, point_to=is_newest)
                     break
                 except CheckpointError as error:
                     if not attempts_left or not isinstance(error.__cause__, FileNotFoundError):
@@ -205,18 +205,18 @@ class ModelSaver(Saver):
                 self._spared.append(old)
             elif not any(saver._keeps(self._folder / old) for saver in savers_among(self.trainer.callbacks)):
                 self._outdated.append(old)
-        abridge = None
+        shorten = None
         if (weights := self._get_weights()) is None:
             state = self.trainer.checkpoint()
             if not is_final:
                 listed = self.trainer.train_loop.callbacks.by_key.items()
                 fields = {key: growing_state(callback) for key, callback in listed if growing_state(callback)}
-                abridge = functools.partial(self._in_same_folder()[0]._history_file.abridge, state, fields)
+                shorten = functools.partial(self._in_same_folder()[0]._history_file.abridge, state, fields)
         else:
             checks.instance(f"What {self}._get_weights returns", weights, Mapping, "a module's state_dict()")
             state = checkpoint.of_weights(self.global_step, encoding.plain(weights, f"{self}._get_weights()"))
         delay = _WAIT_FOR_FINAL_SECONDS if self.trainer.train_loop.is_about_to_end and not is_final else 0
-        self._write(state, name, is_newest=True, outdated=list(self._outdated), abridge=abridge, delay=delay)
+        self._write(state, name, is_newest=True, outdated=list(self._outdated), shorten=shorten, delay=delay)
 
     def _keeps(self, path: Path) -> bool:
         return path.parent == self._folder and (path.name in self._spared or path.name in dict(self._kept))

@@ -17,7 +17,7 @@ from towerflow.utils import checks
 
 @dataclass
 class Chief:
-    """The running devices and what goes with them. It knows nothing of the trainer, the loop or the callbacks."""
+    """The running devices, their data and their results. Of the loop it has only the signals and two ways to log."""
 
     pool: WorkerPool
     feed: Feed
@@ -41,7 +41,7 @@ class Chief:
     def _read(self, between_steps: bool) -> list[Batches]:
         with self.pool.supervisor:
             try:
-                if self.feed.is_live and between_steps:  # the data may never come, and here the run can be saved
+                if self.feed.cannot_rewind and between_steps:  # the data may never come, and here the run can be saved
                     with self.signals.interruptible():
                         return self.feed.deal()
                 return self.feed.deal()
@@ -61,7 +61,7 @@ class Chief:
             self.pool.worker.changes.follow_attributes()
         self.predictors.publish()
 
-    def broadcast(self) -> None:
+    def mark_model_changed(self) -> None:
         """Have the next call to the devices carry over every change that was made to the chief's model."""
         self.pool.worker.changes.mark_all()
         self.predictors.publish()

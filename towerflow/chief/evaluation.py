@@ -167,7 +167,7 @@ def _eval_mode(chief: Chief) -> Iterator[None]:
     if drift := chief.describe_drift():
         logger.warning("%s From this validation on, the chief's weights hold.", drift)
     model.eval()
-    chief.broadcast()
+    chief.mark_model_changed()
     try:
         with seeding.preserved_globals(), torch.random.fork_rng([device] if device.type == "cuda" else []):
             yield
@@ -176,4 +176,4 @@ def _eval_mode(chief: Chief) -> Iterator[None]:
         for module, training in modes:
             module.training = training
         buffers.assign(values)
-        chief.broadcast()
+        chief.mark_model_changed()

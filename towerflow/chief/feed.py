@@ -26,7 +26,7 @@ class Feed:
 
     flow: Any = None
     indexed = False  # whether a datapoint can be computed from its number
-    is_live = False  # whether the data cannot be read again, as with a queue
+    cannot_rewind = False  # as with a queue
     ends_epochs = False  # whether an epoch lasts until `pass_has_ended`, and not for a fixed number of steps
 
     def __init__(self, placement: Placement) -> None:

@@ -55,7 +55,7 @@ class FlowFeed(Feed):
         self._length = length_of(self.flow)
         if self._length == 0:
             raise ValueError(EMPTY_FLOW)
-        self.indexed, self.is_live = is_indexed(self.flow), not can_rewind(self.flow)
+        self.indexed, self.cannot_rewind = is_indexed(self.flow), not can_rewind(self.flow)
         self._must_tell_cost, self._warned_of_copies = placement.is_networked, False
         self._epochs = EpochSetter(self.flow, seed, first_epoch)
         device = placement.devices[0] if len(placement.devices) == 1 else None
@@ -149,7 +149,7 @@ class FlowFeed(Feed):
     def needs_global_generators(self) -> bool:
         elsewhere = {id(inner) for stage in in_data_processes(self.flow) for inner in stages(stage)}
         here = (stage for stage in stages(self.flow) if id(stage) not in elsewhere)
-        return not self.is_live and any(map(stage_runs_user_code, here))
+        return not self.cannot_rewind and any(map(stage_runs_user_code, here))
 
     def state_dict(self) -> DataPosition:
         if isinstance(self._reader, StreamReader):

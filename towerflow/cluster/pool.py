@@ -30,7 +30,7 @@ class WorkerPool:
     def __init__(self, placement: Placement, supervisor: Supervisor) -> None:
         self.placement, self.supervisor, self.count = placement, supervisor, len(placement.devices)
         self.is_live = False
-        self._numbers: dict[int, int] = {}  # of the chief's objects, by id
+        self._handles: dict[int, int] = {}  # of the chief's objects, by id
         self._wait_for_devices: Callable[[], None] | None = None
 
     @contextlib.contextmanager
@@ -55,18 +55,18 @@ class WorkerPool:
         with warning_of_views_left_behind(model):
             self.worker = DeviceWorker(0, channels, self.placement, model, settings)
         self._service = Service(self.worker, strategy)
-        self._number_objects()
+        self._note_handles()
         with self.supervisor:
             for rank, channel in enumerate(channels, 1):
                 channel.send((rank, self.placement, settings, process_settings(), serialized))
 
-    def _number_objects(self) -> None:
-        self._numbers = {id(own): number for number, own in enumerate(self._service.objects)}
+    def _note_handles(self) -> None:
+        self._handles = {id(own): handle for handle, own in enumerate(self._service.objects)}
 
     def connect(self, plan: CommPlan) -> None:
         """Connect the devices to each other, after which they can be called."""
         self._call(None, self._service.connect, (plan,))
-        self._number_objects()
+        self._note_handles()
         self.supervisor.watch_collectives(self.worker.comm)
         self.is_live = True
         self.send_changes()  # the weights move to where they will stay now, before a callback can take views of them
@@ -78,7 +78,7 @@ class WorkerPool:
 
         `method` is bound to one of the chief's objects: the strategy, `worker` or one of its parts, or what `create`
         returned. Each device uses its own in its place, also among the `arguments`. `each` adds one more argument,
-        which differs by rank. Whatever callbacks have changed in the chief goes along, and is applied first.
+        which differs by rank. What the chief's `ChangeLog` has collected goes along, and is applied first.
         """
         if not self.is_live:
             raise RuntimeError("The trainer is not running. Use it from a callback, during the launch.")
@@ -88,7 +88,7 @@ class WorkerPool:
     def create(self, factory: Callable[..., T], *arguments: Any) -> T:
         """Make `factory(*arguments)` on every device, as `run` would call it, and return the chief's."""
         self.run(self._service.create, factory, *arguments)
-        self._number_objects()
+        self._note_handles()
         return cast(T, self._service.objects[-1])
 
     def send_changes(self) -> None:
@@ -113,9 +113,10 @@ class WorkerPool:
             self._wait_for_devices()
 
     def _message(self, method: Any, arguments: Sequence[Any]) -> tuple[int, str, list[Any]]:
-        numbers = self._numbers
-        sent = [Handle(numbers[id(each)]) if id(each) in numbers else each for each in arguments]
-        return numbers[id(method.__self__)], method.__name__, sent
+        """A bound method travels as its object's handle and its name."""
+        handles = self._handles
+        sent = [Handle(handles[id(each)]) if id(each) in handles else each for each in arguments]
+        return handles[id(method.__self__)], method.__name__, sent
 
     def _call(
         self, changes: Changes | None, method: Callable[..., T], arguments: Sequence[Any] = (), each: Any = None
@@ -123,9 +124,9 @@ class WorkerPool:
         worker = self.worker
         with self.supervisor:  # turns a failure on any device into one TowerError
             if self.count > 1:
-                number, name, sent = self._message(method, arguments)
+                handle, name, sent = self._message(method, arguments)
                 for rank, channel in enumerate(worker.control.channels, 1):
-                    channel.send((changes, number, name, sent if each is None else [*sent, each[rank]]))
+                    channel.send((changes, handle, name, sent if each is None else [*sent, each[rank]]))
             worker.comm.set_idle(False)
             if changes:
                 worker.apply(changes)

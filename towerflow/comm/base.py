@@ -50,7 +50,7 @@ class Communicator:
         """Take in the gradients that a tower's backward has left in `.grad`."""
 
     def finish_reduce(self) -> bool:
-        """Leave the sums in the owners' `.grad`, and return whether any of them is sparse."""
+        """Leave each sum in `.grad`, on its owner or else on every device. Return whether any of them is sparse."""
         self._sums.put_back(self._reducing)
         return has_sparse_gradients(self.parameters)
 
@@ -66,7 +66,7 @@ class Communicator:
         return vector
 
     def copy_chiefs_writes(self, numbers: list[int]) -> None:
-        """Before a step in which devices share their weights, pass on what a callback has written to these."""
+        """Before a step, copy the chief's edits of any of these parameters that are kept outside shared memory."""
 
     def broadcast_updates(self, numbers: list[int]) -> None:
         """Give every device the owners' new values of these parameters."""

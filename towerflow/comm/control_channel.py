@@ -31,7 +31,7 @@ class ControlChannel:
                 channel.send_parcel(parcel)
 
     def gather(self, value: Any) -> list[Any]:
-        """Return every device's value, in rank order, on every device. It is also a barrier."""
+        """Return every device's value, in rank order, on every device."""
         if self.size == 1:
             return [value]
         if self.size == 2 and self.rank == 0:  # nothing to pass on, so there is no need to wait first
@@ -47,6 +47,10 @@ class ControlChannel:
             values = self.receive_all()[0]
             values[self.rank] = value
         return values
+
+    def barrier(self) -> None:
+        """Return once every device has got here."""
+        self.gather(None)
 
     def broadcast(self, value: Any, source: int = 0) -> Any:
         """Return the value of device `source` on every device."""

@@ -96,7 +96,7 @@ class Distributed(Communicator):
         self._last_wait: Any = None
         self._aborting, self._ending = False, threading.RLock()
         try:
-            self.control.gather(None)  # a device that fails in its set-up must not leave a thread waiting for it
+            self.control.barrier()  # a device that fails in its set-up must not leave a thread waiting for it
             self._join()
             self._world = dist.GroupMember.WORLD
         except BaseException:

@@ -163,7 +163,7 @@ class SharedMemory(Communicator):
                     self._weights[number].copy_(self.parameters[number].detach())
                 if reports[self.rank] is not None:
                     self.parameters[number].data = self._own_view(number)
-        self.control.gather(None)
+        self.control.barrier()
 
     def merge_owned(self, vector: torch.Tensor) -> torch.Tensor:
         return torch.stack(self.control.gather(vector)).sum(0)
@@ -174,7 +174,7 @@ class SharedMemory(Communicator):
         apart = self._apart.intersection(numbers)
         for number in apart if self.rank == 0 else ():
             self._weights[number].copy_(self.parameters[number].detach())
-        self.control.gather(None)
+        self.control.barrier()
         self._read_apart(apart if self.rank else ())
 
     def broadcast_updates(self, numbers: list[int]) -> None:
@@ -188,7 +188,7 @@ class SharedMemory(Communicator):
             if self.owns(number):
                 self._weights[number].copy_(self.parameters[number].detach())
         if not self._apart_anywhere.isdisjoint(numbers):
-            self.control.gather(None)
+            self.control.barrier()
             self._read_apart(number for number in self._apart.intersection(numbers) if not self.owns(number))
         self._broadcast_irregular(numbers)
 

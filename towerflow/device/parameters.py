@@ -53,7 +53,7 @@ class ParameterStore:
             if isinstance(optimizer, optim.LBFGS):
                 raise ValueError("LBFGS runs the model again within its step, which towers cannot. Use another.")
             private_torch.repair_copy(optimizer)
-        self.groups()
+        self.groups()  # which raises for a tensor that is not the model's
         self._all = list(self.optimizers.values())
         self._steps = {id(optimizer): fused.choose_step(optimizer, runner.device) for optimizer in self._all}
 
@@ -104,7 +104,7 @@ class ParameterStore:
         """Return the parameters that an update may change. `before_update` may move frozen ones too."""
         return list(range(len(self.runner.parameters))) if self.has_before_update else self.trained_by(name)
 
-    def only(self, name: str | None) -> list[Any] | None:
+    def backward_inputs(self, name: str | None) -> list[Any] | None:
         """Return the parameters that backward should be limited to, if there are other optimizers."""
         is_limited = name is not None and len(self._all) > 1
         return [self.runner.parameters[number] for number in self.trained_by(name)] if is_limited else None
@@ -159,7 +159,7 @@ class ParameterStore:
         """
         runner, settings, chosen = self.runner, self.runner.settings, self.choose(name)
         is_owner = comm is None or comm.is_owner
-        if sparse is None:
+        if sparse is None:  # the caller has assigned the gradients itself
             sparse = has_sparse_gradients(runner.parameters)
             self._conform_gradients()
         if settings.precision == "fp16" and not self._unscale(comm):
@@ -174,7 +174,10 @@ class ParameterStore:
         if settings.keeps_gradients:
             self._kept_gradients = {n: p.grad.clone() for n, p in enumerate(runner.parameters) if p.grad is not None}
         for optimizer in chosen if is_owner else ():
-            optimizer.step() if sparse else self._steps[id(optimizer)](optimizer, runner.device_type)
+            if sparse:
+                optimizer.step()
+            else:
+                self._steps[id(optimizer)](optimizer, runner.device_type)  # with a fused kernel where there is one
             if comm and (self.has_before_update or type(optimizer) not in _PER_TENSOR):
                 comm.reclaim_parameters()
 
@@ -213,8 +216,10 @@ class ParameterStore:
         _scale(self.runner.parameters, 1 / self.loss_scale)
         finite = math.isfinite(self._norm(self.runner.parameters, comm))
         self.steps_since_overflow = self.steps_since_overflow + 1 if finite else 0
-        if self.steps_since_overflow % _LOSS_SCALE_GROWS_AFTER == 0:
-            self.loss_scale *= 2 if finite else 0.5
+        if not finite:
+            self.loss_scale /= 2
+        elif self.steps_since_overflow % _LOSS_SCALE_GROWS_AFTER == 0:
+            self.loss_scale *= 2
         if self.loss_scale < 2.0**-24:
             raise FloatingPointError("The gradients are not finite at any loss scale. Use precision='bf16'.")
         return finite

@@ -123,12 +123,12 @@ class TowerRunner:
             return outputs.by_name(call(*args, **kwargs))
 
     def run_tower(
-        self, request: StepRequest, tower: int, inputs: Inputs, weight: float, scale: float, only: Any, share: float
+        self, request: StepRequest, tower: int, inputs: Inputs, weight: float, *, scale: float, only: Any, share: Any
     ) -> list[Any]:
         """Add `scale` times the loss's gradient to `.grad`, and return the values that the request fetches.
 
         `only` limits backward to some parameters. `share` is the part of `scale` that weighs this tower
-        among others, or 0 if it trains alone.
+        among others, or None if it trains alone.
         """
         started, on_cpu = time.monotonic(), self.device_type == "cpu"
         with error_context(f"running tower {tower} at step {request.global_step}"):

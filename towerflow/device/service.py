@@ -14,24 +14,24 @@ from towerflow.torch_utils.process_settings import adopt_process_settings
 
 
 class Handle(NamedTuple):
-    """An argument that stands for each device's own object of this number."""
+    """An argument that stands for each device's own object."""
 
-    number: int
+    handle: int
 
 
 class Service:
-    """One device's objects, numbered in the same order on every device."""
+    """One device's objects. An object's *handle* is its index, which is the same on every device."""
 
     def __init__(self, worker: DeviceWorker, strategy: object) -> None:
         self._worker = worker
         self.objects: list[object] = [self, strategy, worker, worker.runner, worker.store, worker.meter]
 
-    def call(self, changes: Changes | None, number: int, method: str, arguments: Sequence[Any]) -> Any:
+    def call(self, changes: Changes | None, handle: int, method: str, arguments: Sequence[Any]) -> Any:
         """Apply the changes that came with a call, then make the call and return its result."""
         if changes:
             self._worker.apply(changes)
-        own = [self.objects[each.number] if type(each) is Handle else each for each in arguments]
-        return getattr(self.objects[number], method)(*own)
+        own = [self.objects[each.handle] if type(each) is Handle else each for each in arguments]
+        return getattr(self.objects[handle], method)(*own)
 
     def create(self, factory: Callable[..., object], *arguments: Any) -> None:
         """Add `factory(*arguments)` to the objects."""

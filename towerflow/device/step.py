@@ -1,10 +1,10 @@
 """One step's towers on one device. Every strategy but the asynchronous one is written with this class."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from towerflow.device.messages import Batches, Fetched, StepRequest, StepResult
 from towerflow.device.worker import DeviceWorker
+from towerflow.torch_utils.buffers import Added, Values
 
 
 class DeviceStep:
@@ -15,10 +15,10 @@ class DeviceStep:
         worker.meter.switch("data")
         self._inputs, self._own_weights = worker.runner.prepare(request, worker.towers, worker.read(batches))
         self.towers = list(self._inputs)
-        self._weights: list[float] | None = None
+        self._batch_weights: list[float] | None = None
         self._first: int | None = None  # the tower whose buffers `end_turns` has yet to hand to all
-        self._first_buffers: Any = None
-        self._first_added: Any = None
+        self._first_buffers: Values | None = None  # as that tower left them, if a later one ran here
+        self._first_added: Added | None = None  # those that its forward registered
         self._fetched: Fetched = []
         worker.meter.count_samples(sum(self._own_weights))
         worker.meter.switch("compute")
@@ -31,18 +31,18 @@ class DeviceStep:
         """Return every tower's batch weight. All devices must make this call, or none."""
         if self._worker.placement.towers == 1:
             return self._own_weights
-        if self._weights is None:
+        if self._batch_weights is None:
             # The same message brings every device the buffers that one has gained since the last step.
             reports = self._worker.control.gather((self._own_weights, self._runner.buffers.added()))
             if added := next((theirs for _, theirs in reports if theirs), None):
                 self._runner.buffers.set_added(added)
                 self._runner.take_stock()
-            self._weights = [weight for theirs, _ in reports for weight in theirs]
-            self._first = next((tower for tower, weight in enumerate(self._weights) if weight), None)
-        return self._weights
+            self._batch_weights = [weight for theirs, _ in reports for weight in theirs]
+            self._first = next((tower for tower, weight in enumerate(self._batch_weights) if weight), None)
+        return self._batch_weights
 
     def take_turns(self) -> Iterator[int]:
-        """Yield each of `towers`. All start from the same buffers, as DDP's ranks do."""
+        """Yield each of `towers`. As in DDP, all start from the same buffers, and the first one's changes are kept."""
         self.gather_batch_weights()
         buffers = self._runner.buffers
         starting = buffers.copy() if len(self.towers) > 1 else None
@@ -56,12 +56,15 @@ class DeviceStep:
                 self._first_added = added if tower == self._first else self._first_added
                 buffers.set_added({})
 
-    def run_tower(self, tower: int, share: float = 0) -> None:
-        """Add a tower's gradient to `.grad`. `share` weighs it among others; without one, it stands alone."""
+    def run_tower(self, tower: int, share: float | None = None) -> None:
+        """Add a tower's gradient to `.grad`. If `share` is given, it is multiplied by that."""
         worker, request, weight = self._worker, self.request, self.batch_weight(tower)
-        scale, only = worker.store.loss_scale * (share or 1), worker.store.only(request.optimizer)
+        scale = worker.store.loss_scale * (1 if share is None else share)
+        only = worker.store.backward_inputs(request.optimizer)
         worker.meter.switch("compute")
-        values = self._runner.run_tower(request, tower, self._inputs.pop(tower), weight, scale, only, share)
+        values = self._runner.run_tower(
+            request, tower, self._inputs.pop(tower), weight, scale=scale, only=only, share=share
+        )
         self._fetched.append((weight, values))
         if request.number == 0:  # before gradients of another shape are exchanged
             worker.changes.check_parameters()

@@ -93,4 +93,4 @@ class DeviceWorker:
             with self.meter.during("exchange") if self.control.size > 1 else contextlib.nullcontext():
                 self.comm.broadcast_parameters()
             self.store.conform_state()
-            self.control.gather(None)  # no tower may start on weights that are still being written
+            self.control.barrier()  # no tower may start on weights that are still being written

@@ -51,7 +51,8 @@ def compute(runner: TowerRunner, task: Task) -> Outcome:
     runner.clear_gradients()
     if weight:
         only = None if task.only is None else [runner.parameters[number] for number in task.only]
-        fetched.append((weight, runner.run_tower(request, tower, inputs[tower], weight, task.scale, only, task.share)))
+        values = runner.run_tower(request, tower, inputs[tower], weight, scale=task.scale, only=only, share=task.share)
+        fetched.append((weight, values))
         runner.finish_hooks(request)
     scalars, failure = runner.read_scalars()
     if failure:

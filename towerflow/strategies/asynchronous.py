@@ -56,7 +56,6 @@ class Asynchronous(Strategy):
         return CommPlan(Mailboxes, [0] * len(worker.runner.parameters))
 
     def start(self, chief: Chief) -> None:
-        super().start(chief)
         self._pool, self._towers, count = chief.pool, chief.pool.placement.towers, chief.pool.count
         self._queue = BatchQueue(chief.feed, count)
         self._in_flight: dict[int, InFlightBatch] = {}  # by device, oldest first
@@ -142,7 +141,7 @@ class Asynchronous(Strategy):
             self._queue.points.popleft(),
             store.loss_scale * share,
             share,
-            None if store.only(request.optimizer) is None else store.trained_by(request.optimizer),
+            None if store.backward_inputs(request.optimizer) is None else store.trained_by(request.optimizer),
         )
         self._in_flight[rank] = InFlightBatch(task, self._updates, store.loss_scale, self.worker.changes.version)
         self._turns[rank] += 1

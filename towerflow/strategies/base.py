@@ -16,9 +16,10 @@ class Strategy:
     call any method on all copies with `self.chief.pool.run(self.method)`.
     """
 
+    # A subclass's method with nearly one of these names is reported as a misspelling.
     _hook_names = ("setup", "step", "after_step", "end_epoch", "finish", "state_dict", "load_state_dict")
     average = True  # False if the towers' work is summed
-    has_common_gradient = True  # whether there is one gradient for `Run.gradients` to return
+    has_common_gradient = True  # whether there is one gradient that a user's own loop can ask for
     runs_in_lockstep = False  # whether towers on GPUs of their own may run collectives in forward, and CUDA graphs
     is_asynchronous = False  # if so, the chief reads all the data, and scalars come with each gradient
 
@@ -35,9 +36,18 @@ class Strategy:
         """Return how to connect the devices. `worker` is the chief's."""
         return CommPlan(Distributed)
 
+    def open_on_device(self, worker: DeviceWorker) -> None:
+        """Give this copy its `worker`, and call `setup`."""
+        self.worker = worker
+        self.setup(worker)
+
+    def open_in_chief(self, chief: Chief) -> None:
+        """Give the chief's copy its `chief`, and call `start`."""
+        self.chief = chief
+        self.start(chief)
+
     def setup(self, worker: DeviceWorker) -> None:
         """Get ready on one device, once the devices are connected."""
-        self.worker = worker
 
     def step(self, request: StepRequest, batches: Batches) -> StepResult:
         """Run this device's towers, combine their work with the other devices', and update the weights."""
@@ -45,7 +55,6 @@ class Strategy:
 
     def start(self, chief: Chief) -> None:
         """Get ready in the chief, after `setup`."""
-        self.chief = chief
 
     def run_step(self, request: StepRequest) -> list[StepResult]:
         """Deal out the data, have every device run `step`, and return their results."""
@@ -61,7 +70,7 @@ class Strategy:
         """Bring all of the towers' work into the model, when training ends without a failure or a signal."""
 
     def after_load(self, weights: bool, optimizer: bool) -> None:
-        """Act after `trainer.load_state_dict`, or a resume, has replaced the weights or the optimizer's state."""
+        """Act after `trainer.load_state_dict` has replaced the weights, or it or a resume the optimizer's state."""
 
     def read_meters(self) -> list[dict[str, Any]]:
         """Return each device's entry of `trainer.get_stats`."""

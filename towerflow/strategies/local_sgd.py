@@ -42,7 +42,6 @@ class LocalSGD(PerTowerOptimizer):
     # In the chief: when to average, and what callbacks have changed in the meantime.
 
     def start(self, chief: Chief) -> None:
-        super().start(chief)
         self._losses: set[str] = set()
         self._round = Means()
         self._common: tuple[Values, Values] | None = None  # the parameters and buffers as this round found them

@@ -21,7 +21,6 @@ class PerTowerOptimizer(Strategy):
     has_common_gradient = False
 
     def setup(self, worker: DeviceWorker) -> None:
-        super().setup(worker)
         self._scales = dict.fromkeys(worker.towers, (worker.store.loss_scale, 0))
         self.copy_first_state()
 

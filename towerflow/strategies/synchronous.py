@@ -30,36 +30,41 @@ class Synchronous(Strategy):
 
     def step(self, request: StepRequest, batches: Batches) -> StepResult:
         worker, step = self.worker, DeviceStep(self.worker, request, batches)
-        store, comm, meter, has_peers = worker.store, worker.comm, worker.meter, worker.control.size > 1
-        weights = step.gather_batch_weights()
-        if not any(weights):
+        comm, has_peers = worker.comm, worker.control.size > 1
+        batch_weights = step.gather_batch_weights()
+        if not any(batch_weights):
             step.reseed()
             return step.finish()
-        numbers = store.trained_by(request.optimizer)
-        per_sample = (1 if self.average else len(weights)) / sum(weights) if len(weights) > 1 else 0
-        comm.copy_chiefs_writes(numbers)
+        towers, trained = len(batch_weights), worker.store.trained_by(request.optimizer)
+        share_of_a_sample = (1 if self.average else towers) / sum(batch_weights)
+        comm.copy_chiefs_writes(trained)
         with error_context(f"updating the weights at step {request.global_step}"):
             worker.runner.clear_gradients()
-            comm.start_reduce(numbers, step.towers)
+            comm.start_reduce(trained, step.towers)
             for tower in step.take_turns():
                 comm.before_tower(tower)
-                step.run_tower(tower, share=weights[tower] * per_sample)
+                step.run_tower(tower, share=batch_weights[tower] * share_of_a_sample if towers > 1 else None)
                 if has_peers:
-                    meter.switch("exchange")
+                    worker.meter.switch("exchange")
                 comm.after_tower(tower)
             sparse = comm.finish_reduce()
             step.end_turns()
-            meter.switch("compute")
-            store.update(request.optimizer, comm, sparse)
-            if has_peers:
-                meter.switch("exchange")
-                if store.has_before_update and comm.owners:  # it ran only in the chief, and may have changed anything
-                    comm.broadcast_buffers(worker.runner.buffers, 0)
-                    numbers = store.changed_by(request.optimizer)
-                comm.broadcast_updates(numbers)
-                if worker.runner.hooks.listed:
-                    worker.control.gather(None)  # other owners may still be writing the weights
+            worker.meter.switch("compute")
+            worker.store.update(request.optimizer, comm, sparse)
+            if has_peers and comm.owners:
+                self._broadcast_updates(trained)
             return step.finish()
+
+    def _broadcast_updates(self, changed: list[int]) -> None:
+        """Each owner has updated only its own parameters, which the other devices now need."""
+        worker = self.worker
+        worker.meter.switch("exchange")
+        if worker.store.has_before_update:  # it ran only in the chief, and may have changed anything
+            worker.comm.broadcast_buffers(worker.runner.buffers, 0)
+            changed = list(range(len(worker.runner.parameters)))
+        worker.comm.broadcast_updates(changed)
+        if worker.runner.hooks.listed:
+            worker.control.barrier()  # the hooks read weights that other owners may still be writing
 
 
 class ParameterServer(Synchronous):

@@ -161,7 +161,7 @@ class Trainer:
         return self.train_loop.fail(message)
 
     def broadcast(self) -> None:
-        """Carry every change that was made to the model over to all towers."""
+        """Carry every change that was made to the model over to all towers, before they next run."""
 
     def check_in(self) -> None:
         """Raise if the run must end. Call it only where the run could be resumed from."""
@@ -278,7 +278,7 @@ class TowerTrainer(Trainer):
         self.train_session.minimize(loss, optimizer)
 
     def broadcast(self) -> None:
-        self.train_session.broadcast()
+        self.train_session.mark_model_changed()
 
     def add_hook(self, hook: TowerHook) -> None:
         """Run `hook` on every tower, from the next step on."""

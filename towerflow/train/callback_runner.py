@@ -35,13 +35,13 @@ class CallbackRunner:
             return self._step_hooks[name]
         return [(key, getattr(callback, name)) for key, callback in self.by_key.items()]
 
-    def call_all(self, name: str, broadcast: Callable[[], None], drop_saves: bool) -> None:
-        """Call a `before` hook on every callback, with `broadcast` before and after each."""
+    def call_all(self, name: str, mark_model_changed: Callable[[], None], drop_saves: bool) -> None:
+        """Call a `before` hook on every callback. Any of them may change the model."""
         self.defer()
         for key, hook in self.hooks(name):
-            broadcast()
+            mark_model_changed()
             self.clock.call(key, hook)
-        broadcast()
+        mark_model_changed()
         self._step_hooks = step_hooks(self.keys, self.listed)
         self.catch_up(drop=drop_saves)
 
@@ -74,7 +74,10 @@ class CallbackRunner:
 
     def when_resumable(self, action: Callable[[], None]) -> None:
         """Run `action` now, or at the next `catch_up` if actions are being deferred."""
-        action() if self._deferred is None else self._deferred.append(action)
+        if self._deferred is None:
+            action()
+        else:
+            self._deferred.append(action)
 
     def defer(self) -> None:
         """Hold back what `when_resumable` is given."""
@@ -83,8 +86,9 @@ class CallbackRunner:
     def catch_up(self, drop: bool = False) -> None:
         """Stop deferring, and run the actions that were held back, or `drop` them."""
         actions, self._deferred = self._deferred, None
-        for action in () if drop else actions or ():
-            action()
+        if actions and not drop:
+            for action in actions:
+                action()
 
     @contextlib.contextmanager
     def deferring(self) -> Iterator[None]:

@@ -44,9 +44,9 @@ class ModelState:
         self.extras.load_state_dict(run["model_extras"], self._device, from_cpu=run["gpu_random"] is None)
 
 
-def load_weights(model: torch.nn.Module, saved: dict[str, Any], buffer_names: list[str]) -> list[str]:
-    """Load saved weights, adding or resizing the named buffers. Return the names that only one of the two has."""
-    fit_shapes(model, saved, buffer_names)
+def load_weights(model: torch.nn.Module, saved: dict[str, Any], buffer_names: list[str] | None = None) -> list[str]:
+    """Load saved weights, adding any of `buffer_names`. Return the names that only one of the two has."""
+    fit_shapes(model, saved, list(dict(model.named_buffers())) if buffer_names is None else buffer_names)
     missing, unexpected = model_tensors.load_state(model, saved, strict=False)
     return [*missing, *unexpected]
 
@@ -101,7 +101,7 @@ class OptimizerState:
             [[{"params": store.numbers_of([parameters[n] for n in names])} for names in gs] for gs in run["groups"]]
         )
         store.restore_rate(run.get("rate_used"))
-        self._chief.broadcast()
+        self._chief.mark_model_changed()
         self.scatter(saved["optimizer"])
         self._strategy.after_load(weights=False, optimizer=True)
         if run["arithmetic"]["precision"] == store.runner.settings.precision:

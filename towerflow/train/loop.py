@@ -41,8 +41,8 @@ class Engine:
     def wake(self) -> None:
         """Make the training thread notice a request to stop, if it is waiting for data."""
 
-    def broadcast(self) -> None:
-        """Carry every change that was made to the model over to all towers."""
+    def mark_model_changed(self) -> None:
+        """Have the next call to the devices carry over whatever a callback has done to the model."""
 
     def after_step(self) -> None:
         """Act after `run_step`, and before any callback."""
@@ -50,7 +50,7 @@ class Engine:
     def end_epoch(self) -> None:
         """Act after an epoch's last step, and before the epoch's callbacks."""
 
-    def save_at_end(self, always: bool) -> None:
+    def save_now(self, always: bool) -> None:
         """Bring a checkpoint of this step up to date, and with `always` write one even if there is none."""
 
     def finish(self) -> None:
@@ -95,7 +95,7 @@ class Loop:
         position = self.position
         self.check_in()
         if self.folders.is_check_due():
-            self._keep_folders()
+            self._recover_lost_folders()
         if position.stage == "between_epochs":
             position.epoch_num, position.steps_done, position.stage = position.epoch_num + 1, 0, "steps"
             logger.info("Epoch %d of %d starts.", position.epoch_num, self.max_epoch)
@@ -113,7 +113,7 @@ class Loop:
 
     def _call_before(self, name: str) -> None:
         # A resumed run made these hooks' saves the first time round.
-        self.callbacks.call_all(name, self._engine.broadcast, drop_saves=self.resuming)
+        self.callbacks.call_all(name, self._engine.mark_model_changed, drop_saves=self.resuming)
 
     def _run_due_triggers(self) -> None:
         position = self.position
@@ -136,8 +136,8 @@ class Loop:
                 continue
             if name != "trigger_step":
                 self.check_in()
-                self._keep_folders()
-                self._engine.broadcast()
+                self._recover_lost_folders()
+                self._engine.mark_model_changed()
             position.called.append(key)
             try:
                 self.callbacks.clock.call(key, hook)
@@ -151,10 +151,10 @@ class Loop:
         self._engine.check()
         self.signals.check()
 
-    def _keep_folders(self) -> None:
-        """If a folder was lost, so were its checkpoints."""
-        if self.folders.were_lost(self.callbacks.listed):
-            self._engine.save_at_end(always=True)
+    def _recover_lost_folders(self) -> None:
+        """If a folder was deleted, so were its checkpoints, and a new one is written at once."""
+        if self.folders.recover_lost(self.callbacks.listed):
+            self._engine.save_now(always=True)
             self.folders.refuse_if_taken()
 
     @contextlib.contextmanager
@@ -176,7 +176,7 @@ class Loop:
             self._run_due_triggers()
             entered = True
             yield
-        if not entered:  # a `with` block cannot be skipped, so it runs and finds nothing to do
+        if not entered:  # `_ending` has caught a stop in those hooks, but the caller's block cannot be skipped
             self.signals.stop("It ended before its first step.")
             yield
 
@@ -186,6 +186,9 @@ class Loop:
 
     @contextlib.contextmanager
     def _ending(self) -> Iterator[None]:
+        """A run that is complete, or was asked to `stop`, saves and finishes. `StopTraining` only finishes, as it may
+        come in mid-step. A signal only saves. An error does neither. All wait for the writes, and call `after_train`.
+        """
         try:
             try:
                 yield
@@ -195,7 +198,10 @@ class Loop:
                 logger.info("Training was stopped at step %d. %s", self.position.global_step, reason)
             except Interrupted:
                 self.callbacks.catch_up(drop=True)
-                self._finish_on_signal() if self.signals.received else self._finish()
+                if self.signals.received:
+                    self._finish_on_signal()
+                else:
+                    self._finish()
             finally:
                 self.callbacks.catch_up(drop=True)
                 self.has_ended = True
@@ -207,16 +213,16 @@ class Loop:
             self.callbacks.after_train()
 
     def _finish(self) -> None:
-        self._keep_folders()
-        self._engine.save_at_end(always=self.position.stage != "between_epochs")
+        self._recover_lost_folders()
+        self._engine.save_now(always=self.position.stage != "between_epochs")
         self._engine.finish()  # after the save, from which the run goes on as if it had not stopped
         why = f" {self.signals.reason}" if self.signals.reason else ""
         logger.info("Training has finished at step %d.%s", self.position.global_step, why)
 
     def _finish_on_signal(self) -> None:
         logger.warning("Stopping at step %d on %s.", self.position.global_step, self.signals.name)
-        self.folders.were_lost(self.callbacks.listed)
-        self._engine.save_at_end(always=True)
+        self.folders.recover_lost(self.callbacks.listed)
+        self._engine.save_now(always=True)
         if not savers_among(self.callbacks.listed):
             logger.warning("Nothing was saved, as the run has no ModelSaver.")
 

@@ -84,7 +84,8 @@ def device_settings(
     # A CUDA graph's replay overwrites the gradients of the last, so no other tower's may still be needed.
     if isinstance(mode, str) and COMPILE_MODES[mode] != mode and not _run_together(placement, strategy):
         need = "CUDA graphs need a GPU for each tower and a synchronous trainer"
-        logger.info("%s, so compile=%r runs as %r.", need, mode, mode := COMPILE_MODES[mode])
+        logger.info("%s, so compile=%r runs as %r.", need, mode, COMPILE_MODES[mode])
+        mode = COMPILE_MODES[mode]
     fraction = config.gpu_memory_fraction
     return Settings(seed, config.precision, config.clip_grad_norm, mode, fraction, config.cast_inputs, own_loop)
 

@@ -53,7 +53,7 @@ class RunDescription:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Load nothing, as `SavedRun` has compared the settings before the devices were set up."""
+        """Load nothing, as settings are only compared, by `SavedRun`."""
 
 
 class SavedRun:
@@ -87,7 +87,7 @@ class SavedRun:
             fix = _FIXES.get(what, "Change it back.").format(before=before)
             raise self.refusal(f"the {what} was {before} and is now {now}", fix)
 
-    def check(self, identity: dict[str, Any], model: torch.nn.Module) -> None:
+    def check_before_devices(self, identity: dict[str, Any], model: torch.nn.Module) -> None:
         """Raise if the data, the tower count or the model differs. It needs no worker, and so fails at once."""
         for what, before in self.run["identity"].items():
             self._refuse_change(what, before, identity.get(what))
@@ -99,7 +99,7 @@ class SavedRun:
         epoch = self.run["epoch_num"]
         return epoch > max_epoch or (epoch == max_epoch and self.run["progress"]["stage"] == "between_epochs")
 
-    def compare(self, now: dict[str, Any], configs_seed: int, callback_keys: Sequence[str]) -> None:
+    def check_optimizer_and_warn(self, now: dict[str, Any], seed: int, callback_keys: Sequence[str]) -> None:
         """Refuse another optimizer, and log what else differs from `now`, a `RunDescription`'s state."""
         run, step = self.run, self.state["global_step"]
         self._refuse_change("optimizer", run["optimizer_kinds"], now["optimizer_kinds"])
@@ -117,7 +117,7 @@ class SavedRun:
                 "resumed run, use a ScheduledHyperParamSetter or an epoch-level hook.",
                 ", ".join(edited),
             )
-        if configs_seed != run["seed"]:
+        if seed != run["seed"]:
             logger.info("The saved seed, %d, takes the place of the config's.", run["seed"])
         saved = self.state["callbacks"]
         if gone := [key for key in saved if saved[key] and key not in callback_keys]:

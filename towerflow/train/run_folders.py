@@ -36,11 +36,11 @@ class RunFolders:
                 self._losses = {}
 
     def is_check_due(self) -> bool:
-        """Return whether it is time to call `were_lost` again."""
+        """Return whether it is time to call `recover_lost` again."""
         return time.monotonic() >= self._next_check
 
-    def were_lost(self, callbacks: Sequence[Callback]) -> bool:
-        """Return whether a folder was lost since the last call. If so, make it again, and tell the log and savers."""
+    def recover_lost(self, callbacks: Sequence[Callback]) -> bool:
+        """Make again any folder that was lost, tell the log and the savers, and return whether there was one."""
         self._next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS
         logger.keep_log_file()
         for claim in self._losses:

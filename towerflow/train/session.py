@@ -55,7 +55,7 @@ class SessionResult(NamedTuple):
 
 
 class Session(Engine):
-    """Making one acquires nothing. Inside `open`, the devices run and the loop is ready to advance."""
+    """One launch. `open` acquires all that it needs, and gives it back however the block is left."""
 
     seed: int
 
@@ -65,11 +65,11 @@ class Session(Engine):
         strategy: Strategy,
         hardware: Hardware,
         timeout: float | None,
-        hooks: HookList,
+        tower_hooks: HookList,
         make_loop: Callable[[Engine], Loop],
     ) -> None:
         self.config, self.model, self.strategy, self.hardware = config, config.model, strategy, hardware
-        self.timeout, self._hooks, self.loop = timeout, hooks, make_loop(self)
+        self.timeout, self._tower_hooks, self.loop = timeout, tower_hooks, make_loop(self)
         self._savers = savers_among(self.loop.callbacks.listed)
         self.writer, self.stats = BackgroundWriter(), RunStats()
         self.has_devices = False  # whether they were started, which they are not for a run that had finished already
@@ -84,7 +84,7 @@ class Session(Engine):
             saved = SavedRun.find(folders, self._savers) if resumes else None
             self._plan(world, saved, stack)
             if saved:
-                saved.check(self._identity(), self.model)
+                saved.check_before_devices(self._identity(), self.model)
                 if config.session_init:
                     logger.info("The starting weights are not loaded, as the run continues from %s.", saved.path)
                 if saved.is_finished(config.max_epoch):
@@ -120,11 +120,11 @@ class Session(Engine):
         preparation.check_model(self.model, self.placement, strategy)
         self.feed = preparation.make_feed(config, self.placement, strategy, self.seed)
         stack.callback(self.feed.close)
-        # None where the towers' own shards decide it, which only the devices can open.
-        is_planned = config.steps_per_epoch is not None or isinstance(config.source, PerTowerInput)
-        self.fixed_steps = config.steps_per_epoch if is_planned else self.feed.steps_in_pass()
+        self.fixed_steps = config.steps_per_epoch
+        if self.fixed_steps is None and not isinstance(config.source, PerTowerInput):  # whose devices count it later
+            self.fixed_steps = self.feed.steps_in_pass()
         self.loop.plan(self.fixed_steps or 0, config.max_epoch)
-        if self.feed.is_live and self._savers and not saved:
+        if self.feed.cannot_rewind and self._savers and not saved:
             logger.info("The dataflow cannot be rewound, so a resumed run will get other data.")
 
     def _identity(self) -> dict[str, Any]:
@@ -136,7 +136,7 @@ class Session(Engine):
         supervisor = Supervisor(placement, world, self.timeout, loop.signals.note, loop.signals.leave_wait_if_stopped)
         pool = self.pool = WorkerPool(placement, supervisor)
         stack.enter_context(notices.for_one_run())
-        stack.enter_context(self._hooks.for_one_launch())
+        stack.enter_context(self._tower_hooks.for_one_launch())
         stack.enter_context(pool.running(self.model, strategy, settings))
         put_scalar = loop.monitors.put_scalar
         scalars = ScalarLog(pool, put_scalar, come_late=not placement.on_cpus and not strategy.is_asynchronous)
@@ -151,9 +151,9 @@ class Session(Engine):
         if self.fixed_steps is None:
             loop.plan(self.feed.steps_in_pass())
         stack.enter_context(shortcuts.explaining_errors())
-        pool.run(strategy.setup, pool.worker)
+        pool.run(strategy.open_on_device, pool.worker)
         stack.callback(strategy.close)
-        strategy.start(self.chief)
+        strategy.open_in_chief(self.chief)
         groups = (group for each in pool.worker.store.optimizers.values() for group in each.param_groups)
         start_training(self.model, (parameter for group in groups for parameter in group["params"]))
 
@@ -187,9 +187,9 @@ class Session(Engine):
             self.hyperparameters.check_reachable(holder)
 
     def _begin_resuming(self, saved: SavedRun) -> None:
-        """Load what `before_train` should already see. Only later must the model have every saved name."""
-        saved.compare(self.description.state_dict(), self.config.seed, self.loop.callbacks.keys)
-        load_weights(self.model, saved.state["model"], list(dict(self.model.named_buffers())))
+        """Load what `before_train` should already see. The weights' names are checked later, by `_restore`."""
+        saved.check_optimizer_and_warn(self.description.state_dict(), self.config.seed, self.loop.callbacks.keys)
+        load_weights(self.model, saved.state["model"])
         if saved.state["data"]:
             self.feed.load_state_dict(encoding.decode(saved.state["data"]))
         self.chief.load_state_dict(saved.run)
@@ -201,13 +201,13 @@ class Session(Engine):
         except ModelChanged as change:
             fix = "The callback that changed it must do so again in its load_state_dict()."
             raise saved.refusal(change, fix) from None
-        self.broadcast()
+        self.mark_model_changed()
 
     def _show_finished(self, saved: SavedRun) -> None:
         """Leave the model and the trainer as the finished run did."""
         more = "Ask for more epochs to go on, or use another log folder to start anew."
         logger.info("%s has reached epoch %d already. %s", saved.path, saved.run["epoch_num"], more)
-        load_weights(self.model, saved.state["model"], list(dict(self.model.named_buffers())))
+        load_weights(self.model, saved.state["model"])
         self.loop.stand_at(Position(saved.run["epoch_num"], saved.state["global_step"]), saved.run["history"])
         self.stats.keep([Meter().read() for _ in self.placement.devices])
         for key, callback in self.loop.callbacks.by_key.items():
@@ -228,7 +228,7 @@ class Session(Engine):
         chief, worker, position, callbacks = self.chief, self.pool.worker, self.loop.position, self.loop.callbacks
         worker.store.choose(optimizer)  # which raises for an unknown name
         worker.store.note_rate()
-        self._hooks.send(self.pool)
+        self._tower_hooks.send(self.pool)
         worker.meter.switch("data")
         fetches, steps_left = callbacks.fetches, self.loop.steps_per_epoch - position.steps_done
         known = {"learning_rate": worker.store.learning_rate} if "learning_rate" in fetches else {}
@@ -260,7 +260,7 @@ class Session(Engine):
         """Replace the weights, the optimizer's state, or both, on every device."""
         if "model" in state:
             model_tensors.load_state(self.model, state["model"])
-            self.broadcast()
+            self.mark_model_changed()
         if "optimizer" in state:
             self._optimizer_state.scatter(state["optimizer"])
         if self.pool.is_live:
@@ -280,7 +280,7 @@ class Session(Engine):
         )
 
     def adopt(self, result: SessionResult) -> None:
-        """Stand as that session stood."""
+        """Copy the final state, position and stats of the session that ran on the cluster."""
         self._state_from_cluster, position, steps_per_epoch, history, self.seed, self.placement, self.stats = result
         self.loop.plan(steps_per_epoch, self.config.max_epoch)
         self.loop.stand_at(position, history)
@@ -300,8 +300,8 @@ class Session(Engine):
         if self.has_devices and self.pool.is_live:
             self.pool.supervisor.nudge()
 
-    def broadcast(self) -> None:
-        self.chief.broadcast()
+    def mark_model_changed(self) -> None:
+        self.chief.mark_model_changed()
 
     def after_step(self) -> None:
         loop, position = self.loop, self.loop.position
@@ -317,7 +317,7 @@ class Session(Engine):
         if self.loop.steps_per_epoch:
             self.strategy.end_epoch()
 
-    def save_at_end(self, always: bool) -> None:
+    def save_now(self, always: bool) -> None:
         for saver in self._savers:
             saver.save_at_end(always or self.config.resumes)
 

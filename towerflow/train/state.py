@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from towerflow.checkpoint import encoding
 from towerflow.checkpoint.file import FORMAT_VERSION
 
-# These sections are tagged by `encoding`, and each is named so in errors. The rest is plain, for other programs.
+# These sections may hold types that `torch.load` refuses, so `encoding` wraps them. Errors name them in these words.
 _SECTIONS = {"run": "The run's state", "data": "The dataflow's state", "trainer": "The trainer's state"}
 
 
@@ -28,9 +28,9 @@ class RunState:
         self._components: list[tuple[Stateful, tuple[str, ...], bool]] = []
 
     def register(self, component: Stateful, *path: str, restore: bool = True) -> None:
-        """Keep a component's state at a path, such as `checkpoint["run"]["history"]`.
+        """Keep a component's state at a path of two keys, such as `checkpoint["run"]["history"]`.
 
-        With a shorter path, the keys of its state join the others there, and it is given all of them to load.
+        With one key or none, the component shares that dict: its state's keys are added, and it is given all to load.
         """
         self._components.append((component, path, restore))
 
