@@ -125,6 +125,11 @@ class _Wrapped(ModelDesc):
             setattr(module, name, value)
 
 
+def input_signature(model: ModelDesc) -> inspect.Signature:
+    """Return the signature whose parameters are the model's inputs: that of `forward`, or of a wrapped loss."""
+    return model._input_signature()
+
+
 def all_modules(model: torch.nn.Module) -> list[torch.nn.Module]:
     """Return `model.modules()`, and also the wrapper of `ModelDesc.wrap`, which that leaves out."""
     return list({id(module): module for module in (model, *model.modules())}.values())

@@ -17,7 +17,7 @@ from towerflow.device import outputs
 from towerflow.device.inputs import casts_for, tensors_on
 from towerflow.device.settings import PRECISIONS, autocast
 from towerflow.device.snapshot import snapshot
-from towerflow.model import ModelDesc
+from towerflow.model import ModelDesc, input_signature
 from towerflow.placement import check_devices, place
 from towerflow.sesscreate import NewSessionCreator
 from towerflow.sessinit import SessionInit
@@ -47,7 +47,7 @@ class Predictor:
     ) -> None:
         self._get_model, self.device, self._precision = get_model, device, precision
         self._casts = casts_for(get_model(), cast_inputs)
-        parameters = get_model()._input_signature().parameters.values()
+        parameters = input_signature(get_model()).parameters.values()
         known = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self._required = [p.name for p in parameters if p.name in known and p.default is p.empty]
         self._names_given = input_names is not None

@@ -36,10 +36,6 @@ class SessionInit:
     def _run_init(self, sess: torch.nn.Module) -> None:
         """Change the weights of the model `sess` in place."""
 
-    def _files(self) -> list[Path]:
-        """Return the files that it reads, which the launch must not delete."""
-        return []
-
     def __bool__(self) -> bool:
         return type(self) is not SessionInit
 
@@ -53,9 +49,6 @@ class ChainInit(SessionInit):
     def _run_init(self, sess: torch.nn.Module) -> None:
         for init in self.inits:
             init.init(sess)
-
-    def _files(self) -> list[Path]:
-        return [path for init in self.inits for path in init._files()]
 
 
 class DictRestore(SessionInit):
@@ -84,9 +77,6 @@ class SaverRestore(SessionInit):
         self.path = files.local_path(model_path) if torchrun_env.is_follower() else find_path(model_path)
         self.prefix = f"{prefix.rstrip('./')}." if prefix else ""
         self.ignore = {ignore} if isinstance(ignore, str) else set(ignore)
-
-    def _files(self) -> list[Path]:
-        return [self.path, *numbered_in(self.path).values()] if self.path.is_dir() else [self.path]
 
     def _run_init(self, sess: torch.nn.Module) -> None:
         saved = read_weights(self.path)
@@ -230,5 +220,7 @@ def _load_by_name(model: torch.nn.Module, saved: Mapping[str, Any], origin: str,
 
 
 def files_read_by(init: SessionInit) -> list[Path]:
-    """Return the files that `init` will read."""
-    return init._files()
+    """Return the files that `init` will read, which a launch must not delete."""
+    if isinstance(init, SaverRestore):
+        return [init.path, *numbered_in(init.path).values()] if init.path.is_dir() else [init.path]
+    return [path for part in init.inits for path in files_read_by(part)] if isinstance(init, ChainInit) else []

@@ -25,11 +25,12 @@ from tests.support.kit import (
     train,
 )
 from towerflow import logger
+from towerflow.callbacks.base import SavesAttributes
 from towerflow.callbacks.saver import Saver
 from towerflow.callbacks.tracking import TrackingMonitor
 
 TIMINGS = ("Throughput", "HostFreeMemory", "GPUUtil", "PeakMemory")
-ABSTRACT = {tf.HyperParamSetter, Saver}
+ABSTRACT = {tf.HyperParamSetter, Saver, SavesAttributes}
 NEED_A_CLIENT = {TrackingMonitor, tf.MLflowMonitor, tf.WandbMonitor}  # test_tracking.py resumes these
 
 

@@ -1,4 +1,4 @@
-"""Everything that happens around the steps."""
+"""The built-in callbacks and monitors, which do everything that happens around the training steps."""
 
 from towerflow.callbacks.actions import CallbackFactory, RunOp, RunUpdateOps, SendStat, StartProcOrThread
 from towerflow.callbacks.base import Callback, ProxyCallback

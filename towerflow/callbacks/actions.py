@@ -98,7 +98,7 @@ class RunOp(Callback):
 
 
 class RunUpdateOps(Callback):
-    """Kept for Tensorpack's lists of `extra_callbacks`."""
+    """Does nothing but say so. It exists for Tensorpack scripts that list it in `extra_callbacks`."""
 
     def _setup_graph(self) -> None:
         logger.info("RunUpdateOps has no effect: forward updates BatchNorm's statistics itself.")
@@ -204,6 +204,6 @@ class StartProcOrThread(Callback):
 
 
 def runs_users_code(callback: Callback) -> bool:
-    """Whether it is the user's own, or calls the user's function. A subclass of another built-in one is neither."""
+    """Return whether the callback is the user's own or calls their function. Subclasses of other built-ins aren't."""
     built_in = next(kind for kind in type(innermost(callback)).__mro__ if kind.__module__.startswith("towerflow."))
     return built_in in (Callback, CallbackFactory, RunOp)

@@ -1,4 +1,4 @@
-"""The callback protocol."""
+"""The base class of callbacks, and helpers for looking through a list of them."""
 
 import collections
 import contextlib
@@ -15,16 +15,19 @@ if TYPE_CHECKING:
 
 
 class RunContext(NamedTuple):
+    """What `_before_run` and `_after_run` are told of a step: the trainer that runs it."""
+
     trainer: "TowerTrainer"
 
 
 class RunValues(NamedTuple):
-    """`results` has the values that `_before_run` named, in the same order."""
+    """What `_after_run` gets. `results` has the values that `_before_run` named, in the same order."""
 
     results: Any
 
     @classmethod
     def of(cls, names: str | Sequence[str] | None, fetched: dict[str, Any]) -> "RunValues":
+        """Return the values for the `names` that one callback asked for, out of all that the step `fetched`."""
         if names is None:
             return _NOTHING
         if not fetched and names:
@@ -50,14 +53,17 @@ class InRun:
 
     @property
     def epoch_num(self) -> int:
+        """Return the number of the current epoch, counted from 1."""
         return self.trainer.epoch_num
 
     @property
     def global_step(self) -> int:
+        """Return the number of steps that the run has finished."""
         return self.trainer.global_step
 
     @property
     def local_step(self) -> int:
+        """Return the index of the current step in its epoch, counted from 0."""
         return self.trainer.local_step
 
 
@@ -87,18 +93,21 @@ class Callback(InRun):
 
     @property
     def chief_only(self) -> bool:
+        """Return the flag of `set_chief_only`, which has no effect."""
         return self._chief_only
 
     @chief_only.setter
     def chief_only(self, value: bool) -> None:
+        """Set the flag, as `set_chief_only` does."""
         self._chief_only = value
 
     def set_chief_only(self, v: bool = True) -> "Callback":
-        """Kept for Tensorpack's scripts. There is one chief, and it runs every callback."""
+        """Set Tensorpack's flag and return this callback. It has no effect, as the one chief runs every callback."""
         self._chief_only = v
         return self
 
     def setup_graph(self, trainer: "TowerTrainer") -> None:
+        """Attach this callback to `trainer`, and call `_setup_graph`."""
         self.trainer = trainer
         if _overrides(self, "state_dict") and not _overrides(self, "load_state_dict"):
             raise TypeError(
@@ -113,79 +122,103 @@ class Callback(InRun):
         return Path(folder)
 
     def before_train(self) -> None:
+        """Call the hook `_before_train`."""
         self._before_train()
 
     def before_epoch(self) -> None:
+        """Call the hook `_before_epoch`."""
         self._before_epoch()
 
     def before_run(self, ctx: RunContext) -> Any:
+        """Call the hook `_before_run`, and return the names that it asks for."""
         return self._before_run(ctx)
 
     def after_run(self, ctx: RunContext, values: RunValues) -> None:
+        """Call the hook `_after_run` with the fetched `values`."""
         self._after_run(ctx, values)
 
     def trigger_step(self) -> None:
+        """Call the hook `_trigger_step`."""
         self._trigger_step()
 
     def after_epoch(self) -> None:
+        """Call the hook `_after_epoch`."""
         self._after_epoch()
 
     def trigger_epoch(self) -> None:
+        """Call the hook `_trigger_epoch`."""
         self._trigger_epoch()
 
     def trigger(self) -> None:
+        """Call the hook `_trigger`."""
         self._trigger()
 
     def after_train(self) -> None:
+        """Call the hook `_after_train`."""
         self._after_train()
 
     def _setup_graph(self) -> None:
-        pass
+        """Prepare for a launch. `self.trainer` is set by now."""
 
     def _before_train(self) -> None:
-        pass
+        """Act once before the first step of a launch, whether it is new or resumes."""
 
     def _before_epoch(self) -> None:
-        pass
+        """Act before an epoch's first step."""
 
     def _before_run(self, ctx: RunContext) -> Any:
-        """May return the names of inputs and outputs, whose values `_after_run` then gets."""
+        """Act before a step, and optionally return the names of inputs and outputs for `_after_run` to get."""
 
     def _after_run(self, ctx: RunContext, values: RunValues) -> None:
-        pass
+        """Act right after a step. `values.results` has what `_before_run` named."""
 
     def _trigger_step(self) -> None:
-        pass
+        """Act after a step, once every callback's `_after_run` has run."""
 
     def _after_epoch(self) -> None:
-        pass
+        """Act after an epoch's last step, before any callback's trigger."""
 
     def _trigger_epoch(self) -> None:
         self.trigger()
 
     def _trigger(self) -> None:
-        """The callback's action, which PeriodicTrigger can schedule."""
+        """Do the callback's main action: after each epoch, or whenever a PeriodicTrigger says."""
 
     def _after_train(self) -> None:
-        pass
+        """Clean up when the launch ends, even if it has failed."""
 
     def state_dict(self) -> Any:
-        """What goes into checkpoints: tensors, arrays, numbers, strings, and containers of them."""
+        """Return what goes into checkpoints: tensors, arrays, numbers, strings, and containers of them."""
         return {}
 
     def load_state_dict(self, state: Any) -> None:
-        pass
+        """Restore `state`, which `state_dict` returned, when a run resumes."""
 
     def works_on_trigger(self) -> bool:
-        """Whether this epoch's trigger may take long or fail. A ModelSaver listed later then saves first as well."""
+        """Return whether this epoch's trigger may take long or fail, so that a later ModelSaver saves first too."""
         return not self._trigger_is_quick and (_overrides(self, "_trigger") or _overrides(self, "_trigger_epoch"))
 
     def __str__(self) -> str:
         return type(self).__name__
 
 
+class SavesAttributes(Callback):
+    """A callback whose state is some of its attributes: `self._x` goes under the key "x" for each name in `_saved`."""
+
+    _saved: tuple[str, ...] = ()
+
+    def state_dict(self) -> Any:
+        """Return the attributes that `_saved` names."""
+        return {name: getattr(self, f"_{name}") for name in self._saved}
+
+    def load_state_dict(self, state: Any) -> None:
+        """Restore the attributes that `_saved` names. A subclass may have left some out of `state`."""
+        for name in state.keys() & self._saved:
+            setattr(self, f"_{name}", state[name])
+
+
 class ProxyCallback(Callback):
-    """Passes every hook on to `cb`."""
+    """A callback that passes every hook on to the callback `cb`."""
 
     def __init__(self, cb: Callback) -> None:
         if not isinstance(cb, Callback):
@@ -223,12 +256,15 @@ class ProxyCallback(Callback):
         self.cb.after_train()
 
     def state_dict(self) -> Any:
+        """Return the wrapped callback's state."""
         return self.cb.state_dict()
 
     def load_state_dict(self, state: Any) -> None:
+        """Restore the wrapped callback's state."""
         self.cb.load_state_dict(state)
 
     def works_on_trigger(self) -> bool:
+        """Return whether the wrapped callback's trigger may take long or fail."""
         return self.cb.works_on_trigger()
 
     def __str__(self) -> str:
@@ -236,7 +272,7 @@ class ProxyCallback(Callback):
 
 
 def end_run_if_it_fails(thread: Any, trainer: "TowerTrainer") -> None:
-    """Otherwise the run would wait for a queue that nobody fills. Only for a thread that has yet to start."""
+    """Make an error in an unstarted `thread` end the run, which could otherwise wait forever on its queue."""
     if not isinstance(thread, threading.Thread) or not hasattr(thread, "_started") or thread.ident is not None:
         return
     name = thread.name if type(thread) is threading.Thread else type(thread).__name__
@@ -254,7 +290,7 @@ def end_run_if_it_fails(thread: Any, trainer: "TowerTrainer") -> None:
 
 
 def note_first_names(holder: Any) -> None:
-    """The attributes that it had before any launch. Only those go along to a cluster."""
+    """Record which attributes `holder` has before its first launch. Only those go along to a cluster."""
     vars(holder).setdefault("_first_names", frozenset(vars(holder)))
 
 
@@ -281,25 +317,28 @@ def growing_state(callback: Callback) -> tuple[str, ...]:
 
 
 def has_built_in_triggers(callback: Callback) -> bool:
+    """Return whether the callback's class overrides none of towerflow's trigger hooks."""
     hooks = (getattr(type(callback), name) for name in ("_trigger", "_trigger_epoch", "_trigger_step"))
     return all(hook.__module__.startswith("towerflow.") for hook in hooks)
 
 
 def is_unscheduled(callback: Callback) -> bool:
-    """Whether neither a wrapper nor a subclass limits when it may act."""
+    """Return whether neither a wrapper nor a subclass limits when the callback may act."""
     return any(listed is callback for listed in callback.trainer.callbacks) and has_built_in_triggers(callback)
 
 
 def layers(callback: Callback) -> list[Callback]:
+    """Return the callback and each one that it wraps, from the outside in."""
     return [callback, *layers(callback.cb)] if isinstance(callback, ProxyCallback) else [callback]
 
 
 def innermost(callback: Callback) -> Callback:
+    """Return the callback inside all of its wrappers."""
     return layers(callback)[-1]
 
 
 def keys_for(callbacks: Sequence[Callback]) -> list[str]:
-    """A name for each callback's state that survives adding or removing callbacks of other classes."""
+    """Return a checkpoint key for each callback, which survives adding or removing callbacks of other classes."""
     seen: collections.Counter[str] = collections.Counter()
     keys = []
     for callback in callbacks:
@@ -310,7 +349,7 @@ def keys_for(callbacks: Sequence[Callback]) -> list[str]:
 
 
 def step_hooks(keys: Sequence[str], callbacks: Sequence[Callback]) -> dict[str, list[tuple[str, Any]]]:
-    """For each hook around a step, the keys and methods of the callbacks that define it."""
+    """Return, for each hook around a step, the keys and methods of the callbacks that define it."""
     hooks: dict[str, list[tuple[str, Any]]] = {"before_run": [], "after_run": [], "trigger_step": []}
     for name, defined in hooks.items():
         for key, callback in zip(keys, callbacks, strict=True):

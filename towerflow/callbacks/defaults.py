@@ -11,10 +11,12 @@ from towerflow.utils import logger
 
 
 def DEFAULT_CALLBACKS() -> list[Callback]:
+    """Return a new ProgressBar and a new RunRecorder, which are the default `extra_callbacks`."""
     return [ProgressBar(), RunRecorder()]
 
 
 def DEFAULT_MONITORS() -> list[MonitorBase]:
+    """Return a new JSONWriter and ScalarPrinter, after a TFEventWriter if tensorboard is installed."""
     monitors: list[MonitorBase] = [JSONWriter(), ScalarPrinter()]
     if importlib.util.find_spec("tensorboard"):
         return [TFEventWriter(), *monitors]

@@ -20,7 +20,7 @@ Tensors = dict[str, torch.Tensor]
 
 
 class WeightEMA(Saver):
-    """After every step, `average = decay * average + (1 - decay) * weights`, for parameters and buffers alike.
+    """Updates `average = decay * average + (1 - decay) * weights` after every step, for parameters and buffers.
 
     Each trigger writes the average to `filename`, which SmartInit loads. To validate it, give a runner
     `weights=ema`. With `warmup`, the decay is at most (1 + steps) / (10 + steps).
@@ -81,7 +81,7 @@ class WeightEMA(Saver):
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        """Inside the block, every tower has the averaged weights. A checkpoint waits for the live ones."""
+        """Give every tower the averaged weights within the block. A checkpoint waits until the live ones are back."""
         with self.trainer.putting_off_saves():
             kept = {name: value.clone() for name, value in self._live().items()}
             try:
@@ -105,9 +105,11 @@ class WeightEMA(Saver):
             self._write(checkpoint.of_weights(self.global_step, encoding.plain(state, "The average")), self.filename)
 
     def state_dict(self) -> Any:
+        """Return the average, its number of updates, and the names of the tensors that are only copied."""
         return {"average": self.average, "updates": self._updates, "copied": self._copied}
 
     def load_state_dict(self, state: Any) -> None:
+        """Restore the average onto the chief's device."""
         device = self.trainer.placement.devices[0]
         self.average = {name: value.to(device) for name, value in state["average"].items()}
         self._updates, self._copied, self._earlier = state["updates"], state["copied"], []

@@ -53,7 +53,7 @@ class TFEventWriter(MonitorBase):
         self._waiting.insert(0, self._restart_mark(0 if is_new else 2**62))
 
     def _restart_mark(self, step: int) -> Any:
-        """TensorBoard drops the events before it whose step is at least this one."""
+        """Return an event that makes TensorBoard drop the earlier events from `step` on."""
         return self._event(wall_time=time.time(), step=step, session_log={"status": "START"})
 
     def _add(self, name: str, **content: Any) -> None:
@@ -66,9 +66,11 @@ class TFEventWriter(MonitorBase):
                 self._flush()
 
     def process_scalar(self, name: str, val: float) -> None:
+        """Queue an event with the scalar `val` under `name`."""
         self._add(name, simple_value=val)
 
     def process_image(self, name: str, val: Any) -> None:
+        """Queue an event with a PNG for each image in `val`."""
         for own_name, picture in named_pictures(name, val):
             picture.save(file := io.BytesIO(), "PNG")
             image = {"height": picture.height, "width": picture.width, "encoded_image_string": file.getvalue()}
@@ -113,6 +115,7 @@ class TFEventWriter(MonitorBase):
         self._running = False
 
     def state_dict(self) -> Any:
+        """Write the queued events, and return an empty state."""
         self._flush()  # whatever a checkpoint has seen is in the files
         return {}
 
@@ -128,7 +131,7 @@ class TFEventWriter(MonitorBase):
 
 
 def named_pictures(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """Pillow images. Those of a batch are numbered."""
+    """Yield a name and a Pillow image for each image in `value`. Those of a batch are numbered."""
     images = _as_images(name, value)
     for index, pixels in enumerate(images):
         picture = checks.import_extra("PIL.Image", "pillow").fromarray(pixels)
@@ -136,7 +139,7 @@ def named_pictures(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _as_images(name: str, value: Any) -> list[np.ndarray]:
-    """uint8 pictures from HW, HWC or CHW, or a batch of either. Floats run from 0 to 1, or else to 255."""
+    """Return uint8 pictures from HW, HWC or CHW, or a batch of them. Floats run from 0 to 1, or else to 255."""
     if isinstance(value, torch.Tensor):
         value = value.detach().cpu().float() if value.is_floating_point() else value.cpu()
     array = np.asarray(value)

@@ -1,4 +1,4 @@
-"""Tracking the GPUs."""
+"""Tracking the GPUs' utilisation."""
 
 import contextlib
 import statistics
@@ -76,7 +76,9 @@ class GPUUtilizationTracker(Callback):
         self._cleanup.close()
 
     def state_dict(self) -> Any:
+        """Return each GPU's readings since the last trigger."""
         return {index: list(values) for index, values in list(self._readings.items())}
 
     def load_state_dict(self, state: Any) -> None:
+        """Restore the readings that were not yet logged."""
         self._readings = state

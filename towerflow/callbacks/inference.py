@@ -1,4 +1,4 @@
-"""Validation."""
+"""Callbacks that run validation data through the model."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -18,20 +18,19 @@ from towerflow.dataflow.stage import as_dataflow, can_rewind, is_builtin
 from towerflow.dataflow.transforms import BatchData
 from towerflow.placement import count_towers
 from towerflow.utils import checks, logger
+from towerflow.utils.concurrency import as_list
 from towerflow.utils.hook_names import check_hooks
 
 _ON_ALL_TOWERS = "A PerTowerInput is validated on every tower's own device, so leave {} out."
 
 
-def _count_dropped(stage: Any) -> int:
+def _count_dropped(stage: object) -> int:
     if isinstance(stage, BatchData) and not stage.remainder:
         return (length_of(stage.ds) or 0) % stage.batch_size
     loader = getattr(stage, "source", None)
-    return (
-        (length_of(loader.dataset) or 0) % loader.batch_size
-        if isinstance(loader, DataLoader) and loader.drop_last and loader.batch_size
-        else 0
-    )
+    if isinstance(loader, DataLoader) and loader.drop_last and loader.batch_size:
+        return (length_of(loader.dataset) or 0) % loader.batch_size
+    return 0
 
 
 class InferenceRunner(Callback):
@@ -55,7 +54,7 @@ class InferenceRunner(Callback):
     ) -> None:
         if tower_func is not None:
             raise ValueError("There is no graph for tower_func to build. Branch on self.training in forward instead.")
-        self.infs: list[Any] = list(infs) if isinstance(infs, (list, tuple)) else [infs]
+        self.infs: list[Inferencer] = as_list(infs)
         for inferencer in self.infs:
             if not isinstance(inferencer, Inferencer):
                 raise TypeError(
@@ -90,9 +89,8 @@ class InferenceRunner(Callback):
             if dropped := _count_dropped(stage):
                 logger.warning("Validation leaves out %d samples. Use remainder=True, or drop_last=False.", dropped)
         for inferencer in self.infs:
-            inferencer.trainer = self.trainer
             check_hooks(inferencer)
-            inferencer._setup_graph()
+            inferencer.setup_graph(self.trainer)
 
     def _fetches(self) -> tuple[list[list[str]], list[str]]:
         wanted = [[names] if isinstance(names, str) else list(names) for names in (i._get_fetches() for i in self.infs)]
@@ -129,7 +127,7 @@ class InferenceRunner(Callback):
 
 
 class DataParallelInferenceRunner(InferenceRunner):
-    """Like InferenceRunner, with the batches dealt out over the devices: all of them, or at most `gpus`."""
+    """Validates as InferenceRunner does, with the batches spread over all devices, or over at most `gpus`."""
 
     def __init__(
         self,

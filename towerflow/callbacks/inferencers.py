@@ -1,7 +1,7 @@
 """Turning validation batches into stats."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -10,20 +10,28 @@ from towerflow.callbacks.base import InRun
 from towerflow.utils import checks
 from towerflow.utils.nested import map_leaves
 
+if TYPE_CHECKING:
+    from towerflow.train.base import TowerTrainer
+
 
 class Inferencer(InRun):
-    """Override the underscored methods. Batches come in the dataflow's order, as NumPy arrays.
+    """Turns validation batches, which come in order as NumPy arrays, into stats. Override the underscored methods.
 
     Besides inputs and outputs, "batch_weight" can be fetched.
     """
 
     _hook_names = ("_setup_graph", "_before_inference", "_get_fetches", "_on_fetches", "_after_inference")
 
+    def setup_graph(self, trainer: "TowerTrainer") -> None:
+        """Attach this inferencer to `trainer`, and call `_setup_graph`."""
+        self.trainer = trainer
+        self._setup_graph()
+
     def _setup_graph(self) -> None:
-        pass
+        """Prepare for a launch. `self.trainer` is set by now."""
 
     def _before_inference(self) -> None:
-        pass
+        """Reset the totals before a pass over the validation data."""
 
     def _get_fetches(self) -> Sequence[str]:
         raise NotImplementedError(f"{type(self).__name__} must define _get_fetches(), which returns names.")
@@ -32,7 +40,7 @@ class Inferencer(InRun):
         raise NotImplementedError(f"{type(self).__name__} must define _on_fetches(results).")
 
     def _after_inference(self) -> Mapping[str, Any] | None:
-        """The stats to log."""
+        """Return the stats to log, by name."""
         return None
 
 
@@ -124,7 +132,7 @@ class TorchMetric(Inferencer):
     """
 
     def __init__(self, metric: Any, names: str | Sequence[str], summary_name: str | None = None) -> None:
-        if isinstance(metric, type) or not all(hasattr(metric, name) for name in ("reset", "update", "compute")):
+        if isinstance(metric, type) or not is_stateful_metric(metric):
             raise TypeError(f"TorchMetric takes an instance of a torchmetrics metric or collection, not {metric!r}.")
         self.metric, self.names = metric, checks.names("names", names)
         self.summary_name = summary_name or f"validation_{type(metric).__name__}"
@@ -144,6 +152,11 @@ class TorchMetric(Inferencer):
 
     def _after_inference(self) -> Mapping[str, Any]:
         return dict(_scalars_in(self.summary_name, self.metric.compute()))
+
+
+def is_stateful_metric(metric: object) -> bool:
+    """Return whether `metric` has the `reset`, `update` and `compute` of a torchmetrics metric."""
+    return all(hasattr(metric, name) for name in ("reset", "update", "compute"))
 
 
 def _scalars_in(name: str, value: Any) -> Iterator[tuple[str, Any]]:

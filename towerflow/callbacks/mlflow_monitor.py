@@ -1,4 +1,4 @@
-"""Stats for MLflow."""
+"""Sending stats to MLflow."""
 
 import os
 import re
@@ -64,23 +64,28 @@ class MLflowMonitor(TrackingMonitor):
 
 
 class _Run:
+    """A TrackedRun in MLflow."""
+
     def __init__(self, client: Any, run_id: str) -> None:
         self._client, self._id = client, run_id
 
     def add_scalars(self, stats: list[Stat]) -> None:
+        """Log `stats` as one batch of metrics."""
         metric = _mlflow().entities.Metric
         metrics = [metric(_allowed(stat.name), stat.value, int(stat.time * 1000), stat.step) for stat in stats]
         self._client.log_batch(self._id, metrics, synchronous=True)
 
     def add_image(self, stat: Stat) -> None:
+        """Log the image in `stat`."""
         self._client.log_image(self._id, stat.value, key=_allowed(stat.name), step=stat.step, synchronous=True)
 
     def end(self, outcome: Outcome) -> None:
+        """Give the run the status `outcome`."""
         self._client.set_terminated(self._id, outcome.upper())
 
 
 def _allowed(name: str) -> str:
-    """MLflow refuses a whole batch for one name that is long, has other characters, or is no plain relative path."""
+    """Return a name that MLflow takes. It refuses a whole batch for one that is long or no plain relative path."""
     parts = re.sub(r"[^\w./ -]", "_", name[:249]).split("/")
     return "/".join(re.sub(r"^\.+|^$", "_", part) for part in parts)[:250].rstrip("/")
 

@@ -1,6 +1,7 @@
 """Where stats go: the history, `stats.json` and the log."""
 
 import array
+import functools
 import json
 import math
 import re
@@ -25,14 +26,14 @@ class MonitorBase(Callback):
     _hook_names = ("process_scalar", "process_image")
 
     def process_scalar(self, name: str, val: float) -> None:
-        pass
+        """Take the new value `val` of the stat `name`. Any thread may call this."""
 
     def process_image(self, name: str, val: Any) -> None:
-        pass
+        """Take `val`, an image or a batch of images, under `name`. Any thread may call this."""
 
 
 class Monitors:
-    """`trainer.monitors`. Any thread may put stats."""
+    """The class of `trainer.monitors`, which keeps every stat and passes it to each monitor. It is thread-safe."""
 
     def __init__(self, members: Sequence[MonitorBase], get_step: Callable[[], int]) -> None:
         self.members = list(members)
@@ -40,8 +41,10 @@ class Monitors:
         self._get_step = get_step
         self._history: dict[str, tuple[array.array[int], array.array[float]]] = {}
         self._lock = threading.Lock()
+        self._warned_of_images = False
 
     def put_scalar(self, name: str, val: Any) -> None:
+        """Record `val`, a number or a one-element array or tensor, as the stat `name` at the current step."""
         try:
             value = float(val.item() if hasattr(val, "item") else val)
         except (TypeError, ValueError, RuntimeError):
@@ -58,9 +61,10 @@ class Monitors:
             values.append(value)
 
     def put_image(self, name: str, val: Any) -> None:
+        """Pass `val`, an image or a batch of them in HW, HWC or CHW, to the monitors that take images."""
         takers = [m for m in self.members if type(m).process_image is not MonitorBase.process_image]
-        if not takers and not vars(self).get("_warned"):
-            self._warned = True
+        if not takers and not self._warned_of_images:
+            self._warned_of_images = True
             logger.warning(
                 "No monitor takes images, so %r is dropped. Add a TFEventWriter, which needs tensorboard.", name
             )
@@ -71,19 +75,23 @@ class Monitors:
         return name in self._history
 
     def get_latest(self, name: str) -> float:
+        """Return the newest value of the stat `name`, or raise a KeyError if it has none yet."""
         if name not in self._history:
             raise KeyError(f"There is no stat {name!r} yet. {checks.suggest(name, self._history)}")
         return self._history[name][1][-1]
 
     def get_history(self, name: str) -> list[tuple[int, float]]:
+        """Return each (global_step, value) of the stat `name`, oldest first. An unknown name has none."""
         with self._lock:
             return list(zip(*self._history.get(name, ((), ())), strict=True))
 
     def state_dict(self) -> dict[str, Any]:
+        """Return each stat's steps and values as two arrays, by name."""
         with self._lock:
             return {name: (np.array(steps), np.array(values)) for name, (steps, values) in self._history.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Replace the history with `state`, which `state_dict` returned."""
         with self._lock:
             self._history = {
                 name: (array.array("q", steps.tolist()), array.array("d", values.tolist()))
@@ -94,15 +102,17 @@ class Monitors:
 class _Collector(MonitorBase):
     """Gathers stats until a trigger. Those of an epoch's last step join the epoch's."""
 
-    def _setup_graph(self) -> None:
-        self._pending: dict[str, float] = vars(self).get("_pending", {})  # a callback's set-up may have put some
+    @functools.cached_property
+    def _pending(self) -> dict[str, float]:
+        return {}  # made on first use, as a callback's set-up may put stats before this monitor's
 
     def _before_train(self) -> None:
         if self._pending and not self.trainer.resuming:
             self._trigger()
 
     def process_scalar(self, name: str, val: float) -> None:
-        vars(self).setdefault("_pending", {})[name] = val
+        """Keep `val` as the newest value of `name` until the next trigger."""
+        self._pending[name] = val
 
     def _take(self) -> dict[str, float]:
         pending, self._pending = self._pending, {}
@@ -115,9 +125,11 @@ class _Collector(MonitorBase):
         self._pending = {}
 
     def state_dict(self) -> Any:
+        """Return the stats that wait for a trigger."""
         return {"pending": dict(self._pending)}
 
     def load_state_dict(self, state: Any) -> None:
+        """Restore the stats that wait for a trigger."""
         self._pending = state["pending"]
 
 
@@ -129,7 +141,6 @@ class JSONWriter(_Collector):
     _growing_state = ("records",)
 
     def _setup_graph(self) -> None:
-        super()._setup_graph()
         folder = logger.get_logger_dir()
         self._path = Path(folder, self.FILENAME) if folder else None
         self._records: list[str] = []
@@ -182,9 +193,11 @@ class JSONWriter(_Collector):
             self._file.close(self._path)
 
     def state_dict(self) -> Any:
+        """Return the waiting stats, and the file's records as lines of JSON."""
         return {**super().state_dict(), "records": "\n".join(self._records)}
 
     def load_state_dict(self, state: Any) -> None:
+        """Restore the records, and rewrite `stats.json` with them."""
         super().load_state_dict(state)
         records = state["records"].splitlines()
         # A checkpoint that was parted from its history file has only the newest.
@@ -194,6 +207,7 @@ class JSONWriter(_Collector):
         self._write(even_if_empty=True)  # drops the stats that came after the checkpoint
 
     def rewrite_if_missing(self, state: Any) -> None:
+        """Write `stats.json` again from a checkpoint's `state` if the file is gone."""
         if self._path and not self._path.exists():
             self.load_state_dict(state)
 

@@ -14,46 +14,55 @@ if TYPE_CHECKING:
 
 
 class HyperParam:
-    """Something that a setter can read and write."""
+    """The base class of the values that a HyperParamSetter can read and write."""
 
     readable_name = "the hyper-parameter"
     in_optimizer = False  # and so already in every checkpoint
 
     def setup(self, trainer: "TowerTrainer") -> None:
+        """Attach this hyper-parameter to `trainer`, at the start of a launch."""
         self._all = trainer.hyperparameters
 
     def get_value(self) -> Any:
+        """Return the current value."""
         raise NotImplementedError
 
     def set_value(self, value: Any) -> None:
+        """Set `value` for all towers."""
         raise NotImplementedError
 
     def identity(self) -> Any:
-        """Equal for two objects that stand for the same value."""
+        """Return a key that is equal for two objects that stand for the same value."""
         return id(self)
 
 
 class _NamedParam(HyperParam):
+    """A hyper-parameter that the trainer finds by its name, such as "learning_rate"."""
+
     def __init__(self, name: str) -> None:
         self.readable_name = name
 
     def setup(self, trainer: "TowerTrainer") -> None:
+        """Attach it to `trainer`, and raise if that does not know the name."""
         super().setup(trainer)
         self.get_value()  # an unknown name fails now
         self.in_optimizer = self._all.is_optimizers(self.readable_name)
 
     def get_value(self) -> Any:
+        """Return the value that the trainer has under this name."""
         return self._all.get(self.readable_name)
 
     def set_value(self, value: Any) -> None:
+        """Have the trainer set `value` under this name."""
         self._all.set(self.readable_name, value)
 
     def identity(self) -> Any:
+        """Return the name."""
         return self.readable_name
 
 
 class ObjAttrParam(HyperParam):
-    """The attribute `attrname` of any object."""
+    """A hyper-parameter that is the attribute `attrname` of any object. The log calls it `readable_name`."""
 
     def __init__(self, obj: Any, attrname: str, readable_name: str | None = None) -> None:
         if not hasattr(obj, attrname):
@@ -66,17 +75,21 @@ class ObjAttrParam(HyperParam):
         self.readable_name = readable_name or attrname
 
     def setup(self, trainer: "TowerTrainer") -> None:
+        """Attach it to `trainer`, and find the launch's copy of the object if there is one."""
         super().setup(trainer)
         self._holder = trainer.config.counterpart_of(self.obj)
         self._all.holders.append(self._holder)
 
     def get_value(self) -> Any:
+        """Return the attribute's value."""
         return getattr(self._holder, self.attrname)
 
     def set_value(self, value: Any) -> None:
+        """Set the attribute to `value`, in the copies that workers have too."""
         self._all.set_attribute(self._holder, self.attrname, value)
 
     def identity(self) -> Any:
+        """Return the object's id and the attribute's name."""
         return id(self.obj), self.attrname
 
 
@@ -93,6 +106,7 @@ class HyperParamSetter(Callback):
         self.param = _NamedParam(param) if isinstance(param, str) else param
 
     def setup_graph(self, trainer: "TowerTrainer") -> None:
+        """Attach the hyper-parameter, and then this callback, to `trainer`."""
         self.param.setup(trainer)
         super().setup_graph(trainer)
 
@@ -100,6 +114,7 @@ class HyperParamSetter(Callback):
         raise NotImplementedError(f"{self} must define _get_value_to_set(), which returns a value or None.")
 
     def get_current_value(self) -> Any:
+        """Return the hyper-parameter's value, with a tensor turned into Python numbers."""
         value = self.param.get_value()
         return value.tolist() if isinstance(value, torch.Tensor) else value
 
@@ -119,14 +134,16 @@ class HyperParamSetter(Callback):
         self._set(self._get_value_to_set())
 
     def state_dict(self) -> Any:
+        """Return the hyper-parameter's value, unless the optimizer's state already has it."""
         return {} if self.param.in_optimizer else {"value": self.get_current_value()}
 
     def load_state_dict(self, state: Any) -> None:
+        """Set the hyper-parameter to the saved value, if there is one."""
         self._set(state.get("value"), quietly=True)
 
 
 class HyperParamSetterWithFunc(HyperParamSetter):
-    """Sets `func(epoch_num, old value)`."""
+    """Sets `param` to `func(epoch_num, old value)`, before training and on each trigger."""
 
     def __init__(self, param: str | HyperParam, func: Callable[[int, Any], Any]) -> None:
         super().__init__(param)
@@ -203,14 +220,16 @@ class ScheduledHyperParamSetter(HyperParamSetter):
             self._catch_up()
 
     def _catch_up(self) -> None:
-        """Of several schedules for one parameter, the one that wrote last holds, not the one listed last."""
+        """Set the value reached, unless another schedule of this parameter has a later point behind it."""
         if self._reached and self._reached[0] == self.trainer.hyperparameters.last_writes[self.param.identity()]:
             self._set(self._reached[1])
 
     def state_dict(self) -> Any:
+        """Return the value and the schedule."""
         return {**super().state_dict(), "schedule": self.schedule}
 
     def load_state_dict(self, state: Any) -> None:
+        """Restore the value. If the schedule has changed since, warn and follow the new one."""
         super().load_state_dict(state)
         if state["schedule"] != self.schedule:
             self.trainer.warn_once(f"The schedule of {self.param.readable_name} has changed, and the new one holds.")

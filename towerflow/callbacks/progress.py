@@ -9,19 +9,19 @@ from typing import Any
 
 from tqdm import tqdm
 
-from towerflow.callbacks.base import Callback, RunContext, RunValues
+from towerflow.callbacks.base import Callback, RunContext, RunValues, SavesAttributes
 from towerflow.utils import checks, console, logger
 
 
 class ProgressBar(Callback):
-    """A bar for each epoch that shows the named scalars. Without a terminal, a few plain lines."""
+    """Draws a bar for each epoch, with the named scalars. Without a terminal, it logs a few plain lines."""
 
     _LINES_PER_EPOCH = 4
     _SECONDS_BETWEEN_LINES = 10
 
     def __init__(self, names: Sequence[str] = ()) -> None:
         self._names = [names] if isinstance(names, str) else list(names)
-        self._bar: Any = None
+        self._bar: tqdm[Any] | None = None
 
     def _before_train(self) -> None:
         self._shown: dict[str, str] = {}
@@ -63,10 +63,11 @@ class ProgressBar(Callback):
     _after_train = _after_epoch
 
 
-class ThroughputTracker(Callback):
+class ThroughputTracker(SavesAttributes):
     """Logs steps a second, or samples a second, leaving out the time between epochs."""
 
     _trigger_is_quick = True
+    _saved = ("steps", "seconds")
 
     def __init__(self, samples_per_step: float | None = None) -> None:
         self._samples = (
@@ -89,12 +90,6 @@ class ThroughputTracker(Callback):
             name = f"Throughput ({'samples' if self._samples else 'steps'}/sec)"
             self.trainer.monitors.put_scalar(name, self._steps * (self._samples or 1) / self._seconds)
             self._steps, self._seconds = 0, 0.0
-
-    def state_dict(self) -> Any:
-        return {"steps": self._steps, "seconds": self._seconds}
-
-    def load_state_dict(self, state: Any) -> None:
-        self._steps, self._seconds = state["steps"], state["seconds"]
 
 
 class EstimatedTimeLeft(Callback):

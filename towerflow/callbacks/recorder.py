@@ -61,9 +61,8 @@ class RunRecorder(Callback):
         if devices:
             parts = time_split.split(devices, seconds)
         elif steps:  # a bare loop knows only `run_step` and the callbacks
-            in_callbacks = min(
-                self.trainer.train_loop.callbacks.clock.total_seconds - self._marked_callback_seconds, seconds
-            )
+            total = self.trainer.train_loop.callbacks.clock.total_seconds
+            in_callbacks = min(total - self._marked_callback_seconds, seconds)
             parts = {"compute": seconds - in_callbacks, "callbacks": in_callbacks}
         else:
             parts = {"callbacks": seconds}
@@ -77,7 +76,7 @@ class RunRecorder(Callback):
         self._record("epoch", seconds={phase: round(part, 4) for phase, part in parts.items()}, devices=by_device)
 
     def _read_devices(self) -> list[time_split.Reading]:
-        """Since the last reading."""
+        """Return each device's times and samples since the last reading."""
         before, self._readings = self._readings, time_split.read_devices(self.trainer)
         return [
             {name: max(total - (before[rank][name] if before else 0), 0) for name, total in reading.items()}

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 
 def describe_loop(trainer: "TowerTrainer") -> dict[str, str]:
+    """Return the settings that any trainer has, as text by name."""
     return {
         "trainer": type(trainer).__name__,
         "steps_per_epoch": str(trainer.steps_per_epoch),
@@ -20,6 +21,7 @@ def describe_loop(trainer: "TowerTrainer") -> dict[str, str]:
 
 
 def describe_towers(trainer: "TowerTrainer") -> dict[str, str]:
+    """Return the settings of a TowerTrainer's loop, model, optimizer and data, as text by name."""
     config, feed, parameters = trainer.config, trainer.feed, list(trainer.model.parameters())
     session = trainer.train_session
     trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
@@ -43,7 +45,7 @@ def describe_towers(trainer: "TowerTrainer") -> dict[str, str]:
 
 
 def _optimizer_settings(trainer: "TowerTrainer") -> dict[str, str]:
-    """The numbers that its groups started with, but for zeros."""
+    """Return the numbers that the optimizer's parameter groups started with, but for zeros."""
     return {
         f"optimizer's {name}": _listed(values)
         for name, values in trainer.train_session.description.starting_settings.items()

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from towerflow import checkpoint
-from towerflow.callbacks.base import Callback, growing_state, innermost, is_unscheduled
+from towerflow.callbacks.base import Callback, SavesAttributes, growing_state, innermost, is_unscheduled
 from towerflow.callbacks.trigger import warn_of_unseen_stat
 from towerflow.checkpoint import encoding
 from towerflow.checkpoint.file import saved_at
@@ -32,13 +32,14 @@ _WAIT_FOR_FINAL_SECONDS = 5
 
 
 class Saver(Callback):
-    """Writes files of weights in the background, and keeps an earlier run's."""
+    """The base class of callbacks that write weights in the background. It never overwrites an earlier run's."""
 
     _needs_towers = True
     checkpoint_dir: Folder = None
     filename: str | None = None  # for a saver that keeps one file
 
     def folder(self) -> Path:
+        """Return `checkpoint_dir` or else the log folder, or raise a ValueError if there is neither."""
         folder = self.checkpoint_dir or logger.get_logger_dir()
         if folder is None:
             raise ValueError(
@@ -47,6 +48,7 @@ class Saver(Callback):
         return files.local_path(folder)
 
     def setup_graph(self, trainer: "TowerTrainer") -> None:
+        """Create the folder, forget any earlier launch, and attach this callback to `trainer`."""
         if self._writes_files():
             self._folder = self.folder()
             self._folder.mkdir(parents=True, exist_ok=True)
@@ -62,7 +64,7 @@ class Saver(Callback):
         raise NotImplementedError
 
     def follow_folder(self) -> None:
-        """Take stock if the folder was deleted, moved or replaced since the last look."""
+        """Check which files are still there if the folder was deleted, moved or replaced since the last call."""
         if not self._writes_files():
             return
         self._folder = locks.renewed(self._folder)
@@ -75,7 +77,7 @@ class Saver(Callback):
             self._take_stock()
 
     def _take_stock(self) -> None:
-        """The files that it wrote may be gone, and others may have their names."""
+        """Note that the files that it wrote may be gone, and that others may have their names."""
         self._earlier = [self.filename] if self.filename else []
 
     def _make_room_for(self, name: str) -> None:
@@ -96,7 +98,7 @@ class Saver(Callback):
         shorten: Callable[[Path], dict[str, Any]] | None = None,
         delay: float = 0,
     ) -> None:
-        """`shorten` takes the folder, moves the older history to a file there, and returns the rest of `state`."""
+        """Queue `state` for writing. `shorten(folder)` moves the older history to a file, and returns the rest."""
         if not self.trainer.placement.on_cpus:  # an aborted collective leaves nonsense in the weights, and no error
             self.trainer.train_session.pool.supervisor.check()
         folder, losses = self._folder, self._losses
@@ -126,13 +128,14 @@ class Saver(Callback):
         self.trainer.writer.submit(write, key=(id(self), folder, name), delay=delay)
 
 
-class ModelSaver(Saver):
+class ModelSaver(Saver, SavesAttributes):
     """Writes `model-<global_step>.pt` in the background; `trainer.writer.wait()` waits for it.
 
     It keeps the newest `max_to_keep` (all, for None or 0), and one for every `keep_checkpoint_every_n_hours`.
     """
 
     _hook_names = ("_get_weights",)
+    _saved = ("kept", "outdated", "earlier", "spared", "last_spared")
     _growing_state = ("kept", "spared")
     _max_to_keep, _spare_every = 10, 1800.0  # for a subclass that skips `__init__`
 
@@ -173,6 +176,7 @@ class ModelSaver(Saver):
 
     @property
     def saves_part(self) -> bool:
+        """Return whether a subclass saves only some weights, through `_get_weights`."""
         return type(self)._get_weights is not ModelSaver._get_weights
 
     def _before_train(self) -> None:
@@ -190,6 +194,7 @@ class ModelSaver(Saver):
         self.save()
 
     def save(self) -> None:
+        """Save a checkpoint as soon as the run is at a point from which it can resume."""
         self.trainer.when_resumable(self._save_now)
 
     def _save_now(self, is_final: bool = False) -> None:
@@ -223,10 +228,11 @@ class ModelSaver(Saver):
 
     @property
     def has_plain_trigger(self) -> bool:
+        """Return whether `_trigger` is ModelSaver's own, and not a subclass's."""
         return type(self)._trigger is ModelSaver._trigger
 
     def _saves_checkpoints(self) -> bool:
-        """False for a subclass that writes files of its own instead."""
+        """Return False for a subclass that writes files of its own instead."""
         return self.has_plain_trigger or bool(self._kept)
 
     def _after_epoch(self) -> None:
@@ -239,16 +245,10 @@ class ModelSaver(Saver):
                 self.save()
 
     def save_at_end(self, always: bool) -> None:
-        """Record that the triggers after this one have run, or that the run was interrupted here."""
+        """Save as the launch ends if this step was saved before the later triggers ran, or in any case if `always`."""
         saved_this_step = bool(self._kept) and self._kept[-1][0] == checkpoint.name_for(self.global_step)
         if saved_this_step or (always and self._saves_checkpoints()):
             self._save_now(is_final=True)  # with the whole history, as a launch's last is the one that people copy
-
-    def state_dict(self) -> Any:
-        return {name: getattr(self, f"_{name}") for name in ("kept", "outdated", "earlier", "spared", "last_spared")}
-
-    def load_state_dict(self, state: Any) -> None:
-        vars(self).update({f"_{name}": value for name, value in state.items()})
 
 
 class MinSaver(Saver):
@@ -312,7 +312,7 @@ class MinSaver(Saver):
         self._judge()
 
     def _judge(self) -> None:
-        """Saves once this step has both a trigger and a best score, in either order."""
+        """Save once this step has both a trigger and a best score, in either order."""
         if self._scored is None or self._triggered_at != self.global_step:
             return
         step, score = self._scored
@@ -328,9 +328,11 @@ class MinSaver(Saver):
             logger.warning("%s saved nothing: the run had no stat %r.", self, self.monitor_stat)
 
     def state_dict(self) -> Any:
+        """Return the best score, the latest one, and the step of the last trigger."""
         return {"best": self.best, "scored": self._scored, "triggered_at": self._triggered_at}
 
     def load_state_dict(self, state: Any) -> None:
+        """Restore the scores, but forget the best if its file is gone."""
         self.best, self._scored, self._triggered_at = state["best"], state["scored"], state["triggered_at"]
         self._earlier = []
         if self._is_gone():
@@ -345,4 +347,5 @@ class MaxSaver(MinSaver):
 
 
 def savers_among(callbacks: Sequence[Callback]) -> list[ModelSaver]:
+    """Return the ModelSavers among `callbacks`, without their wrappers."""
     return [inner for inner in map(innermost, callbacks) if isinstance(inner, ModelSaver)]

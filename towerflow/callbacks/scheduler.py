@@ -69,8 +69,10 @@ class LRSchedulerCallback(Callback):
             self._step()
 
     def state_dict(self) -> Any:
+        """Return the stat's value that is still to be acted on. The trainer saves the scheduler itself."""
         return {"fresh": self._watcher.fresh} if self._watcher else {}
 
     def load_state_dict(self, state: Any) -> None:
+        """Restore the stat's value that is still to be acted on."""
         if self._watcher:
             self._watcher.fresh = state.get("fresh")

@@ -16,12 +16,14 @@ _START, _END = b"[\n", b"\n]\n"
 
 
 class _Copy(NamedTuple):
+    """What is known of one copy of the file: its stamp when it was written, and its number of records."""
+
     stamp: tuple[int, ...] | None
     records: int
 
 
 class StatsFile:
-    """A kill can cut a write, so two copies take turns: the hidden one is extended, and then they swap names."""
+    """Writes the list. A kill can cut a write, so a hidden copy is extended, and the two copies then swap names."""
 
     def __init__(self) -> None:
         self._shown: _Copy | None = None
@@ -29,7 +31,7 @@ class StatsFile:
         self._sees_readers = False
 
     def write(self, path: Path, records: Sequence[str]) -> None:
-        """`records` must begin with those of the last call."""
+        """Make `path` a JSON list of `records`, which must begin with those of the last call."""
         shown = self._shown if self._shown and self._shown.stamp == _stamp_of(path) else None
         if shown and shown.records == len(records):
             return
@@ -66,12 +68,13 @@ class StatsFile:
         return True
 
     def close(self, path: Path) -> None:
+        """Delete the hidden copy of `path`."""
         with contextlib.suppress(OSError):
             files.partial_for(path).unlink()
 
 
 def read_records(path: Path) -> list[str]:
-    """None of them if the file is missing or is no JSON list."""
+    """Return each item of the file as JSON text, or none if the file is missing or is no JSON list."""
     try:
         content = json.loads(path.read_text("utf-8-sig"))
     except (FileNotFoundError, ValueError):
@@ -80,11 +83,12 @@ def read_records(path: Path) -> list[str]:
 
 
 def set_aside(path: Path) -> None:
+    """Rename an earlier run's file to a name that ends in the time, and log that name."""
     logger.info("An earlier run's stats are now in %s.", path.rename(files.stamped(path)))
 
 
 def _stamp_of(path: Path) -> tuple[int, ...] | None:
-    """It changes if anyone edits or replaces the file, or makes a hard link to it for a backup."""
+    """Return a value that changes if anyone edits or replaces the file, or makes a hard link to it for a backup."""
     try:
         status = path.stat()
     except FileNotFoundError:
@@ -93,7 +97,7 @@ def _stamp_of(path: Path) -> tuple[int, ...] | None:
 
 
 def _is_open_elsewhere(file: IO[bytes]) -> bool:
-    """Linux tells, by refusing a lease."""
+    """Return whether anyone else has the file open, which only Linux tells, by refusing a lease."""
     if sys.platform == "linux":
         import fcntl
 

@@ -4,17 +4,18 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from towerflow.callbacks.base import Callback
+from towerflow.callbacks.base import Callback, SavesAttributes
 from towerflow.device.messages import Scalars
 from towerflow.utils import checks, logger
 from towerflow.utils.means import Means
 
 
-class MovingAverageSummary(Callback):
+class MovingAverageSummary(SavesAttributes):
     """Logs `<name>/EMA`, a debiased moving average over the steps, for the scalars in `collection` or for all."""
 
     _needs_towers = True
     _trigger_is_quick = True
+    _saved = ("sums",)
 
     def __init__(
         self, collection: str | Sequence[str] | None = None, train_op: None = None, *, decay: float = 0.95
@@ -43,12 +44,6 @@ class MovingAverageSummary(Callback):
                 raise ValueError(f"forward returns no scalar {name!r}. {checks.suggest(name, self._sums)}")
             total, mass = self._sums[name]
             self.trainer.monitors.put_scalar(f"{name}/EMA", total / mass)
-
-    def state_dict(self) -> Any:
-        return {"sums": self._sums}
-
-    def load_state_dict(self, state: Any) -> None:
-        self._sums = state["sums"]
 
 
 class MergeAllSummaries(Callback):
@@ -81,7 +76,9 @@ class MergeAllSummaries(Callback):
         self._means.take()
 
     def state_dict(self) -> Any:
+        """Return each scalar's sums since it was last logged."""
         return {"sums": self._means.sums}
 
     def load_state_dict(self, state: Any) -> None:
+        """Restore the sums that were not yet logged."""
         self._means.sums = state["sums"]

@@ -12,6 +12,8 @@ from towerflow.utils import checks, logger
 
 
 class _Fetcher(Callback):
+    """A callback that fetches the named inputs and outputs at every step."""
+
     def __init__(self, names: str | Sequence[str]) -> None:
         self._names = checks.names("names", names)
 

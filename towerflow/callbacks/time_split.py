@@ -1,4 +1,4 @@
-"""From each device's times to the run's, and to advice on what holds it back."""
+"""Splitting an epoch's time among its phases, and advising on what holds the run back."""
 
 import collections
 import statistics
@@ -23,7 +23,7 @@ _PROCESS_START_SECONDS = 30
 
 
 def read_devices(trainer: "TowerTrainer") -> list[Reading]:
-    """Totals since the launch's first step."""
+    """Return each device's totals since the launch's first step."""
     pairs = list(zip(PHASES, _STAT_NAMES, strict=True))
     return [
         {"samples": device["samples"], **{phase: device[f"{name}_time_ms"] / 1000 for phase, name in pairs}}
@@ -32,7 +32,7 @@ def read_devices(trainer: "TowerTrainer") -> list[Reading]:
 
 
 def split(devices: list[Reading], seconds: float) -> dict[str, float]:
-    """The run's seconds. Others wait for the slowest device in each phase, so that one's time is the run's."""
+    """Divide `seconds` among the phases. Others wait for each phase's slowest device, so its time is the run's."""
     data, compute, callbacks = (max(device[phase] for device in devices) for phase in ("data", "compute", "callbacks"))
     exchange = min(device["exchange"] for device in devices)  # a quicker device waits inside its collectives
     if len(devices) > 1:
@@ -56,6 +56,7 @@ class Adviser:
         self._seconds, self._steps = 0.0, 0
 
     def consider(self, devices: list[Reading], seconds: float, steps: int) -> None:
+        """Add an epoch's readings, `seconds` and `steps`, and log any advice once there is enough to judge by."""
         for total, device in zip(self._devices, devices, strict=True):
             for name, value in device.items():
                 total[name] += value
@@ -78,12 +79,8 @@ class Adviser:
         if seconds < max(_DATA_SHARE * self._seconds, _MESSAGE_SECONDS * self._steps):
             return
         feed = self._trainer.feed
-        if (
-            self._is_first
-            and seconds < _PROCESS_START_SECONDS
-            and feed.flow is not None
-            and in_data_processes(feed.flow)
-        ):
+        may_be_starting = self._is_first and seconds < _PROCESS_START_SECONDS
+        if may_be_starting and feed.flow is not None and in_data_processes(feed.flow):
             return
         if feed.flow is None:
             fix = "That is your loop between its steps. Prepare its batches ahead, in a MultiProcessRunner."
@@ -102,7 +99,7 @@ class Adviser:
         self._advise("data", f"Data takes {seconds / self._seconds:.0%} of the time. {fix}{cores}")
 
     def _judge_devices(self) -> None:
-        """By the time for a sample, as devices may have unequal numbers of towers."""
+        """Name a slow device, by its time for a sample, as devices may have unequal numbers of towers."""
         paces = {rank: d["compute"] / d["samples"] for rank, d in enumerate(self._devices) if d["samples"]}
         for rank, pace in paces.items():
             others = [other for number, other in paces.items() if number != rank]

@@ -17,6 +17,8 @@ Outcome = Literal["finished", "failed", "killed"]
 
 
 class Stat(NamedTuple):
+    """A scalar or an image for a tracker, with the step and the time at which it was put."""
+
     name: str
     value: Any  # a number, or a Pillow image
     step: int
@@ -24,13 +26,16 @@ class Stat(NamedTuple):
 
 
 class TrackedRun(Protocol):
-    """A run at a tracker. Each method may block or raise."""
+    """A run at an experiment tracker. Each method may block or raise."""
 
-    def add_scalars(self, stats: list[Stat]) -> None: ...
+    def add_scalars(self, stats: list[Stat]) -> None:
+        """Send a batch of scalars."""
 
-    def add_image(self, stat: Stat) -> None: ...
+    def add_image(self, stat: Stat) -> None:
+        """Send one image."""
 
-    def end(self, outcome: Outcome) -> None: ...
+    def end(self, outcome: Outcome) -> None:
+        """Mark the run as ended with `outcome`."""
 
 
 class _Courier:
@@ -51,11 +56,13 @@ class _Courier:
         self._warnings: set[str] = set()
 
     def start(self, open_run: Callable[[], TrackedRun]) -> None:
+        """Start the thread, which calls `open_run` until that succeeds and then delivers the stats."""
         # A daemon, as it may be stuck on a server when the program ends.
         self.thread = threading.Thread(target=self._work, args=(open_run,), name="towerflow-tracking", daemon=True)
         self.thread.start()
 
     def warn_once(self, kind: str, details: str) -> None:
+        """Log a warning with `details`, unless one of this `kind` was logged before."""
         if kind not in self._warnings:
             self._warnings.add(kind)
             logger.warning("%s %s: %s", self._owner, kind, details)
@@ -90,6 +97,7 @@ class _Courier:
                 self.warn_once("lost an image", str(error))
 
     def close(self, outcome: Outcome, seconds: float) -> None:
+        """Deliver the remaining stats and end the run with `outcome`, waiting at most `seconds`."""
         assert self.thread is not None
         self._outcome = outcome
         self._wake.set()
@@ -100,7 +108,7 @@ class _Courier:
 
 
 class TrackingMonitor(MonitorBase):
-    """Subclasses hold only their arguments until the launch, so that they can be pickled."""
+    """The base class of trackers' monitors. Until the launch they hold only their arguments, and so can be pickled."""
 
     _courier: _Courier | None = None
     _running = False
@@ -113,7 +121,7 @@ class TrackingMonitor(MonitorBase):
         raise NotImplementedError
 
     def _open(self, key: str, name: str) -> TrackedRun:
-        """The run that `key` stands for, which is created if need be. `name` is for one that the user did not name."""
+        """Return the run that `key` stands for, creating it if need be. `name` is used unless the user gave one."""
         raise NotImplementedError
 
     def _outbox(self) -> _Courier:
@@ -127,10 +135,12 @@ class TrackingMonitor(MonitorBase):
         return self._running and self.trainer.resuming
 
     def process_scalar(self, name: str, val: float) -> None:
+        """Queue the scalar for the tracker, unless a resumed run is only repeating it."""
         if not self._is_repeat():
             self._outbox().scalars.append(self._stat(name, val))
 
     def process_image(self, name: str, val: Any) -> None:
+        """Queue each image in `val` for the tracker, or drop it with a warning if too many are waiting."""
         courier = self._outbox()
         for own_name, picture in () if self._is_repeat() else named_pictures(name, val):
             if len(courier.images) >= courier.MOST_IMAGES:
@@ -148,7 +158,7 @@ class TrackingMonitor(MonitorBase):
             self._courier = None  # the stats of the set-up were sent the first time round
 
     def _before_epoch(self) -> None:
-        """Only by now has a resumed run loaded its key."""
+        """Start delivering. Only by now has a resumed run loaded its key."""
         if (courier := self._outbox()).thread is None:
             name = Path(logger.get_logger_dir() or self._key).name
             courier.start(functools.partial(self._open, self._key, name))
@@ -167,8 +177,10 @@ class TrackingMonitor(MonitorBase):
             self._courier, self._running = None, False
 
     def state_dict(self) -> Any:
+        """Return the tracked run's key, and the scalars that are not yet delivered."""
         return {"key": self._key, "unsent": list(self._outbox().scalars)}
 
     def load_state_dict(self, state: Any) -> None:
+        """Restore the key and the undelivered scalars, so that the same tracked run continues."""
         if (courier := self._outbox()).thread is None:  # the state may be loaded twice
             self._key, courier.scalars = state["key"], [Stat(*stat) for stat in state["unsent"]]

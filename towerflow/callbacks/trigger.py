@@ -51,6 +51,7 @@ class PeriodicTrigger(ProxyCallback):
             self.trigger()
 
     def works_on_trigger(self) -> bool:
+        """Return whether this epoch is due and the wrapped callback's trigger may take long or fail."""
         return self._is_due() and super().works_on_trigger()
 
 
@@ -91,7 +92,7 @@ class EnableCallbackIf(ProxyCallback):
 
 
 class PeriodicCallback(EnableCallbackIf):
-    """Enabled while `global_step` or `epoch_num` is a multiple of k and, with epochs, at the very last step."""
+    """Enables a callback while `global_step` or `epoch_num` is a multiple of k and, with epochs, at the last step."""
 
     def __init__(self, callback: Callback, every_k_steps: int | None = None, every_k_epochs: int | None = None) -> None:
         super().__init__(callback, PeriodicCallback._is_due)
@@ -107,16 +108,18 @@ class PeriodicCallback(EnableCallbackIf):
         return self._epochs is not None and (self.epoch_num % self._epochs == 0 or is_last)
 
     def works_on_trigger(self) -> bool:
+        """Return whether it is enabled now and the wrapped callback's trigger may take long or fail."""
         return self._is_due() and super().works_on_trigger()
 
 
 def warn_of_unseen_stat(callback: Callback, name: str) -> None:
+    """Warn that `callback` has not seen the stat `name`, once every other callback has had its turn to log it."""
     if _all_have_had_a_turn(callback.trainer):
         callback.trainer.warn_once(f"{callback} has not yet seen the stat {name!r}. Check its name.")
 
 
 def _all_have_had_a_turn(trainer: "TowerTrainer") -> bool:
-    """Whether the longest period has passed in an earlier epoch, so that every stat should have been logged."""
+    """Return whether the longest period has passed in an earlier epoch, so that every stat should be logged."""
     done = trainer.epoch_num - trainer.starting_epoch
     wrappers = [layer for callback in trainer.callbacks for layer in layers(callback)]
     periodic = [wrapper for wrapper in wrappers if isinstance(wrapper, (PeriodicTrigger, PeriodicCallback))]

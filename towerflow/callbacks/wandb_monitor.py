@@ -1,4 +1,4 @@
-"""Stats for Weights & Biases."""
+"""Sending stats to Weights & Biases."""
 
 import inspect
 import itertools
@@ -49,15 +49,20 @@ class WandbMonitor(TrackingMonitor):
 
 
 class _Run:
+    """A TrackedRun in Weights & Biases."""
+
     def __init__(self, run: Any) -> None:
         self._run = run
 
     def add_scalars(self, stats: list[Stat]) -> None:
+        """Log `stats`, in one row for each step."""
         for step, group in itertools.groupby(stats, lambda stat: stat.step):
             self._run.log({**{stat.name: stat.value for stat in group}, "global_step": step})
 
     def add_image(self, stat: Stat) -> None:
+        """Log the image in `stat`."""
         self._run.log({stat.name: _wandb().Image(stat.value), "global_step": stat.step})
 
     def end(self, outcome: Outcome) -> None:
+        """Finish the run with the exit code that stands for `outcome`."""
         self._run.finish(_EXIT_CODES[outcome])

@@ -40,6 +40,7 @@ class StatWatcher:
             self._act(value)
 
     def trigger(self) -> None:
+        """Act on the value that is waiting, at the callback's turn, or warn if the stat has never been logged."""
         self._take()
         if self._name not in self._callback.trainer.monitors:
             warn_of_unseen_stat(self._callback, self._name)
@@ -79,9 +80,11 @@ class EarlyStopping(Callback):
         self._watcher.trigger()
 
     def state_dict(self) -> Any:
+        """Return the best value, the number of values since, and the one that is still to be judged."""
         return {"lowest": self._lowest, "misses": self._misses, "fresh": self._watcher.fresh}
 
     def load_state_dict(self, state: Any) -> None:
+        """Restore the count, and stop the run again if its patience had run out."""
         self._lowest, self._misses, self._watcher.fresh = state["lowest"], state["misses"], state["fresh"]
         self._stop_if_due()
 
@@ -128,8 +131,10 @@ class StatMonitorParamSetter(HyperParamSetter):
         self._watcher.trigger()
 
     def state_dict(self) -> Any:
+        """Return the hyper-parameter's value and the stat's recent values."""
         return {**super().state_dict(), "window": self._window, "fresh": self._watcher.fresh}
 
     def load_state_dict(self, state: Any) -> None:
+        """Restore the hyper-parameter's value and the stat's recent values."""
         super().load_state_dict(state)
         self._window, self._watcher.fresh = state["window"], state["fresh"]

@@ -22,7 +22,7 @@ _ROWS_IN_A_SHARD = 4096  # cut from a DataFrame
 
 @dataclass(frozen=True)
 class KV:
-    """What a data function is told of its worker."""
+    """What a data function is told of its worker: its rank, and the number of workers."""
 
     rank: int
     num_workers: int
@@ -30,11 +30,14 @@ class KV:
 
 @dataclass(frozen=True)
 class Columns:
+    """The names of a table's feature and label columns. Both are empty for data that is no table."""
+
     features: Sequence[str]
     labels: Sequence[str]
 
     @classmethod
     def of(cls, data: Any, feature_cols: Any, label_cols: Any, labelled: bool = True) -> "Columns":
+        """Return the columns of `data` that the user named, by default "x" and "y", or raise if it lacks one."""
         if not is_table(data):
             if feature_cols is not None or label_cols is not None:
                 raise ValueError("feature_cols and label_cols are for a Ray Dataset or a Spark DataFrame.")
@@ -47,35 +50,40 @@ class Columns:
         return cls(features, labels)
 
     def shard(self, table: Mapping[str, Any]) -> rows.Shard:
+        """Return the shard that these columns of `table` make."""
         return rows.from_columns(table, self.features, self.labels)
 
     def shards(self, records: Iterator[Any]) -> Iterator[tuple[list[Any], rows.Shard]]:
-        """A DataFrame's partition in pieces, each as its rows and as arrays."""
+        """Yield a DataFrame's partition in pieces, each both as its records and as a shard."""
         while piece := list(itertools.islice(records, _ROWS_IN_A_SHARD)):
             yield piece, self.shard({name: [row[name] for row in piece] for name in (*self.features, *self.labels)})
 
 
 def engine_of(data: Any) -> str | None:
+    """Return "ray" or "spark" if that engine holds `data`, or else None."""
     package = type(data).__module__.partition(".")[0]
     return {"ray": "ray", "pyspark": "spark"}.get(package)
 
 
 def is_table(data: Any) -> bool:
+    """Return whether `data` is a Ray Dataset or a Spark DataFrame."""
     return engine_of(data) is not None and hasattr(type(data), "columns")
 
 
 def is_dataset(data: Any) -> bool:
+    """Return whether `data` is a torch Dataset, or is indexed like one and is no array or container."""
     looks_like_one = hasattr(data, "__getitem__") and hasattr(data, "__len__") and not hasattr(data, "shape")
     return isinstance(data, IterableDataset) or (looks_like_one and not isinstance(data, (tuple, list, Mapping, str)))
 
 
 def is_shard_list(data: Any) -> bool:
+    """Return whether `data` is a list of dicts, each of which is a shard."""
     return isinstance(data, list) and all(isinstance(shard, Mapping) for shard in data)
 
 
 @dataclass
 class Source:
-    """One argument of `fit` or `evaluate`. If an engine holds it, the cluster deals `held` out under `name`."""
+    """The data of one argument of `fit` or `evaluate`. A cluster shares out `held` to its workers under `name`."""
 
     name: str
     data: Any
@@ -85,6 +93,7 @@ class Source:
 
     @property
     def held(self) -> Any:
+        """Return the needed part of the data if Ray or Spark holds it, or else None."""
         if engine_of(self.data) is None:
             return None
         if not is_table(self.data):
@@ -98,6 +107,7 @@ class Source:
         )
 
     def as_input(self) -> PerTowerInput:
+        """Return an input that gives each tower its own share of the data, in batches."""
         data, batch_size = self.data, self.config["batch_size"]
         cut = functools.partial(_cut_shards, self.name, batch_size, self.shuffle)
         read: Callable[[int, int], Any]

@@ -30,18 +30,19 @@ _BACKENDS: dict[str, Any] = {"local": lambda: None, "ray": RayCluster, "spark": 
 
 
 class _WithServers(TowerTrainer):
-    """The first `servers` workers own the parameters."""
+    """A parameter-server trainer in which only the first `servers` workers own parameters."""
 
     def __init__(self, workers: int, servers: int, **keywords: Any) -> None:
         super().__init__(workers, **keywords)
         self._servers = servers
 
     def make_strategy(self) -> ParameterServer:
+        """Return the parameter-server strategy with this many servers."""
         return ParameterServer(self._servers)
 
 
 class Estimator:
-    """The arguments are described in docs/estimator.md. Each creator is called once, here, with the config."""
+    """Trains, evaluates and runs the model that its creators build, once, from the config. See docs/estimator.md."""
 
     def __init__(
         self,
@@ -116,7 +117,7 @@ class Estimator:
         label_cols: Names = None,
         callbacks: Sequence[Callback] = (),
     ) -> list[dict[str, Any]]:
-        """Trains on from where the last call ended. `batch_size` is for each worker. Returns a dict for each epoch."""
+        """Train `epochs` more on `data`, with `batch_size` rows for each worker. Return each epoch's stats."""
         if self._learner.loss is None:
             raise ValueError("Training needs a loss. Give the Estimator a loss_creator.")
         if train_resize_batch_num is not None:
@@ -144,7 +145,7 @@ class Estimator:
     def evaluate(
         self, data: Any, batch_size: int = 32, *, feature_cols: Names = None, label_cols: Names = None
     ) -> dict[str, Any]:
-        """`val_loss`, the validation metrics and `num_samples`, over every row once."""
+        """Return `val_loss`, the validation metrics and `num_samples`, over every row of `data` once."""
         columns = Columns.of(data, feature_cols, label_cols)
         source = Source("data", data, columns, self._config_for(batch_size), shuffle=False)
         runner = InferenceRunner(
@@ -154,7 +155,7 @@ class Estimator:
         return _as_results({name: trainer.monitors.get_latest(name) for name in trainer.monitors.state_dict()})
 
     def predict(self, data: Any, batch_size: int = 32, *, feature_cols: Names = None) -> Any:
-        """In the input's order: an array or, for shards and tables, the same with "prediction" added."""
+        """Return an array of predictions in the order of `data`, or its shards or table with "prediction" added."""
         columns = Columns.of(data, feature_cols, None, labelled=False)
         return prediction.predict(self._learner.net, data, columns, self._config_for(batch_size))
 
@@ -184,11 +185,11 @@ class Estimator:
         return trainer
 
     def get_model(self) -> torch.nn.Module:
-        """A copy of the module that `model_creator` made, with the weights as they now stand, in eval mode."""
+        """Return a copy of the module that `model_creator` made, with the current weights, in eval mode."""
         return deep_copy(self._learner.net).eval()
 
     def save(self, path: str | os.PathLike[str]) -> str:
-        """The weights, the optimizer's state and the epoch count, in a file that `SmartInit` reads too."""
+        """Write the weights, the optimizer's state and the epoch count to `path`, and return it. SmartInit reads it."""
         state = checkpoint.of_weights(self._steps, self._learner.net.state_dict())
         loss = self._learner.loss.state_dict() if isinstance(self._learner.loss, torch.nn.Module) else {}
         state |= {"optimizer": self._optimizer_state, "epoch": self._epochs, "loss": loss}
@@ -197,7 +198,7 @@ class Estimator:
         return str(file)
 
     def load(self, path: str | os.PathLike[str]) -> None:
-        """What `save` wrote. From any other file of weights, the optimizer starts afresh."""
+        """Load what `save` wrote to `path`. With any other file of weights, the optimizer starts afresh."""
         weights, file, learner = read_weights(path), files.local_path(path), deep_copy(self._learner)
         state: dict[str, Any] = {"global_step": 0, "epoch": 0, "optimizer": None, "loss": {}}
         with contextlib.suppress(OSError, checkpoint.DamagedCheckpoint):
@@ -213,7 +214,7 @@ class Estimator:
         self._steps, self._epochs = state["global_step"], state["epoch"]
 
     def shutdown(self) -> None:
-        """Ends the Ray or Spark session, if the Estimator started it. Workers live only during a call."""
+        """End the Ray or Spark session, if the Estimator started it. Workers live only during a call."""
         self._session.close()
 
 

@@ -4,15 +4,17 @@ import copy
 import functools
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from towerflow import checkpoint
-from towerflow.callbacks.base import Callback, RunContext, RunValues
-from towerflow.callbacks.inferencers import Inferencer, ScalarStats, TorchMetric
+from towerflow.callbacks.base import RunContext, RunValues, SavesAttributes
+from towerflow.callbacks.inferencers import Inferencer, ScalarStats, TorchMetric, is_stateful_metric
 from towerflow.checkpoint import encoding
 from towerflow.dataflow.datapoints import count_rows
+from towerflow.device.messages import Scalars
 from towerflow.model import ModelDesc
 from towerflow.utils import checks, logger
 from towerflow.utils.means import Means
@@ -21,7 +23,7 @@ Metrics = dict[str, Any]  # by name: a function of (prediction, y), or a torchme
 
 
 def _accuracy(prediction: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-    """Classes lie along axis 1. One score for each label is a logit, unless all lie between 0 and 1."""
+    """Return which labels are right. Classes lie along axis 1, and lone scores are logits unless all are in 0..1."""
     if prediction.numel() == y.numel() and (prediction.ndim == 1 or prediction.shape[1] == 1):
         are_probabilities = ((prediction >= 0) & (prediction <= 1)).all()
         return (prediction.reshape(y.shape) > 0.5 * are_probabilities) == (y > 0.5)
@@ -40,7 +42,7 @@ _TAKEN = ("loss", "train_loss", "prediction", "x", "y", "epoch", "epoch_time", "
 
 
 def metrics_from(made: Any) -> Metrics:
-    """From what a creator returns: one metric, a list of them, or a dict by name."""
+    """Return the metrics by name from what a creator `made`: one metric, a list of them, or a dict."""
     if isinstance(made, dict):
         named = list(made.items())
     else:
@@ -61,32 +63,33 @@ def _resolve(metric: Any) -> Any:
     return metric
 
 
-def _keeps_state(metric: Any) -> bool:
-    return all(hasattr(metric, name) for name in ("reset", "update", "compute"))
-
-
 def call(net: torch.nn.Module, x: Any) -> Any:
+    """Return the output of `net` for `x`, which is one input or a list or tuple of several."""
     return net(*x) if isinstance(x, (list, tuple)) else net(x)
 
 
 class Learner(ModelDesc):
+    """The ModelDesc for a user's module, loss and metrics. `metrics` has a set for training (True) and for eval."""
+
     def __init__(self, net: torch.nn.Module, loss: Any, make_optimizer: Any, metrics: dict[bool, Metrics]) -> None:
-        """`metrics` are by whether the model is training."""
         super().__init__()
         self.net, self.loss = net, loss
         self._make_optimizer = make_optimizer
         self._functions = {
-            training: {name: metric for name, metric in own.items() if not _keeps_state(metric)}
+            training: {name: metric for name, metric in own.items() if not is_stateful_metric(metric)}
             for training, own in metrics.items()
         }
 
     def optimizer(self) -> torch.optim.Optimizer:
+        """Return a new optimizer for the parameters of the module and of the loss."""
         return self._make_optimizer(self.parameters())
 
     def batch_weight(self, x: Any, y: Any) -> float:  # type: ignore[override]
+        """Return the number of rows in the first input."""
         return count_rows([x[0] if isinstance(x, (list, tuple)) else x])
 
     def forward(self, x: Any, y: Any) -> dict[str, Any]:
+        """Return the prediction for `x`, and against `y` the loss and each metric that is a function."""
         prediction = call(self.net, x)
         outputs = {"prediction": prediction}
         if self.loss is not None:
@@ -99,7 +102,8 @@ class Learner(ModelDesc):
 
 
 def inferencers(metrics: Metrics, has_loss: bool, prefix: str) -> list[Inferencer]:
-    functions = [name for name, metric in metrics.items() if not _keeps_state(metric)]
+    """Return the inferencers that log the row count and `metrics` under `prefix`, and `val_loss` if `has_loss`."""
+    functions = [name for name, metric in metrics.items() if not is_stateful_metric(metric)]
     return [
         _CountRows(prefix + "num_samples"),
         ScalarStats(["loss"] * has_loss, "val"),
@@ -109,11 +113,13 @@ def inferencers(metrics: Metrics, has_loss: bool, prefix: str) -> list[Inference
 
 
 def _stateful(metrics: Metrics, prefix: str = "") -> list[TorchMetric]:
-    own = {name: copy.deepcopy(metric) for name, metric in metrics.items() if _keeps_state(metric)}
+    own = {name: copy.deepcopy(metric) for name, metric in metrics.items() if is_stateful_metric(metric)}
     return [TorchMetric(metric, ["prediction", "y"], prefix + name) for name, metric in own.items()]
 
 
 class _CountRows(Inferencer):
+    """Logs the number of rows that a validation has seen."""
+
     def __init__(self, name: str) -> None:
         self._name = name
 
@@ -130,10 +136,12 @@ class _CountRows(Inferencer):
         return {self._name: self._rows}
 
 
-class Fitting(Callback):
+class Fitting(SavesAttributes):
     """Carries the optimizer's state in, logs every `interval` steps, and adds what the trainer does not log itself."""
 
-    def __init__(self, optimizer_state: Any, metrics: Metrics, interval: int, prefix: Any) -> None:
+    _saved = ("rows",)
+
+    def __init__(self, optimizer_state: Any, metrics: Metrics, interval: int, prefix: Path | None) -> None:
         self._optimizer_state, self._interval, self._prefix = optimizer_state, interval, prefix
         self._metrics = _stateful(metrics)
 
@@ -141,7 +149,7 @@ class Fitting(Callback):
         self._recent, self._rows, self._recent_rows = Means(), 0.0, 0.0
         self.trainer.scalar_listeners += [self._recent.add, self._count]
 
-    def _count(self, towers: list[Any]) -> None:
+    def _count(self, towers: list[Scalars]) -> None:
         rows = sum(weight for _, _, weight, _ in towers)
         self._rows, self._recent_rows = self._rows + rows, self._recent_rows + rows
 
@@ -183,9 +191,3 @@ class Fitting(Callback):
             path.parent.mkdir(parents=True, exist_ok=True)
             state = checkpoint.of_weights(self.global_step, weights)
             self.trainer.writer.submit(functools.partial(checkpoint.write, state, path))
-
-    def state_dict(self) -> Any:
-        return {"rows": self._rows}
-
-    def load_state_dict(self, state: Any) -> None:
-        self._rows = state["rows"]

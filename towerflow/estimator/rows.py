@@ -12,7 +12,7 @@ Shard = dict[str, Any]
 
 
 def as_shard(data: Any) -> Shard:
-    """From `(x, y)` or a dict. A tuple, or a list of arrays, holds several inputs or targets."""
+    """Return the shard for `(x, y)` or a dict. A tuple, or a list of arrays, holds several inputs or targets."""
     if not isinstance(data, Mapping):
         if not isinstance(data, (tuple, list)) or len(data) != 2:
             raise TypeError(f'A shard is a dict of arrays, {{"x": ..., "y": ...}}, not {data!r:.80}.')
@@ -37,7 +37,7 @@ def _as_array(value: Any) -> np.ndarray:
 
 
 def _stack(column: Iterable[Any]) -> np.ndarray:
-    """Of a table's cells, which may be lists, arrays or Spark's vectors."""
+    """Return one array from a table's cells, which may be lists, arrays or Spark's vectors."""
 
     def plain(cell: Any) -> Any:
         if cell is None:
@@ -53,7 +53,7 @@ def _stack(column: Iterable[Any]) -> np.ndarray:
 
 
 def from_columns(table: Mapping[str, Any], features: Sequence[str], labels: Sequence[str]) -> Shard:
-    """Several columns of single numbers make one matrix; other columns are separate inputs."""
+    """Return a shard of the named columns. Columns of single numbers make one matrix, and others stay apart."""
 
     def pick(names: Sequence[str]) -> Any:
         arrays = [_as_array(table[n]) if isinstance(table[n], np.ndarray) else _stack(table[n]) for n in names]
@@ -73,14 +73,17 @@ def _regroup(like: Shard, arrays: Iterator[Any]) -> Shard:
 
 
 def count_rows(shard: Shard) -> int:
+    """Return the number of rows in `shard`."""
     return len(_arrays(shard)[0])
 
 
 def take_rows(shard: Shard, rows: slice) -> Shard:
+    """Return a shard with the slice `rows` of each array of `shard`."""
     return _regroup(shard, (array[rows] for array in _arrays(shard)))
 
 
 def join(shards: list[Shard]) -> Shard:
+    """Return one shard with the rows of all `shards`, in order."""
     if len(shards) == 1:
         return shards[0]
     try:
@@ -90,7 +93,7 @@ def join(shards: list[Shard]) -> Shard:
 
 
 class Rows(DataFromArrays):
-    """A shard's rows as `[x, y]`."""
+    """A DataFlow of a shard's rows, each as `[x, y]`."""
 
     def __init__(self, shard: Shard, shuffle: bool) -> None:
         if "y" not in shard:
@@ -99,5 +102,6 @@ class Rows(DataFromArrays):
         self._like = {key: [None] * len(value) if isinstance(value, list) else None for key, value in shard.items()}
 
     def read_batch_at(self, pass_num: int, rows: range) -> Any:
+        """Return the batch `[x, y]` for these `rows` of a pass, indexing each array once."""
         numbers = self.item_numbers(pass_num, rows)
         return list(_regroup(self._like, (array[numbers] for array in self.arrays)).values())

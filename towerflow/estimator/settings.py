@@ -39,7 +39,7 @@ def create_config(
     *,
     init: Any = None,
 ) -> dict[str, Any]:
-    """The dict that an Estimator takes, and hands to every creator. `extra_config` adds keys of your own."""
+    """Return the dict that an Estimator takes and hands to every creator. `extra_config` adds keys of your own."""
     config = {
         "optimizer": optimizer,
         "optimizer_params": dict(optimizer_params or {}),
@@ -53,7 +53,7 @@ def create_config(
 
 
 def optimizer_of(config: Mapping[str, Any]) -> Callable[..., torch.optim.Optimizer]:
-    """A function of the parameters."""
+    """Return a function that takes parameters and builds the optimizer that `config` names."""
     kind, given = config.get("optimizer", "sgd"), config.get("optimizer_params") or {}
     if isinstance(kind, str):
         if kind.lower() not in _OPTIMIZERS:
@@ -73,7 +73,10 @@ def optimizer_of(config: Mapping[str, Any]) -> Callable[..., torch.optim.Optimiz
 
 
 def initialise(model: torch.nn.Module, init: Any) -> None:
-    """A name or a function of torch.nn.init acts on weight matrices and kernels; other functions get each module."""
+    """Give `model` its first weights from `init`, which is what SmartInit takes, a name, or a function.
+
+    A name or a function of torch.nn.init acts on weight matrices and kernels. Other functions get each module.
+    """
     if isinstance(init, str) and not (init and files.local_path(init).exists()):
         if init.lower() not in _INITIALISERS:
             raise ValueError(f"init={init!r} is neither a file nor a known name. {checks.suggest(init, _INITIALISERS)}")
