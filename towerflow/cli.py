@@ -34,7 +34,7 @@ def _report(options: argparse.Namespace) -> None:
 
 
 def _pack(options: argparse.Namespace) -> None:
-    from towerflow.dataflow.dataset.parts import pack_all
+    from towerflow.dataflow.dataset.packs import pack_all
 
     if options.quality is not None and options.resize is None:
         parsers()["pack"].error("--quality needs --resize, as files are otherwise stored as they are")

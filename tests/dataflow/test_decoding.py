@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 import towerflow as tf
 from tests.support.pictures import distance, encode, picture, write, write_folder
 from towerflow import dataset, imgaug
-from towerflow.dataflow.images.decode import open_image, pixels_of
+from towerflow.dataflow.images import open_image, pixels_of
 
 RGB = picture()
 GREY = np.array(Image.fromarray(RGB).convert("L").convert("RGB"))

@@ -14,8 +14,7 @@ from PIL import Image
 import towerflow as tf
 from tests.support.pictures import distance, encode, picture, write
 from towerflow import dataset, imgaug
-from towerflow.dataflow.images.decode import open_image, pixels_of
-from towerflow.dataflow.images.formats import BadImage
+from towerflow.dataflow.images import BadImage, open_image, pixels_of
 
 NOISE = np.random.default_rng(0).integers(256, size=(40, 56, 3), dtype=np.uint8)
 END = b"\xff\xd9"

@@ -20,9 +20,8 @@ from tests.support.pipelines import (
     stop_and_resume,
     values_of,
 )
-from towerflow.dataflow.seeking import can_seek
 from towerflow.dataflow.stage import is_indexed
-from towerflow.dataflow.stream import Stream
+from towerflow.dataflow.stream import Stream, can_seek
 from towerflow.device.readers import IndexedReader
 
 EVERYTHING = {*SOURCES, *STAGES}

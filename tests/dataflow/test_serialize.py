@@ -16,7 +16,7 @@ import pack_images
 import towerflow as tf
 from tests.support.pictures import distance, encode, picture, write, write_folder
 from towerflow import dataset
-from towerflow.dataflow.serialize import lmdb_file
+from towerflow.dataflow import serialize
 
 POINTS = [
     [np.arange(6, dtype=np.float32).reshape(2, 3).T + n, n, np.int16(n), "é", b"\0", {"none": None, "yes": np.True_}]
@@ -81,7 +81,7 @@ def test_tensorpack_reads_what_was_written(choice, monkeypatch):
 
 
 def test_nothing_is_lost_when_the_map_grows(monkeypatch):
-    monkeypatch.setattr(lmdb_file, "_FIRST_MAP_BYTES", 1 << 16)
+    monkeypatch.setattr(serialize, "_FIRST_MAP_BYTES", 1 << 16)
     tf.LMDBSerializer.save([[torch.full((3000,), n)] for n in range(60)], "a.lmdb", write_frequency=7)
     assert [int(values[-1]) for (values,) in tf.LMDBSerializer.load("a.lmdb", shuffle=False)] == list(range(60))
 

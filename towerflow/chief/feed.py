@@ -6,7 +6,7 @@ from typing import Any
 
 from towerflow.cluster.pool import WorkerPool
 from towerflow.dataflow.base import DataFlow, state_of
-from towerflow.dataflow.data_processes import pack_flow
+from towerflow.dataflow.pools import pack_flow
 from towerflow.dataflow.position import DataPosition
 from towerflow.dataflow.stage import OPEN_LATER, in_data_processes
 from towerflow.device.messages import Batches

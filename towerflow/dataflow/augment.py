@@ -9,8 +9,7 @@ import numpy as np
 from towerflow.dataflow import datapoints, imgaug
 from towerflow.dataflow.base import stages
 from towerflow.dataflow.dataset.image_source import ImageSource
-from towerflow.dataflow.images.decode import Resized, pixels_of
-from towerflow.dataflow.images.formats import BadImage, TooThin
+from towerflow.dataflow.images import BadImage, Resized, TooThin, pixels_of
 from towerflow.dataflow.stage import Dropped, Router, indexed_length
 from towerflow.dataflow.transforms import MapDataComponent
 from towerflow.utils import checks, logger

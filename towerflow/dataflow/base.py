@@ -178,11 +178,6 @@ def state_of(flow: DataFlow) -> FlowState:
     return flow._flow_state
 
 
-def is_seeded(flow: DataFlow) -> bool:
-    """Return whether `flow` has a state yet."""
-    return flow._flow_state is not None
-
-
 def set_pass_listener(flow: DataFlow, listener: Callable[[int], None] | None) -> None:
     """Give the stage `flow` a `listener`, which goes with it to other processes. None removes it."""
     flow._pass_listener = listener

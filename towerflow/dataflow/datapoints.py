@@ -125,15 +125,6 @@ def component(datapoint: Any, index: Any) -> Any:
         raise LookupError(f"The datapoint has no component {index!r}. Use one of {known}.") from None
 
 
-def replace_component(datapoint: Any, index: Any, value: Any) -> Any:
-    """Return a copy of `datapoint` that has `value` at `index`."""
-    if isinstance(datapoint, Mapping):
-        return {**datapoint, index: value}
-    items = list(datapoint)
-    items[index] = value
-    return nested.rebuild(datapoint, items)
-
-
 def _tensor_bytes(tensor: Any) -> bytes:
     torch = sys.modules["torch"]
     if tensor.is_nested:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from towerflow.dataflow.base import DataFlow, restart, separate_copy, set_seed, state_of
-from towerflow.dataflow.data_processes import ReaderPool, pack_flow
+from towerflow.dataflow.pools import ReaderPool, pack_flow
 from towerflow.dataflow.stage import (
     as_dataflow,
     background_stages,

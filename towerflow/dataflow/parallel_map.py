@@ -6,13 +6,12 @@ from typing import Any
 
 from towerflow.dataflow import datapoints
 from towerflow.dataflow.base import Transient, copy_without_input, stages, state_of
-from towerflow.dataflow.data_processes import ReaderPool
+from towerflow.dataflow.pools import ReadAhead, ReaderPool, map_in_threads
 from towerflow.dataflow.position import StagePosition
 from towerflow.dataflow.prefetch import ReadsAhead, usable_processes
-from towerflow.dataflow.seeking import position_of, seek
 from towerflow.dataflow.sources import DataFromQueue
 from towerflow.dataflow.stage import Dropped, can_rewind, one_pass, pack_for_processes
-from towerflow.dataflow.threads import ReadAhead, map_in_threads
+from towerflow.dataflow.stream import position_of, seek
 from towerflow.dataflow.transforms import MapData
 from towerflow.utils import checks
 

@@ -1,18 +1,142 @@
-"""Stages that compute a whole flow ahead of its reader. They change the speed, and never the datapoints."""
+"""Stages that compute a whole flow ahead of its reader. They change the speed, and never the datapoints.
+
+Such a stage reads a streamed flow through a producer, which works in the calling thread, a thread or a process.
+"""
 
 import functools
+import itertools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
-from towerflow.dataflow import datapoints, stage
+from towerflow.dataflow import base, datapoints, pools, stage
 from towerflow.dataflow.base import Transient, inputs_of, length_of, restart, separate_copy, set_seed, state_of
 from towerflow.dataflow.combine import Interleaved
 from towerflow.dataflow.passes import FixedSizeData
-from towerflow.dataflow.producers import InlineProducer, ProcessProducer, ThreadProducer, slow_parts
-from towerflow.dataflow.seeking import can_seek
-from towerflow.dataflow.stage import PassThrough, Producer, Staging, Wrapper, can_rewind, is_addressable
-from towerflow.dataflow.threads import map_in_threads
+from towerflow.dataflow.position import StagePosition
+from towerflow.dataflow.stage import Item, PassThrough, Producer, Staging, Start, Wrapper, can_rewind, is_addressable
+from towerflow.dataflow.stream import can_seek, position_of, same_stages, seek
+from towerflow.processes import process
+from towerflow.processes.channel import Channel
+from towerflow.processes.serialization import Allocate, Serialized
 from towerflow.utils import checks, linux, logger, seeding
+
+_MORE, _BEGUN = "more", "begun"
+
+
+class InlineProducer(Producer):
+    """Reads in the calling thread. It stops at the end of a pass, as the next one may never be wanted."""
+
+    def __init__(self, flow: base.DataFlow, keep: Callable[[Any], Any] = lambda datapoint: datapoint) -> None:
+        self._flow, self._keep = flow, keep
+        self._first: StagePosition | None = None
+
+    def begin(self, start: Start | None) -> None:
+        self._items = self.produce(start)
+
+    def produce(self, start: Start | None) -> Iterator[Item]:
+        """Yield the items of the pass that `start` names, as `begin` and `take` would give them."""
+        flow, (position, mid_pass) = self._flow, start or (None, False)
+        position = (position or self._first) if start else None
+        self._first = self._first or position_of(flow)
+        if position and not same_stages(position, position_of(flow)):
+            logger.warning("The dataflow's stages have changed, so it does not continue where it stopped.")
+        elif position:
+            seek(flow, position, mid_pass)
+        for datapoint in stage.one_pass(flow):
+            yield False, self._keep(datapoint), position_of(flow)
+        yield True, [dict(record) for record in stage.skip_records(flow)], position_of(flow)
+
+    def take(self) -> Item:
+        return next(self._items)
+
+    def close(self) -> None:
+        self._items = iter(())  # the pass refers back to this object, so its threads would last until a collection
+
+
+class ThreadProducer(Producer):
+    """Runs another producer in a thread, up to `ahead` datapoints ahead."""
+
+    def __init__(self, reader: "InlineProducer | ProcessProducer", ahead: int, threads: pools.Threads) -> None:
+        self._reader, self._ahead, self._threads = reader, ahead, threads
+        self._thread: pools.ReadAhead | None = None
+
+    def begin(self, start: Start | None) -> None:
+        if self._thread:
+            self._thread.close()
+        self._thread = pools.ReadAhead(self._reader.produce(start), self._ahead, self._threads)
+
+    def take(self) -> Item:
+        assert self._thread is not None
+        return next(self._thread)
+
+    def close(self) -> None:
+        if self._thread:
+            self._thread.close()
+        self._reader.close()
+
+
+class ProcessProducer(Producer):
+    """Reads in a data process. With `helpers`, that many more processes compute each of the flow's `_slow_parts`."""
+
+    def __init__(
+        self, packed: Serialized, seed: int, ahead: int, helpers: int, allocate: Allocate | None = None
+    ) -> None:
+        self._child = process.Child("The data process", _serve, allocate=allocate)
+        self._stop = weakref.finalize(self, self._child.stop)
+        self._ahead, self._unconfirmed = min(ahead, pools.MOST_AHEAD_PER_PROCESS), 0
+        self._child.send((packed, seed, helpers))
+
+    def begin(self, start: Start | None) -> None:
+        for message in (start, *itertools.repeat(_MORE, self._ahead)):
+            self._child.send(message)
+        self._unconfirmed += 1
+
+    def take(self) -> Item:
+        while self._unconfirmed:  # what comes before belongs to a pass that was abandoned
+            self._unconfirmed -= self._child.receive() == _BEGUN
+        self._child.send(_MORE)
+        return pools.receive_datapoint(self._child)
+
+    def produce(self, start: Start | None) -> Iterator[Item]:
+        """Yield the items of the pass that `start` names, as `begin` and `take` would give them."""
+        self.begin(start)
+        while not (item := self.take())[0]:
+            yield item
+        yield item
+
+    def close(self) -> None:
+        self._stop()
+
+
+def _slow_parts(flow: Any) -> list[Any]:
+    """Return the largest parts of the streamed `flow` that several processes can compute, and that are worth it."""
+    if is_addressable(flow):
+        return [flow] if any(inner.is_expensive for inner in stage.library_stages(flow)) else []
+    return [part for source in inputs_of(flow) for part in _slow_parts(source)]
+
+
+def _serve(channel: Channel) -> None:
+    packed, seed, helpers = channel.receive()
+    flow = pools.open_flow(packed)
+    restart(flow, seed)
+    for part in _slow_parts(flow) if helpers else ():
+        if packed := stage.pack_for_processes(part, part):
+            part.lend_reader(pools.ReaderPool(packed, helpers, 4 * helpers).answer)
+    producer, failure = InlineProducer(flow), None
+    for message in pools.incoming(channel):
+        if message != _MORE:
+            producer.begin(message)
+            failure = None
+            channel.send(_BEGUN)
+            continue
+        try:
+            reply = failure or Serialized.pack(producer.take())
+        except StopIteration:
+            continue
+        except Exception:
+            reply = failure = Serialized.pack(pools.Failure.current())
+        channel.send_parcel(reply)
 
 
 class ReadsAhead(Wrapper):
@@ -122,7 +246,7 @@ class MultiProcessRunner(Prefetch):
             ahead = -(-num_prefetch // num_proc)
             self._use_copies(lambda: MultiProcessRunner(separate_copy(self.ds), ahead, 1), num_proc)
         self._process_count = usable_processes(self._process_count)
-        if self._process_count > 1 and not is_addressable(self.ds) and not slow_parts(self.ds):
+        if self._process_count > 1 and not is_addressable(self.ds) and not _slow_parts(self.ds):
             logger.warning(
                 "%s is streamed, so one process reads it, not %d. To use them all, build it from indexed "
                 "stages such as DataFromDataset and MapData(..., one_to_one=True), move the work into "
@@ -193,7 +317,7 @@ class MultiThreadRunner(Prefetch):
         if is_addressable(self.ds):
             if _runs_user_code_here(self.ds):
                 self._note_inexact_threads()
-            reader = functools.partial(map_in_threads, self.ds.answer_request, self.worker_threads(), self._ahead)
+            reader = functools.partial(pools.map_in_threads, self.ds.answer_request, self.worker_threads(), self._ahead)
             self.ds.lend_reader(reader)
         elif self._thread_count:
             return self._in_thread(self._ahead)

@@ -1,7 +1,8 @@
-"""Flows over data that the program already holds or makes."""
+"""Flows over data that the program already holds or makes, and what the flows over files share with them."""
 
+import array
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -184,3 +185,20 @@ class FakeData(Stage):
                 np.asarray(rng.uniform(span[0], span[1], shape), dtype) for shape, dtype, span in kinds
             ]
         return list(point)
+
+
+class ByteStrings:
+    """Holds `strings` in two arrays, so that there is no object for each and processes can share the memory."""
+
+    def __init__(self, strings: Iterable[bytes]) -> None:
+        content, ends = bytearray(), array.array("q", [0])
+        for string in strings:
+            content += string
+            ends.append(len(content))
+        self._content, self._ends = np.frombuffer(content, np.uint8), np.frombuffer(ends, np.int64)
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def __getitem__(self, number: int) -> bytes:
+        return self._content[self._ends[number] : self._ends[number + 1]].tobytes()

@@ -15,16 +15,18 @@ from typing import Any, Protocol
 
 from towerflow.dataflow import base
 from towerflow.dataflow.base import DataFlow, Transient, inputs_of, length_of, stages, state_of
-from towerflow.dataflow.data_processes import ReaderPool, pack_flow
 from towerflow.dataflow.datapoints import stack
+from towerflow.dataflow.pools import ReadAhead, ReaderPool, Threads, pack_flow
 from towerflow.dataflow.position import StagePosition
 from towerflow.dataflow.rows import mark_collated, split
-from towerflow.dataflow.threads import ReadAhead, Threads
 from towerflow.processes.serialization import Allocate, Serialized
 from towerflow.utils import linux, logger, seeding
 
 # A request is a pass and an index. For a batch that is split, it also says which parts of how many are wanted.
 Request = tuple[int, int] | tuple[int, int, range, int]
+Start = tuple[StagePosition | None, bool]  # a position, and whether to continue its pass
+# Whether the pass has ended, the next datapoint or else the skipped files, and the new position.
+Item = tuple[bool, Any, StagePosition]
 ENDLESS = 2**62
 # A flow is empty only after this many passes in a row: a resumed one may have nothing left, and a filter be unlucky.
 MOST_EMPTY_PASSES = 3
@@ -49,13 +51,13 @@ class Staging:
 
 
 class Producer(Protocol):
-    """Reads a streamed flow for a prefetching stage, one pass at a time. `producers.py` has the three kinds."""
+    """Reads a streamed flow for a prefetching stage, one pass at a time. `prefetch.py` has the three kinds."""
 
-    def begin(self, start: tuple[StagePosition | None, bool] | None) -> None:
-        """Drop what was read ahead, and read the next pass, or read on from `start`: a position and `mid_pass`."""
+    def begin(self, start: Start | None) -> None:
+        """Drop what was read ahead, and read the next pass, or read on from `start`."""
 
-    def take(self) -> tuple[bool, Any, StagePosition]:
-        """Return whether the pass has ended, the next datapoint or else the skipped files, and the new position."""
+    def take(self) -> Item:
+        """Return the next item of the pass."""
 
     def close(self) -> None:
         """Stop any thread or process that it started."""
@@ -202,10 +204,10 @@ class Stage(base.RNGDataFlow):
 
     def release_workers(self) -> None:
         """Stop every process and thread that works for this stage."""
-        if not base.is_seeded(self):
+        if self._flow_state is None:
             return
-        state_of(self).keep_packed(None)
-        state_of(self).forget_iterators()
+        self._flow_state.keep_packed(None)
+        self._flow_state.forget_iterators()
         workers = self._worker_set
         running: list[Any] = [self._staging_thread, workers.pool, workers.producer, workers.threads]
         self._staging_thread = workers.pool = workers.producer = workers.threads = None
@@ -278,18 +280,14 @@ class DataFromIterable(Stage):
         return _seeded(self, self._pass)
 
     def _pass(self) -> Iterator[Any]:
-        iterator, is_collated = iter(self.source), _has_default_collation(self.source)
+        iterator, torch_data = iter(self.source), sys.modules.get("torch.utils.data")
+        is_collated = torch_data is not None and getattr(self.source, "collate_fn", None) is torch_data.default_collate
         try:
             for datapoint in iterator:
                 yield mark_collated(datapoint) if is_collated else datapoint
         finally:  # a traceback can keep a DataLoader's iterator alive, and its workers with it
             if hasattr(iterator, "_shutdown_workers") and not getattr(self.source, "persistent_workers", False):
                 iterator._shutdown_workers()
-
-
-def _has_default_collation(loader: Any) -> bool:
-    data = sys.modules.get("torch.utils.data")
-    return data is not None and getattr(loader, "collate_fn", None) is data.default_collate
 
 
 def as_dataflow(source: Any) -> DataFlow:

@@ -1,16 +1,24 @@
-"""Reading a streamed flow pass after pass, in a way that can be saved and resumed."""
+"""Reading a streamed flow pass after pass, recording its position, and moving it back to such a position."""
 
+import copy
 import time
 from collections.abc import Iterator
 from typing import Any, cast
 
-from towerflow.dataflow.base import DataFlow, set_seed, state_of
+from towerflow.dataflow.base import DataFlow, inputs_of, set_seed, stages, state_of
 from towerflow.dataflow.datapoints import copy_arrays, fingerprint, first_length
 from towerflow.dataflow.position import StagePosition, StreamPosition
 from towerflow.dataflow.rows import as_components
-from towerflow.dataflow.seeking import can_seek, may_hide_state, position_of, same_stages, seek, starts_passes_afresh
 from towerflow.dataflow.set_epoch import EpochSetter
-from towerflow.dataflow.stage import MOST_EMPTY_PASSES, Stage, can_rewind, library_stages, one_pass
+from towerflow.dataflow.stage import (
+    MOST_EMPTY_PASSES,
+    DataFromIterable,
+    Stage,
+    can_rewind,
+    is_builtin,
+    library_stages,
+    one_pass,
+)
 from towerflow.errors import START_ANEW, CheckpointError, StopTraining
 from towerflow.processes import process
 from towerflow.utils import logger, seeding
@@ -23,6 +31,65 @@ EMPTY_FLOW = (
     "The dataflow is empty: a whole pass gave no datapoint. Check its source and its filters. "
     "BatchData drops a batch that is not full, so use a smaller batch or remainder=True."
 )
+
+
+def _state_holder(flow: DataFlow) -> Any:
+    """Return the object whose own `state_dict` describes the stage `flow`, if there is one."""
+    holder = flow.source if isinstance(flow, DataFromIterable) else flow
+    return holder if hasattr(holder, "state_dict") and hasattr(holder, "load_state_dict") else None
+
+
+def _loader_generator(flow: DataFlow) -> Any:
+    generator = getattr(flow.source, "generator", None) if isinstance(flow, DataFromIterable) else None
+    return generator if hasattr(generator, "get_state") else None
+
+
+def can_seek(flow: Any) -> bool:
+    """Return whether `flow` can continue from a position that was taken in the middle of a pass."""
+    if not is_builtin(flow):  # a user's wrapper cannot be expected to know where a built-in input stands
+        return _state_holder(flow) is not None and not any(is_builtin(stage) for stage in stages(flow))
+    return (flow.is_seekable or _state_holder(flow) is not None) and all(can_seek(source) for source in inputs_of(flow))
+
+
+def position_of(flow: Any) -> StagePosition:
+    """Return the current position of `flow` and of all its inputs."""
+    position = state_of(flow).counters()
+    if (holder := _state_holder(flow)) is not None:
+        position["state"] = copy.deepcopy(holder.state_dict())
+    if not is_builtin(flow) and hasattr(getattr(flow, "rng", None), "get_state"):
+        position["rng"] = flow.rng.get_state()
+    if (generator := _loader_generator(flow)) is not None:
+        position["generator"] = generator.get_state()
+    # The input of a stage that reads ahead has moved on; the stage knows where it was.
+    tracked = flow.input_positions if isinstance(flow, Stage) else None
+    position["inputs"] = tracked or [position_of(f) for f in inputs_of(flow)]
+    return position
+
+
+def seek(flow: Any, position: StagePosition | None, mid_pass: bool) -> None:
+    """Move `flow` to `position`. With `mid_pass`, its next `iter` continues that pass instead of starting one."""
+    assert position is not None  # only a stage that tracks its input records None for it
+    state = state_of(flow)
+    state.restore(position, mid_pass)
+    if "state" in position:
+        _state_holder(flow).load_state_dict(copy.deepcopy(position["state"]))
+    if "rng" in position:
+        flow.rng.set_state(position["rng"])
+    if "generator" in position:
+        _loader_generator(flow).set_state(position["generator"])
+    if isinstance(flow, Stage) and flow.tracks_input:
+        flow.seek_inputs_later(position["inputs"])
+    else:
+        for source, inner in zip(inputs_of(flow), position["inputs"], strict=True):
+            seek(source, inner, state.resuming or (isinstance(flow, Stage) and flow.spans_passes))
+
+
+def same_stages(one: StagePosition | None, other: StagePosition | None) -> bool:
+    """Return whether two positions can belong to the same pipeline. None, the start of a flow, fits any."""
+    if one is None or other is None:
+        return True
+    kinds = [("state" in position, "generator" in position, len(position["inputs"])) for position in (one, other)]
+    return kinds[0] == kinds[1] and all(map(same_stages, one["inputs"], other["inputs"]))
 
 
 class Stream:
@@ -53,7 +120,6 @@ class Stream:
         saved, state, last = self._saved, self._state.copy(), self._last
         try:
             if saved is not None:
-                self._saved = None
                 self._continue(saved)
             early = [self._kept(self._take_one()) for _ in range(count - 1)]
             return [*early, self._take_one()]
@@ -116,6 +182,7 @@ class Stream:
         return position_of(self._flow) if can_seek(self._flow) else None
 
     def _continue(self, saved: StreamPosition) -> None:
+        self._saved = None
         passes_begun = saved["pass_start"]["lap"] + 2 if saved["pass_start"] else 0  # it names the pass before
         self._epochs.load_state_dict(saved.get("epochs"), passes_begun)
         if not saved["taken"]:
@@ -143,11 +210,13 @@ class Stream:
     def _should_seek(self, saved: StreamPosition) -> bool:
         if saved["position"] is None or not can_seek(self._flow):
             return False
-        if may_hide_state(self._flow):
+        may_keep_state = any(stage.may_keep_state for stage in library_stages(self._flow))
+        if may_keep_state and all(_state_holder(stage) is None for stage in stages(self._flow)):
+            # Only a replay can rebuild what the user's functions remember.
             if saved["seconds_in_pass"] <= REPLAY_LIMIT_SECONDS:
                 return False
             logger.warning("Replaying the dataflow would take too long, so state kept by its map functions is lost.")
-        elif any(stage.may_keep_state for stage in library_stages(self._flow)):
+        elif may_keep_state:
             logger.info("The dataflow continues from its state_dict. Any state that its map functions keep is lost.")
         return True
 
@@ -169,7 +238,8 @@ class Stream:
 
     def _replay(self, saved: StreamPosition) -> str | None:
         too_slow = f"replaying it takes over {REPLAY_LIMIT_SECONDS:.0f} seconds"
-        whole = saved["seconds"] <= REPLAY_ALL_SECONDS or not starts_passes_afresh(self._flow)
+        one_pass_is_enough = all(can_seek(stage) for stage in library_stages(self._flow) if stage.spans_passes)
+        whole = saved["seconds"] <= REPLAY_ALL_SECONDS or not one_pass_is_enough
         if whole and saved["seconds"] > REPLAY_LIMIT_SECONDS:
             return too_slow
         count = saved["taken" if whole else "taken_in_pass"]
@@ -201,7 +271,6 @@ class TowerStream(Stream):
     def look_ahead(self, new_pass: bool) -> Any:
         """Return the next datapoint, or None at the end of a pass until `new_pass`. Call it once for each step."""
         if (saved := self._saved) is not None:
-            self._saved = None
             self._continue(saved)
             if self._state["taken"]:  # it is again the datapoint that lay ahead
                 return self._last

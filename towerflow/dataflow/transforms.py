@@ -2,14 +2,14 @@
 
 import copy as copying
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from towerflow.dataflow import datapoints
 from towerflow.dataflow.base import state_of
 from towerflow.dataflow.rows import part_range
 from towerflow.dataflow.stage import Dropped, Wrapper, indexed_length, is_addressable, one_pass, runs_user_code
-from towerflow.utils import checks, seeding
+from towerflow.utils import checks, nested, seeding
 
 
 class BatchData(Wrapper):
@@ -115,8 +115,13 @@ class MapDataComponent(MapData):
         self.index = index
 
     def _apply(self, datapoint: Any) -> Any:
-        value = self.func(datapoints.component(datapoint, self.index))
-        return None if value is None else datapoints.replace_component(datapoint, self.index, value)
+        if (value := self.func(datapoints.component(datapoint, self.index))) is None:
+            return None
+        if isinstance(datapoint, Mapping):
+            return {**datapoint, self.index: value}
+        items = list(datapoint)
+        items[self.index] = value
+        return nested.rebuild(datapoint, items)
 
 
 class SelectComponent(Wrapper):

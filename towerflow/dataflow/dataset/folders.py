@@ -1,15 +1,18 @@
-"""Finding class folders and images among whatever else a folder holds."""
+"""Datasets of the images in a folder, and finding class folders and images among whatever else a folder holds."""
 
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from towerflow.dataflow.images.formats import SUFFIXES, is_image
+from towerflow.dataflow.dataset.classes import checked_classes
+from towerflow.dataflow.dataset.image_source import ImageFiles
+from towerflow.dataflow.images import MAX_PIXELS, SUFFIXES, is_image
 from towerflow.utils import checks, logger
 
 PART_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation", "dev")}
 _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found", "__pycache__"}
 _NEVER_IMAGES = (".txt", ".json", ".xml", ".csv", ".npy", ".md", ".db", ".ini")  # and too common to open each
+_HELD_OUT = (*PART_NAMES["val"], "eval", "test", "testing")
 
 
 def absolute(path: str | os.PathLike[str]) -> str:
@@ -74,3 +77,57 @@ def images_under(root: str, folder: str, above: set[str]) -> Iterator[str]:
             yield from images_under(root, path, {*above, real})
         elif _counts_as_image(entry):
             yield path
+
+
+class ImageFolder(ImageFiles):
+    """Yields `[RGB uint8 HWC image, label]` from `dir/<class>/`.
+
+    A label is the class's position in `classes`, by default the sorted folder names.
+    A `val` or `test` folder that lacks some of the classes of a `train` folder beside it takes that one's.
+    """
+
+    classes: list[str]
+
+    def __init__(
+        self,
+        dir: str | os.PathLike[str],
+        shuffle: bool = True,
+        classes: Sequence[str] | None = None,
+        *,
+        on_error: str = "raise",
+        max_pixels: int = MAX_PIXELS,
+    ) -> None:
+        super().__init__(shuffle, on_error, max_pixels)
+        self.dir = absolute(dir)
+        layout = f"Expected images in {os.path.join(self.dir, '<class>', '')}."
+        if not os.path.isdir(self.dir):
+            raise FileNotFoundError(f"There is no folder {self.dir}. Check the path. {layout}")
+        self.classes = self._default_classes() if classes is None else checked_classes(classes)
+        self._keep(labelled_images(self.dir, self.classes))
+        if not len(self):
+            raise ValueError(f"No images were found. {layout}")
+
+    def _default_classes(self) -> list[str]:
+        own, (parent, name) = class_folders(self.dir), os.path.split(self.dir)
+        training = part_folder(parent, "train") if name.lower() in _HELD_OUT else None
+        trained = class_folders(training) if training and training.is_dir() else []
+        if trained and (unknown := sorted({*own} - {*trained})):
+            logger.warning(
+                "%s has classes that %s lacks, so their labels differ: %s. Pass both the same `classes`.",
+                *(self.dir, training, checks.abridge(unknown)),
+            )
+        elif own and len(own) < len(trained):
+            logger.info(
+                "%s has %d of the %d classes of %s, and takes its labels.", name, len(own), len(trained), training
+            )
+            return trained
+        return own
+
+
+class UnlabelledImages(ImageFiles):
+    """Yields `[RGB uint8 HWC image, 0]` for every image under the folder `dir`, at any depth."""
+
+    def __init__(self, dir: str | os.PathLike[str], shuffle: bool = True, *, on_error: str = "raise") -> None:
+        super().__init__(shuffle, on_error)
+        self.dir = absolute(dir)
+        self._keep((path, 0) for path in images_under(self.dir, os.curdir, set()))

@@ -7,10 +7,10 @@ from typing import Any
 
 from towerflow.dataflow.dataset import folders
 from towerflow.dataflow.dataset.classes import read_classes
-from towerflow.dataflow.dataset.download import download, unpack
+from towerflow.dataflow.dataset.downloads import download, unpack
 from towerflow.dataflow.dataset.image_source import ImageFiles
 from towerflow.dataflow.dataset.list_file import ListFile
-from towerflow.dataflow.images.formats import MAX_PIXELS
+from towerflow.dataflow.images import MAX_PIXELS
 from towerflow.dataflow.sources import Shuffled
 from towerflow.utils import checks, logger
 

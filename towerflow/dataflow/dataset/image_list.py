@@ -11,7 +11,7 @@ from towerflow.dataflow.dataset.folders import absolute
 from towerflow.dataflow.dataset.image_source import ImageFiles
 from towerflow.dataflow.dataset.list_columns import misread_as
 from towerflow.dataflow.dataset.list_file import ListFile
-from towerflow.dataflow.images.formats import MAX_PIXELS
+from towerflow.dataflow.images import MAX_PIXELS
 from towerflow.utils import checks, logger
 
 

@@ -8,10 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from towerflow.dataflow.byte_strings import ByteStrings
-from towerflow.dataflow.images.decode import open_image, pixels_of
-from towerflow.dataflow.images.formats import MAX_PIXELS, BadImage
-from towerflow.dataflow.sources import Shuffled
+from towerflow.dataflow.images import MAX_PIXELS, BadImage, open_image, pixels_of
+from towerflow.dataflow.sources import ByteStrings, Shuffled
 from towerflow.dataflow.stage import Dropped
 from towerflow.utils import checks
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from towerflow.dataflow.images.formats import SUFFIXES
+from towerflow.dataflow.images import SUFFIXES
 from towerflow.utils import checks
 
 DELIMITERS = "\t;,|"

@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Iterator
 
 from towerflow.dataflow.dataset.list_columns import DELIMITERS, Header, cells_of, counts_rows, unquote
-from towerflow.dataflow.images.formats import SUFFIXES
+from towerflow.dataflow.images import SUFFIXES
 from towerflow.utils import checks, logger
 from towerflow.utils.checks import quote
 from towerflow.utils.text import numbered_lines
@@ -193,7 +193,8 @@ class ListFile:
             return
         if re.search(r"\w://", path):
             raise self.error(number, f"{quote(path)} is a URL. Download the images, and list their paths")
-        if rest := next(filter(self._exists, map(self._locate, self._ends_of(path))), None):
+        after_gaps = [unquote(path[gap.end() :]) for gap in _GAPS.finditer(path[:_LONGEST_PAIR])][:_MOST_GAPS]
+        if rest := next(filter(self._exists, map(self._locate, after_gaps)), None):
             if path[0].isdigit() and not self._columns:
                 raise self.error(number, f"a row number comes before the path {quote(rest)}. {_ADD_HEADER}")
             raise self._too_many(number, line)
@@ -242,11 +243,6 @@ class ListFile:
         first = (hard or reversed_pairs)[0]
         is_label = self._label_first or ((hard or first[1].isdigit()) and "/" not in first[1])
         return first if is_label else (unquote(line), "", False)
-
-    @staticmethod
-    def _ends_of(path: str) -> list[str]:
-        """Return what follows each gap in `path`."""
-        return [unquote(path[gap.end() :]) for gap in _GAPS.finditer(path[:_LONGEST_PAIR])][:_MOST_GAPS]
 
     def _exists(self, path: str) -> bool:
         return os.path.isfile(os.path.join(self._root, path))

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from towerflow.dataflow.images.decode import pixels_of
+from towerflow.dataflow.images import pixels_of
 from towerflow.utils import checks, seeding
 
 _Method = TypeVar("_Method")

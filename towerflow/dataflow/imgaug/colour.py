@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from towerflow.dataflow.images.libraries import cv2
+from towerflow.dataflow.images import cv2
 from towerflow.dataflow.imgaug.base import ImageAugmentor
 from towerflow.utils import checks
 

@@ -5,10 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from towerflow.dataflow.images.decode import Resized, pixels_of
-from towerflow.dataflow.images.formats import TooThin
-from towerflow.dataflow.images.jpeg import Jpeg
-from towerflow.dataflow.images.libraries import cv2
+from towerflow.dataflow.images import Jpeg, Resized, TooThin, cv2, pixels_of
 from towerflow.dataflow.imgaug.base import ImageAugmentor, takes_undecoded
 from towerflow.utils import checks
 

@@ -23,9 +23,9 @@ def _array_over(shape: Any, dtype: Any, buffer: Any, order: Any = "C") -> np.nda
 
 
 def _from_buffer(buffer: Any, dtype: Any, shape: Any, order: str, axes: Any = None) -> np.ndarray:
-    return (
-        _array_over(shape, dtype, buffer).transpose(axes) if order == "K" else _array_over(shape, dtype, buffer, order)
-    )
+    if order == "K":
+        return _array_over(shape, dtype, buffer).transpose(axes)
+    return _array_over(shape, dtype, buffer, order)
 
 
 _NUMPY_INTERNALS = {
