@@ -8,6 +8,7 @@ from torch import nn
 
 import towerflow as tf
 from tests.support.kit import ROOT, Crash, assert_close, assert_same_bits, crash_at, on_one_and_two_devices, sync, train
+from tests.support.plain_loop import plain_loop
 from tests.test_docs import examples
 
 (SOURCE,) = (text for text in examples(ROOT / "docs/trainers.md") if "class Median(" in text)
@@ -110,3 +111,25 @@ def test_one_that_does_not_combine_its_towers_fails():
 
     with pytest.raises(tf.TowerError, match="drifted apart"):
         run(devices=2, trainer=with_strategy(Alone))
+
+
+def test_a_share_of_zero_leaves_a_tower_out():
+    class FirstOnly(tf.Strategy):
+        def step(self, request, batches):
+            step = tf.DeviceStep(self.worker, request, batches)
+            for tower in step.take_turns():
+                step.run_tower(tower, share=float(tower == 0))
+            self.worker.store.update(request.optimizer)
+            return step.finish()
+
+    expected = plain_loop(Net(), batches()[::TOWERS], 1, STEPS, 7)[0]
+    assert_close(run(trainer=with_strategy(FirstOnly)).model, expected)
+
+
+def test_a_method_that_workers_would_not_find_by_its_name_is_refused():
+    class Overriding(manual["Median"]):
+        def finish(self):
+            self.chief.pool.run(super().finish)
+
+    with pytest.raises(TypeError, match="by name"):
+        run(trainer=with_strategy(Overriding))

@@ -60,7 +60,7 @@ def signature_of(value: Any, skip: int = 0) -> str:
 
 
 def _member(kind: type, name: str) -> str:
-    return signature_of(getattr(kind, name), skip=inspect.isfunction(inspect.getattr_static(kind, name)))
+    return signature_of(getattr(kind, name, None), skip=inspect.isfunction(inspect.getattr_static(kind, name)))
 
 
 def _member_names(kind: type) -> list[str]:

@@ -35,6 +35,7 @@ class CallbackFactory(Callback):
         self._actions = {name: action for name, action in {**given, "after_train": after_train}.items() if action}
         for name, action in self._actions.items():
             checks.function(name, action)
+        self._changes_model_at_start = bool(before_train)
 
     def _call(self, name: str) -> None:
         if name in self._actions:
@@ -58,6 +59,8 @@ class RunOp(Callback):
 
     If `op` returns a function, as Tensorpack's factories return an op, that function takes its place.
     """
+
+    _changes_model_at_start = True
 
     def __init__(
         self,

@@ -87,6 +87,7 @@ class Callback(InRun):
     )
     _chief_only = True
     _needs_towers = False
+    _changes_model_at_start = False
     _trigger_is_quick = False  # see `works_on_trigger`
     # Keys of `state_dict()` whose lists, or lines of text, grow with the run. Training must not depend on their start.
     _growing_state: tuple[str, ...] = ()
@@ -304,6 +305,14 @@ def as_before_any_launch(holders: list[Any]) -> Iterator[None]:
     finally:
         for own, values in zip(states, added, strict=True):
             own.update(values)
+
+
+def may_change_model_at_start(callback: Callback) -> bool:
+    """Return whether its `before` hooks or its `load_state_dict` could touch the model, as any user's might."""
+    names = ("before_train", "_before_train", "before_epoch", "_before_epoch", "load_state_dict")
+    hooks = (getattr(layer, name) for layer in layers(callback) for name in names)
+    is_built_in = all(str(getattr(hook, "__module__", "")).startswith("towerflow.") for hook in hooks)
+    return not is_built_in or innermost(callback)._changes_model_at_start
 
 
 def needs_towers(callback: Callback) -> bool:

@@ -108,6 +108,7 @@ class HyperParamSetter(Callback):
     def setup_graph(self, trainer: "TowerTrainer") -> None:
         """Attach the hyper-parameter, and then this callback, to `trainer`."""
         self.param.setup(trainer)
+        self._changes_model_at_start = not self.param.in_optimizer
         super().setup_graph(trainer)
 
     def _get_value_to_set(self) -> Any:

@@ -11,7 +11,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from towerflow import checkpoint
-from towerflow.callbacks.base import Callback, SavesAttributes, growing_state, innermost, is_unscheduled
+from towerflow.callbacks.actions import runs_users_code
+from towerflow.callbacks.base import (
+    Callback,
+    SavesAttributes,
+    growing_state,
+    has_built_in_triggers,
+    innermost,
+    is_unscheduled,
+)
+from towerflow.callbacks.monitors import MonitorBase
 from towerflow.callbacks.trigger import warn_of_unseen_stat
 from towerflow.checkpoint import encoding
 from towerflow.checkpoint.file import saved_at
@@ -27,7 +36,7 @@ if TYPE_CHECKING:
 
 Folder = str | os.PathLike[str] | None
 _WRITE_ATTEMPTS = 3  # as the folder may be deleted during one
-# The last epoch's save waits this long for the run's final one, which also has the later callbacks' work.
+# A save that the run's final one is about to replace waits this long for it, so that the file is written once.
 _WAIT_FOR_FINAL_SECONDS = 5
 
 
@@ -220,8 +229,18 @@ class ModelSaver(Saver, SavesAttributes):
         else:
             checks.instance(f"What {self}._get_weights returns", weights, Mapping, "a module's state_dict()")
             state = checkpoint.of_weights(self.global_step, encoding.plain(weights, f"{self}._get_weights()"))
-        delay = _WAIT_FOR_FINAL_SECONDS if self.trainer.train_loop.is_about_to_end and not is_final else 0
+        delay = _WAIT_FOR_FINAL_SECONDS if not is_final and self._final_save_is_next() else 0
         self._write(state, name, is_newest=True, outdated=list(self._outdated), shorten=shorten, delay=delay)
+
+    def _final_save_is_next(self) -> bool:
+        """Return whether the run is ending, with no callback left that could crash it or look for this checkpoint."""
+        loop = self.trainer.train_loop
+        others = [callback for callback in loop.callbacks.listed if not _only_writes_files(innermost(callback))]
+        if loop.position.stage == "trigger_epoch":
+            others = [callback for callback in others if loop.is_still_to_trigger(callback)]
+        elif any(map(runs_users_code, others)):
+            return False
+        return loop.is_about_to_end and not any(callback.works_on_trigger() for callback in others)
 
     def _keeps(self, path: Path) -> bool:
         return path.parent == self._folder and (path.name in self._spared or path.name in dict(self._kept))
@@ -344,6 +363,10 @@ class MaxSaver(MinSaver):
 
     def __init__(self, monitor_stat: str, filename: str | None = None, checkpoint_dir: Folder = None) -> None:
         super().__init__(monitor_stat, True, filename, checkpoint_dir)
+
+
+def _only_writes_files(callback: Callback) -> bool:
+    return isinstance(callback, (Saver, MonitorBase)) and has_built_in_triggers(callback)
 
 
 def savers_among(callbacks: Sequence[Callback]) -> list[ModelSaver]:

@@ -81,4 +81,4 @@ class MergeAllSummaries(Callback):
 
     def load_state_dict(self, state: Any) -> None:
         """Restore the sums that were not yet logged."""
-        self._means.sums = state["sums"]
+        self._means.restore(state["sums"])

@@ -84,13 +84,6 @@ class Chief:
             "weights must call trainer.broadcast(), and forward must not change them by a tower's own data."
         )
 
-    def check_devices(self) -> None:
-        """Read the scalars, and end the run if a loss is not finite or if the devices' weights differ."""
-        self.scalars.read()
-        if drift := self.describe_drift():
-            self.pool.supervisor.fail(drift)
-            self.pool.supervisor.check()
-
     def state_dict(self) -> dict[str, Any]:
         """Return the count of requests, which seeds the next one."""
         return {"minimize_calls": self.requests}

@@ -82,6 +82,9 @@ class WorkerPool:
         """
         if not self.is_live:
             raise RuntimeError("The trainer is not running. Use it from a callback, during the launch.")
+        holder = getattr(method, "__self__", None)
+        if id(holder) not in self._handles or getattr(holder, method.__name__, None) != method:
+            raise TypeError(f"Workers cannot find {method!r} by name. Pass a method of the strategy, as self.name.")
         self.wait_for_devices()
         return self._call(self.worker.changes.collect(for_workers=self.count > 1), method, arguments, each)
 

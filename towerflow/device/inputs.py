@@ -14,7 +14,7 @@ from towerflow.dataflow import rows
 from towerflow.dataflow.datapoints import copy_arrays, loses_whole_units
 from towerflow.dataflow.input_source import StagingInput
 from towerflow.dataflow.stage import Staging
-from towerflow.model import ModelDesc
+from towerflow.model import ModelDesc, input_signature
 from towerflow.torch_utils import tensors
 from towerflow.utils import nested, notices
 from towerflow.utils.nested import is_opaque, map_leaves
@@ -156,7 +156,7 @@ class Stager:
     """Turns datapoints into the arguments of one model's `forward`, first on the host and then on its device."""
 
     def __init__(self, model: ModelDesc, device: torch.device, cast_inputs: bool) -> None:
-        self._signature = model._input_signature()
+        self._signature = input_signature(model)
         self._device, self._casts = device, casts_for(model, cast_inputs)
         self._names: dict[Any, list[str]] = {}
         self._copy_stream = torch.cuda.Stream(device) if device.type == "cuda" else None

@@ -147,7 +147,7 @@ class Fitting(SavesAttributes):
 
     def _setup_graph(self) -> None:
         self._recent, self._rows, self._recent_rows = Means(), 0.0, 0.0
-        self.trainer.scalar_listeners += [self._recent.add, self._count]
+        self.trainer.scalar_listeners.extend([self._recent.add, self._count])
 
     def _count(self, towers: list[Scalars]) -> None:
         rows = sum(weight for _, _, weight, _ in towers)

@@ -9,6 +9,7 @@ import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from towerflow.utils.bytecode import code_within
 from towerflow.utils.nested import is_simple
 
 _ADDS = {"append", "add", "extend", "insert", "setdefault", "update"}
@@ -63,15 +64,8 @@ def _codes(home: Mapping[str, Any]) -> Iterator[types.CodeType]:
             if type(value) in (classmethod, staticmethod):
                 value = value.__func__
             elif type(value) is types.FunctionType:
-                yield from _nested(value.__code__)
+                yield from code_within(value.__code__)
                 value = vars(value).get("__wrapped__")
-
-
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _nested(constant)
 
 
 def _refuses_repeats(code: types.CodeType, name: str) -> bool:

@@ -32,12 +32,12 @@ class LocalSGD(PerTowerOptimizer):
     name = "averaging"
 
     def __init__(self, frequency: int, average_state: bool, report: bool, make_outer: MakeOptimizer | None) -> None:
-        self._frequency, self._report = frequency, report
+        self.averaging_frequency, self.report_score = frequency, report
         self._average_state, self._make_outer = average_state, make_outer
 
     def describe(self) -> str:
         state, outer = " with the optimizer's state" * self._average_state, " and an outer optimizer"
-        return f"averaging every {self._frequency} steps{state}{outer if self._make_outer else ''}"
+        return f"averaging every {self.averaging_frequency} steps{state}{outer if self._make_outer else ''}"
 
     # In the chief: when to average, and what callbacks have changed in the meantime.
 
@@ -77,7 +77,7 @@ class LocalSGD(PerTowerOptimizer):
         self._seen_version = changes.version
 
     def after_step(self, global_step: int, ends_epoch: bool) -> None:
-        if global_step % self._frequency == 0 or ends_epoch:
+        if global_step % self.averaging_frequency == 0 or ends_epoch:
             self.finish()
 
     def finish(self) -> None:
@@ -87,10 +87,10 @@ class LocalSGD(PerTowerOptimizer):
         self.chief.pool.run(self.take_average)
         self._common = None
         self.chief.predictors.publish()
-        if self._report:
+        if self.report_score:
             self.chief.scalars.read()
         for name, value in self._round.take().items():
-            if self._report and name in self._losses:
+            if self.report_score and name in self._losses:
                 self.chief.put_scalar(f"averaged_{name}", value)
 
     def after_load(self, weights: bool, optimizer: bool) -> None:

@@ -18,7 +18,8 @@ class Synchronous(Strategy):
     runs_in_lockstep = True
 
     def __init__(self, average: bool = True, in_bf16: bool = False) -> None:
-        self.average, self._in_bf16 = average, in_bf16
+        self.average = self._devices_average = average
+        self._in_bf16 = in_bf16
 
     def describe(self) -> str:
         return "synchronous, with gradients in bf16" if self._in_bf16 else "synchronous"
@@ -27,6 +28,15 @@ class Synchronous(Strategy):
         if self._in_bf16 and worker.control.size == 1:
             logger.info("compression has no effect: on one device no gradient travels.")
         return CommPlan(DistributedInBf16 if self._in_bf16 else Distributed)
+
+    def run_step(self, request: StepRequest) -> list[StepResult]:
+        if self.average != self._devices_average:  # a callback has changed it
+            self.chief.pool.run(self.set_average, self.average)
+        return super().run_step(request)
+
+    def set_average(self, average: bool) -> None:
+        """Have this device average the towers' gradients from now on, or sum them."""
+        self.average = self._devices_average = average
 
     def step(self, request: StepRequest, batches: Batches) -> StepResult:
         worker, step = self.worker, DeviceStep(self.worker, request, batches)

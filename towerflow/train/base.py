@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -24,6 +23,7 @@ from towerflow.predict import Names, Predictor
 from towerflow.strategies.base import Strategy
 from towerflow.train import own_loop
 from towerflow.train.callback_runner import CallbackRunner
+from towerflow.train.forwarding import forwarded, uncover_forwarded
 from towerflow.train.hyperparameters import HyperParameters
 from towerflow.train.loop import Engine, Loop, Position
 from towerflow.train.session import Session
@@ -34,54 +34,27 @@ from towerflow.utils.means import Means
 Listed = Sequence[Any] | None
 
 
-class _Forwarded:
-    """An attribute that lives in the launch, at a dotted path. Before a launch, it is an ordinary attribute."""
-
-    def __init__(self, path: str) -> None:
-        holder, _, self._last = path.rpartition(".")
-        self._get, self._get_holder = operator.attrgetter(path), operator.attrgetter(holder)
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, trainer: Any, owner: type | None = None) -> Any:
-        try:
-            return self if trainer is None else self._get(trainer)
-        except AttributeError:
-            with contextlib.suppress(KeyError):
-                return vars(trainer)[self._name]
-        raise AttributeError(f"{type(trainer).__name__} has no {self._name} here: it exists once a launch has set it.")
-
-    def __set__(self, trainer: Any, value: Any) -> None:
-        try:
-            setattr(self._get_holder(trainer), self._last, value)
-        except AttributeError:
-            vars(trainer)[self._name] = value
-
-
-_at: Callable[[str], Any] = _Forwarded
-
-
 class Trainer:
     """A loop with callbacks around `run_step`. Subclass it directly only for a step that needs no towers."""
 
     _hook_names = ("run_step",)
-    _loop: Loop | None = None
+    _latest_loop: Loop | None = None
 
-    global_step: int = _at("_loop.position.global_step")
-    epoch_num: int = _at("_loop.position.epoch_num")
-    local_step: int = _at("_loop.position.local_step")
-    progress: Position = _at("_loop.position")
-    starting_epoch: int = _at("_loop.starting_epoch")
-    steps_per_epoch: int = _at("_loop.steps_per_epoch")
-    max_epoch: int = _at("_loop.max_epoch")
-    resuming: bool = _at("_loop.resuming")
-    stop_signals: StopSignals = _at("_loop.signals")
-    monitors: Monitors = _at("_loop.monitors")
-    callbacks: list[Callback] = _at("_loop.callbacks.listed")
-    callback_keys: list[str] = _at("_loop.callbacks.keys")
+    global_step: int = forwarded("_latest_loop.position.global_step")
+    epoch_num: int = forwarded("_latest_loop.position.epoch_num")
+    local_step: int = forwarded("_latest_loop.position.local_step")
+    progress: Position = forwarded("_latest_loop.position")
+    starting_epoch: int = forwarded("_latest_loop.starting_epoch")
+    steps_per_epoch: int = forwarded("_latest_loop.steps_per_epoch")
+    max_epoch: int = forwarded("_latest_loop.max_epoch")
+    resuming: bool = forwarded("_latest_loop.resuming")
+    stop_signals: StopSignals = forwarded("_latest_loop.signals")
+    monitors: Monitors = forwarded("_latest_loop.monitors")
+    callbacks: list[Callback] = forwarded("_latest_loop.callbacks.listed")
+    callback_keys: list[str] = forwarded("_latest_loop.callbacks.keys")
 
     def _new_loop(self, callbacks: Listed, extras: Listed, monitors: Listed, first_epoch: int, engine: Engine) -> Loop:
+        uncover_forwarded(type(self))
         note_first_names(self)
         members = list(DEFAULT_MONITORS() if monitors is None else monitors)
         listed = [*(callbacks or ()), *(DEFAULT_CALLBACKS() if extras is None else extras), *members]
@@ -91,15 +64,15 @@ class Trainer:
         for misplaced in (callback for callback in callbacks or () if isinstance(callback, MonitorBase)):
             logger.warning("%s gets no stats among the callbacks. List it in monitors.", misplaced)
         runner = CallbackRunner(listed, RunContext(self))  # type: ignore[arg-type]
-        self._loop = Loop(lambda: self.run_step(), runner, members, engine, first_epoch)
-        return self._loop
+        self._latest_loop = Loop(self, runner, members, engine, first_epoch)
+        return self._latest_loop
 
     @property
     def train_loop(self) -> Loop:
         """The loop of the latest launch."""
-        if self._loop is None:
+        if self._latest_loop is None:
             raise RuntimeError("This trainer has not been launched. Use it from a callback, during the launch.")
-        return self._loop
+        return self._latest_loop
 
     def run_step(self) -> None:
         """Do one step's work."""
@@ -153,8 +126,8 @@ class Trainer:
 
     def stop(self, reason: str = "") -> None:
         """End training normally, once the triggers that are under way have run. Any thread may call it."""
-        if self._loop:
-            self._loop.stop(reason or "A callback asked for it.")
+        if self._latest_loop:
+            self._latest_loop.stop(reason or "A callback asked for it.")
 
     def fail(self, message: str) -> bool:
         """End the run with a TowerError, from any thread. Return False if it is too late for that."""
@@ -196,19 +169,21 @@ class TowerTrainer(Trainer):
     With a `cluster`, the run takes place there.
     """
 
-    _session: Session | None = None
+    _latest_session: Session | None = None
 
-    config: TrainConfig = _at("_session.config")
-    model: ModelDesc = _at("_session.model")
-    seed: int = _at("_session.seed")
-    placement: Placement = _at("_session.placement")
-    feed: Feed = _at("_session.feed")
-    writer: BackgroundWriter = _at("_session.writer")
-    hyperparameters: HyperParameters = _at("_session.hyperparameters")
-    optimizer: Any = _at("_session.pool.worker.store.built")  # what the model's `optimizer()` returned
-    channels_last: bool | None = _at("_session.chief.shortcuts.channels_last")  # None until the first step
-    means: Means = _at("_session.chief.scalars.means")
-    scalar_listeners: list[Callable[[list[Scalars]], None]] = _at("_session.chief.scalars.listeners")
+    config: TrainConfig = forwarded("_latest_session.config")
+    model: ModelDesc = forwarded("_latest_session.model")
+    seed: int = forwarded("_latest_session.seed")
+    placement: Placement = forwarded("_latest_session.placement")
+    feed: Feed = forwarded("_latest_session.feed")
+    writer: BackgroundWriter = forwarded("_latest_session.writer")
+    hyperparameters: HyperParameters = forwarded("_latest_session.hyperparameters")
+    optimizer: Any = forwarded("_latest_session.pool.worker.store.built")  # what the model's `optimizer()` returned
+    channels_last: bool | None = forwarded("_latest_session.chief.shortcuts.channels_last")  # None until the first step
+    minimize_calls: int = forwarded("_latest_session.chief.requests")
+    fixed_steps: int | None = forwarded("_latest_session.fixed_steps")
+    means: Means = forwarded("_latest_session.chief.scalars.means")
+    scalar_listeners: list[Callable[[list[Scalars]], None]] = forwarded("_latest_session.chief.scalars.listeners")
 
     def __init__(
         self,
@@ -241,23 +216,26 @@ class TowerTrainer(Trainer):
         hardware = Hardware(self.towers, self._gpu_ids, self._devices, self.threads)
         lists = (config.callbacks, config.extra_callbacks, config.monitors)
         make_loop = functools.partial(self._new_loop, *lists, config.starting_epoch)
-        self._session = Session(config, strategy, hardware, self.timeout, self._hook_list, make_loop)
-        return self._session
+        self._latest_session = Session(self, config, strategy, hardware, self._hook_list, make_loop)
+        return self._latest_session
 
     @contextlib.contextmanager
     def launched(self, config: TrainConfig, own_loop: bool = False) -> Iterator[None]:
         """Launch in this process. Inside the block, call `advance` for as long as the trainer `has_work`."""
         with logger.launching():
-            session = self.new_session(config, own_loop)
+            earlier, session = self._latest_session, self.new_session(config, own_loop)
             with torchrun.joined(self._devices, self.timeout) as world, session.open(world, own_loop=own_loop):
+                if earlier:
+                    session.inherit(earlier)
+                del earlier  # and with it an optimizer's state
                 yield
 
     @property
     def train_session(self) -> Session:
         """The latest launch, from the time that its devices have started."""
-        if self._session is None or not self._session.has_devices:
+        if self._latest_session is None or not self._latest_session.has_devices:
             raise RuntimeError("The trainer has no model yet. Use it from a callback's _setup_graph or a later hook.")
-        return self._session
+        return self._latest_session
 
     def start(self, config: TrainConfig) -> contextlib.AbstractContextManager[own_loop.Run]:
         """Launch for a loop of your own: `with trainer.start(config) as run: run.step(datapoint)`."""
@@ -278,7 +256,7 @@ class TowerTrainer(Trainer):
         self.train_session.minimize(loss, optimizer)
 
     def broadcast(self) -> None:
-        self.train_session.mark_model_changed()
+        self.train_session.chief.mark_model_changed()
 
     def add_hook(self, hook: TowerHook) -> None:
         """Run `hook` on every tower, from the next step on."""
@@ -298,15 +276,15 @@ class TowerTrainer(Trainer):
 
     def get_stats(self) -> dict[str, Any]:
         """Return times, traffic, memory and gradient norms since the first step, for the run and for each device."""
-        if self._session is None or (stats := self._session.get_stats()) is None:
+        if self._latest_session is None or (stats := self._latest_session.get_stats()) is None:
             raise RuntimeError("There are no stats: this trainer has not run, or its run failed.")
         return stats
 
     def add_time(self, name: str, seconds: float) -> None:
         """Add a timing of your own to the stats."""
-        if self._session is None:
+        if self._latest_session is None:
             raise RuntimeError("There are no stats to add to, as this trainer has not been launched.")
-        self._session.stats.add_time(name, seconds)
+        self._latest_session.stats.add_time(name, seconds)
 
     def get_predictor(self, input_names: Names, output_names: Names, device: int = 0) -> Predictor:
         """Return the live model in eval mode, for any thread. `device` counts among the trainer's; -1 is the CPU."""
@@ -314,7 +292,7 @@ class TowerTrainer(Trainer):
 
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the weights and of the optimizer's whole state, on the CPU."""
-        if self._session is None or (state := self._session.state_dict()) is None:
+        if self._latest_session is None or (state := self._latest_session.state_dict()) is None:
             raise RuntimeError("This trainer has trained nothing. A finished run's state is in its checkpoint.")
         return state
 

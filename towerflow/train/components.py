@@ -1,16 +1,15 @@
 """The components of a run's state that torch's own objects hold: weights, optimizers, schedulers and generators."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from towerflow.checkpoint import encoding
 from towerflow.chief.chief import Chief
-from towerflow.dataflow.datapoints import fingerprint
 from towerflow.device import optimizer_state
 from towerflow.errors import CheckpointError
-from towerflow.strategies.base import Strategy
-from towerflow.torch_utils import model_tensors, tensors
+from towerflow.torch_utils import model_tensors
 from towerflow.train.model_state import ModelExtras, fit_shapes
 from towerflow.utils import checks, seeding
 
@@ -24,6 +23,7 @@ class ModelState:
 
     def __init__(self, model: torch.nn.Module, device: torch.device, resuming: bool) -> None:
         self._model, self._device, self.extras = model, device, ModelExtras(model, resuming)
+        self._must_reload = True
 
     def weights(self) -> dict[str, Any]:
         """Return a copy of the model's `state_dict`, on the CPU."""
@@ -34,12 +34,14 @@ class ModelState:
         names = [name for name, _ in self._model.named_buffers()]
         return {"model": self.weights(), "run": {"buffer_names": names, "model_extras": self.extras.state_dict()}}
 
+    def load_early(self, weights: dict[str, Any], hooks_may_change_them: bool) -> None:
+        """Load the weights before the first hook. That is the only load, unless a hook may change or complete them."""
+        self._must_reload = bool(load_weights(self._model, weights)) or hooks_may_change_them
+
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """Load the extras. The weights were loaded before the first hook, and are again only if one changed them."""
-        run, own = saved["run"], self._model.state_dict()
-        weights = saved["model"]
-        is_intact = own.keys() == weights.keys() and all(_is_same(own[name], weights[name]) for name in own)
-        if not is_intact and (differing := load_weights(self._model, weights, run["buffer_names"])):
+        """Load the extras, and the weights again if `load_early` was not enough."""
+        run = saved["run"]
+        if self._must_reload and (differing := load_weights(self._model, saved["model"], run["buffer_names"])):
             raise ModelChanged(f"the model changed during the run ({checks.abridge(differing)})")
         self.extras.load_state_dict(run["model_extras"], self._device, from_cpu=run["gpu_random"] is None)
 
@@ -51,17 +53,12 @@ def load_weights(model: torch.nn.Module, saved: dict[str, Any], buffer_names: li
     return [*missing, *unexpected]
 
 
-def _is_same(own: Any, saved: Any) -> bool:
-    if isinstance(own, torch.Tensor) and isinstance(saved, torch.Tensor):
-        return not own.is_quantized and tensors.same_values(own, saved)
-    return repr(own) == repr(saved) and fingerprint([own]) == fingerprint([saved])  # a module's extra state
-
-
 class OptimizerState:
     """The optimizers' whole state, though each device may hold only its share of it."""
 
-    def __init__(self, chief: Chief, strategy: Strategy) -> None:
-        self._chief, self._pool, self._store, self._strategy = chief, chief.pool, chief.pool.worker.store, strategy
+    def __init__(self, chief: Chief, load: Callable[[dict[str, Any]], None]) -> None:
+        self._chief, self._pool, self._store = chief, chief.pool, chief.pool.worker.store
+        self._load = load  # the trainer's `load_state_dict`, which leads to `scatter` unless it is overridden
 
     def _wholes(self) -> list[dict[str, Any]]:
         export, comm = self._store.export_state, self._pool.worker.comm
@@ -102,8 +99,7 @@ class OptimizerState:
         )
         store.restore_rate(run.get("rate_used"))
         self._chief.mark_model_changed()
-        self.scatter(saved["optimizer"])
-        self._strategy.after_load(weights=False, optimizer=True)
+        self._load({"optimizer": saved["optimizer"]})
         if run["arithmetic"]["precision"] == store.runner.settings.precision:
             self._pool.run(store.set_loss_scale, *run["loss_scale"])
 

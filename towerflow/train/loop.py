@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from towerflow.callbacks.base import Callback, Ending, has_built_in_triggers
 from towerflow.callbacks.monitors import MonitorBase, Monitors
@@ -14,6 +14,9 @@ from towerflow.errors import Interrupted, StopTraining
 from towerflow.train.callback_runner import CallbackRunner
 from towerflow.train.run_folders import RunFolders
 from towerflow.utils import logger
+
+if TYPE_CHECKING:
+    from towerflow.train.base import Trainer
 
 
 @dataclass
@@ -41,9 +44,6 @@ class Engine:
     def wake(self) -> None:
         """Make the training thread notice a request to stop, if it is waiting for data."""
 
-    def mark_model_changed(self) -> None:
-        """Have the next call to the devices carry over whatever a callback has done to the model."""
-
     def after_step(self) -> None:
         """Act after `run_step`, and before any callback."""
 
@@ -65,13 +65,14 @@ class Loop:
 
     def __init__(
         self,
-        run_step: Callable[[], None],
+        trainer: "Trainer",
         callbacks: CallbackRunner,
         monitors: list[MonitorBase],
         engine: Engine,
         starting_epoch: int,
     ) -> None:
-        self._run_step, self.callbacks, self._engine = run_step, callbacks, engine
+        self._trainer = trainer  # for the three methods that a subclass may override: run_step, check_in and broadcast
+        self.callbacks, self._engine = callbacks, engine
         self.starting_epoch, self.max_epoch, self.steps_per_epoch = starting_epoch, 0, 0
         self.position = Position(starting_epoch - 1)
         self.monitors = Monitors(monitors, lambda: self.position.global_step)
@@ -93,18 +94,18 @@ class Loop:
     def advance(self) -> None:
         """Take one step, with the hooks around it. They include the epoch's, if it is the first or the last."""
         position = self.position
-        self.check_in()
+        self._trainer.check_in()
         if self.folders.is_check_due():
             self._recover_lost_folders()
         if position.stage == "between_epochs":
             position.epoch_num, position.steps_done, position.stage = position.epoch_num + 1, 0, "steps"
             logger.info("Epoch %d of %d starts.", position.epoch_num, self.max_epoch)
             self._call_before("before_epoch")
-            self.check_in()
+            self._trainer.check_in()
         if position.steps_done < self.steps_per_epoch and not self.signals.reason:
             position.local_step = position.steps_done
             self.callbacks.before_step()
-            self._run_step()
+            self._trainer.run_step()
             position.global_step, position.steps_done = position.global_step + 1, position.steps_done + 1
             position.stage = "trigger_step"
             self._engine.after_step()
@@ -113,7 +114,7 @@ class Loop:
 
     def _call_before(self, name: str) -> None:
         # A resumed run made these hooks' saves the first time round.
-        self.callbacks.call_all(name, self._engine.mark_model_changed, drop_saves=self.resuming)
+        self.callbacks.call_all(name, self._trainer.broadcast, drop_saves=self.resuming)
 
     def _run_due_triggers(self) -> None:
         position = self.position
@@ -135,9 +136,9 @@ class Loop:
             if key in position.called:
                 continue
             if name != "trigger_step":
-                self.check_in()
+                self._trainer.check_in()
                 self._recover_lost_folders()
-                self._engine.mark_model_changed()
+                self._trainer.broadcast()
             position.called.append(key)
             try:
                 self.callbacks.clock.call(key, hook)

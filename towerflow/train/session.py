@@ -5,10 +5,10 @@ import copy
 import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from towerflow.callbacks.actions import runs_users_code
-from towerflow.callbacks.base import innermost
+from towerflow.callbacks.base import innermost, may_change_model_at_start
 from towerflow.callbacks.monitors import JSONWriter
 from towerflow.callbacks.saver import savers_among
 from towerflow.checkpoint import encoding
@@ -39,6 +39,9 @@ from towerflow.train.state import RunState
 from towerflow.train.stats import RunStats
 from towerflow.utils import logger, notices, seeding
 
+if TYPE_CHECKING:
+    from towerflow.train.base import TowerTrainer
+
 _READ_SCALARS_EVERY = 100  # requests, on a GPU, where each reading makes the host wait
 
 
@@ -61,15 +64,16 @@ class Session(Engine):
 
     def __init__(
         self,
+        trainer: "TowerTrainer",
         config: TrainConfig,
         strategy: Strategy,
         hardware: Hardware,
-        timeout: float | None,
         tower_hooks: HookList,
         make_loop: Callable[[Engine], Loop],
     ) -> None:
         self.config, self.model, self.strategy, self.hardware = config, config.model, strategy, hardware
-        self.timeout, self._tower_hooks, self.loop = timeout, tower_hooks, make_loop(self)
+        self._trainer = trainer  # the session calls its public methods, as a subclass may override them
+        self._tower_hooks, self.loop = tower_hooks, make_loop(self)
         self._savers = savers_among(self.loop.callbacks.listed)
         self.writer, self.stats = BackgroundWriter(), RunStats()
         self.has_devices = False  # whether they were started, which they are not for a run that had finished already
@@ -99,7 +103,7 @@ class Session(Engine):
                 self._begin_resuming(saved)
             elif config.session_init:
                 config.session_init.init(self.model)
-            with loop.running(functools.partial(self._restore, saved) if saved else None):
+            with self._trainer.looping(functools.partial(self._restore, saved) if saved else None):
                 if saved:
                     saved.release()
                 yield
@@ -133,7 +137,8 @@ class Session(Engine):
     def _start_devices(self, world: World | None, saved: SavedRun | None, own_loop: bool, stack: Any) -> None:
         config, placement, strategy, loop = self.config, self.placement, self.strategy, self.loop
         settings = preparation.device_settings(config, placement, strategy, self.seed, own_loop)
-        supervisor = Supervisor(placement, world, self.timeout, loop.signals.note, loop.signals.leave_wait_if_stopped)
+        signals, timeout = loop.signals, self._trainer.timeout
+        supervisor = Supervisor(placement, world, timeout, signals.note, signals.leave_wait_if_stopped)
         pool = self.pool = WorkerPool(placement, supervisor)
         stack.enter_context(notices.for_one_run())
         stack.enter_context(self._tower_hooks.for_one_launch())
@@ -142,7 +147,7 @@ class Session(Engine):
         scalars = ScalarLog(pool, put_scalar, come_late=not placement.on_cpus and not strategy.is_asynchronous)
         shortcuts = Shortcuts(pool, config.channels_last, saved.run["channels_last"] if saved else None)
         predictors = LivePredictors(self.model, placement.devices_here, config.precision, config.cast_inputs)
-        self.chief = Chief(pool, self.feed, scalars, shortcuts, predictors, loop.signals, put_scalar, loop.warn_once)
+        self.chief = Chief(pool, self.feed, scalars, shortcuts, predictors, signals, put_scalar, loop.warn_once)
         self.hyperparameters = HyperParameters(pool.worker, [] if self.feed.flow is None else [self.feed.flow])
         self.description = RunDescription(self._identity, config, strategy, self.chief)
         self.has_devices = True
@@ -162,7 +167,7 @@ class Session(Engine):
         state = self._state = RunState()
         callbacks, device = self.loop.callbacks.by_key, self.placement.devices[0]
         self.model_state = ModelState(self.model, device, resuming)
-        self._optimizer_state = OptimizerState(self.chief, self.strategy)
+        self._optimizer_state = OptimizerState(self.chief, self._trainer.load_state_dict)
         state.register(self.loop)
         for component in (self.description, self.chief, self.chief.scalars, self.hyperparameters):
             state.register(component, "run")
@@ -189,7 +194,8 @@ class Session(Engine):
     def _begin_resuming(self, saved: SavedRun) -> None:
         """Load what `before_train` should already see. The weights' names are checked later, by `_restore`."""
         saved.check_optimizer_and_warn(self.description.state_dict(), self.config.seed, self.loop.callbacks.keys)
-        load_weights(self.model, saved.state["model"])
+        hooks_may_change_them = any(map(may_change_model_at_start, self.loop.callbacks.listed))
+        self.model_state.load_early(saved.state["model"], hooks_may_change_them)
         if saved.state["data"]:
             self.feed.load_state_dict(encoding.decode(saved.state["data"]))
         self.chief.load_state_dict(saved.run)
@@ -201,7 +207,7 @@ class Session(Engine):
         except ModelChanged as change:
             fix = "The callback that changed it must do so again in its load_state_dict()."
             raise saved.refusal(change, fix) from None
-        self.mark_model_changed()
+        self._trainer.broadcast()
 
     def _show_finished(self, saved: SavedRun) -> None:
         """Leave the model and the trainer as the finished run did."""
@@ -219,7 +225,7 @@ class Session(Engine):
         """After a run that did not fail, bring into the chief what the user may still ask for."""
         self.writer.wait()
         if not self.pool.supervisor.abandoned:  # by a StopTraining in mid-step
-            self.chief.scalars.read()
+            self._trainer.read_scalars()
             self.stats.keep(self.strategy.read_meters())
             self._optimizer_state.bring_home()
 
@@ -242,25 +248,32 @@ class Session(Engine):
         if fetches:
             callbacks.fetched.update(outputs.merge_fetches(fetches, results))
         if chief.requests % _READ_SCALARS_EVERY == 0:
-            chief.scalars.read()
+            self._trainer.read_scalars()
+
+    def _check_devices(self) -> None:
+        """End the run if a loss is not finite, or if the devices' weights differ."""
+        self._trainer.read_scalars()
+        if drift := self.chief.describe_drift():
+            self.pool.supervisor.fail(drift)
+            self.pool.supervisor.check()
 
     def checkpoint(self) -> dict[str, Any]:
         """Return a copy of everything that resuming from this point needs."""
-        self.chief.check_devices()
+        self._check_devices()
         return self._state.save()
 
     def state_dict(self) -> dict[str, Any] | None:
         """Return a copy of the weights and of the optimizer's whole state, or None if nothing was trained."""
         if not self.has_devices:
             return copy.deepcopy(self._state_from_cluster)
-        self.chief.check_devices()
+        self._check_devices()
         return {"model": self.model_state.weights(), "optimizer": self._optimizer_state.gather()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Replace the weights, the optimizer's state, or both, on every device."""
         if "model" in state:
             model_tensors.load_state(self.model, state["model"])
-            self.mark_model_changed()
+            self._trainer.broadcast()
         if "optimizer" in state:
             self._optimizer_state.scatter(state["optimizer"])
         if self.pool.is_live:
@@ -271,6 +284,13 @@ class Session(Engine):
         is_live = self.has_devices and self.pool.is_live
         readings = self.stats.last_readings or (self.strategy.read_meters() if is_live else None)
         return self.stats.summarise(readings, self.placement) if readings else None
+
+    def inherit(self, earlier: "Session") -> None:
+        """If the run had finished already, go on showing the optimizer of the session that trained this very model."""
+        if not self.has_devices and earlier.has_devices and earlier.model is self.model:
+            self.pool, self.chief, self.hyperparameters = earlier.pool, earlier.chief, earlier.hyperparameters
+            self.model_state, self._optimizer_state = earlier.model_state, earlier._optimizer_state
+            self._state, self.has_devices = earlier._state, True
 
     def result(self) -> SessionResult:
         """Return how the session stands at its end on a cluster, for the caller's session to `adopt`."""
@@ -300,9 +320,6 @@ class Session(Engine):
         if self.has_devices and self.pool.is_live:
             self.pool.supervisor.nudge()
 
-    def mark_model_changed(self) -> None:
-        self.chief.mark_model_changed()
-
     def after_step(self) -> None:
         loop, position = self.loop, self.loop.position
         self.chief.scalars.log_records()
@@ -312,8 +329,8 @@ class Session(Engine):
         self.strategy.after_step(position.global_step, position.steps_done == loop.steps_per_epoch)
 
     def end_epoch(self) -> None:
-        self.chief.check_devices()
-        self.chief.scalars.log_means(self.chief.scalars.means, with_rate=bool(self.loop.steps_per_epoch))
+        self._check_devices()
+        self._trainer.log_means(self.chief.scalars.means)
         if self.loop.steps_per_epoch:
             self.strategy.end_epoch()
 

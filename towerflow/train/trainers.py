@@ -16,11 +16,14 @@ from towerflow.strategies.compressed_updates import CompressedUpdates
 from towerflow.strategies.local_sgd import LocalSGD, MakeOptimizer
 from towerflow.strategies.synchronous import ParameterServer, Synchronous
 from towerflow.train.base import TowerTrainer
+from towerflow.train.forwarding import forwarded
 from towerflow.utils import checks, logger
 from towerflow.utils.hook_names import check_hooks
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+_LIVE = "_latest_session.strategy."  # where the settings are that a callback may change during a run
 
 
 class TrainerKeywords(TypedDict, total=False):
@@ -54,6 +57,8 @@ class SyncMultiGPUTrainerReplicated(TowerTrainer):
 
     With `compression="bf16"`, gradients are rounded to half the bytes on their way between devices.
     """
+
+    average: bool = forwarded(_LIVE + "average")
 
     def __init__(
         self,
@@ -107,6 +112,9 @@ class AsyncMultiGPUTrainer(TowerTrainer):
     since its weights were read; with `max_staleness`, devices wait rather than let one exceed it.
     """
 
+    scale_gradient: bool = forwarded(_LIVE + "scale_gradient")
+    max_staleness: int | None = forwarded(_LIVE + "max_staleness")
+
     def __init__(
         self,
         gpus: int | Sequence[int],
@@ -131,6 +139,9 @@ class ParameterAveragingTrainer(TowerTrainer):
     Towers count by their samples. `average_updaters` includes the optimizer's state. `report_score` logs
     `averaged_loss`. `outer_optimizer(parameters)` builds an optimizer that takes the mean change as its gradient.
     """
+
+    averaging_frequency: int = forwarded(_LIVE + "averaging_frequency")
+    report_score: bool = forwarded(_LIVE + "report_score")
 
     def __init__(
         self,
