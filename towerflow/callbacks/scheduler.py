@@ -75,4 +75,4 @@ class LRSchedulerCallback(Callback):
     def load_state_dict(self, state: Any) -> None:
         """Restore the stat's value that is still to be acted on."""
         if self._watcher:
-            self._watcher.fresh = state.get("fresh")
+            self._watcher.restore(state.get("fresh"))

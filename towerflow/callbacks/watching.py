@@ -39,6 +39,10 @@ class StatWatcher:
         if value is not None:
             self._act(value)
 
+    def restore(self, fresh: float | None) -> None:
+        """Take up the value that was waiting when the run was saved."""
+        self.fresh = fresh
+
     def trigger(self) -> None:
         """Act on the value that is waiting, at the callback's turn, or warn if the stat has never been logged."""
         self._take()

@@ -1,6 +1,7 @@
 """The base class of Ray and Spark clusters. All that such an engine must do is to run a task for each rank at once."""
 
 import contextlib
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -50,6 +51,12 @@ class Cluster:
         self.max_restarts = checks.whole_number("max_restarts", max_restarts, minimum=0)
         self.start_timeout = None if start_timeout is None else checks.positive_number("start_timeout", start_timeout)
         self.datasets: dict[str, Any] = {}  # Ray datasets or Spark RDDs, to be divided among the ranks
+
+    def with_datasets(self, datasets: dict[str, Any]) -> "Cluster":
+        """Return a copy of the cluster that divides these datasets, given by name, among its ranks."""
+        other = copy.copy(self)
+        other.datasets = datasets
+        return other
 
     def session(self) -> contextlib.AbstractContextManager[None]:
         """Return a context in which the engine has a session: the caller's, or else one that ends with the block."""

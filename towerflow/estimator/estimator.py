@@ -1,7 +1,6 @@
 """The Estimator. Each `fit` and `evaluate` is one launch, with a tower for each worker."""
 
 import contextlib
-import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -164,12 +163,12 @@ class Estimator:
         return {**self.config, "batch_size": batch_size, "train_resize_batch_num": resized}
 
     def _launch(self, sources: list[Source], **fields: Any) -> TowerTrainer:
-        cluster = copy.copy(self._cluster)
+        cluster = self._cluster
         for engine in filter(None, (engine_of(source.data) for source in sources)):
             if not cluster or cluster.name.lower() != engine:
                 raise ValueError(f"This data stays in {engine.title()}, so the Estimator needs backend={engine!r}.")
         if cluster:
-            cluster.datasets = {source.name: source.held for source in sources if engine_of(source.data)}
+            cluster = cluster.with_datasets({source.name: source.held for source in sources if engine_of(source.data)})
         assert self.num_workers is not None
         keywords = {"devices": self.num_workers if cluster else None, "threads": self.runner_cores, "cluster": cluster}
         trainer: TowerTrainer
