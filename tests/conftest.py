@@ -9,6 +9,7 @@ from tests.support import simulated_gpu, warm_start
 from tests.support.hosts import is_sealed
 from tests.support.kit import ROOT
 from tests.support.orphans import MARK, Census, command_of
+from tests.support.quick_start import deferred_dynamo
 from towerflow import logger
 from towerflow.processes import process, user_globals
 
@@ -29,6 +30,7 @@ def _runs_only_gpu_tests(config):
 def pytest_configure(config):
     if _runs_only_gpu_tests(config) and not torch.cuda.is_available() and not simulated_gpu.why_unavailable():
         simulated_gpu.install()
+    os.environ[deferred_dynamo.VARIABLE] = "" if _runs_only_gpu_tests(config) else "1"
     paths = [str(ROOT / "tests/support/quick_start"), *filter(None, [os.environ.get("PYTHONPATH")])]
     os.environ["PYTHONPATH"] = os.pathsep.join(paths)
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # a thread that spins takes its core from another test
@@ -73,6 +75,8 @@ def isolated(tmp_path, monkeypatch, request, census):
     if not request.node.get_closest_marker("fresh_workers") and not has_card:
         monkeypatch.setattr(process, "subprocess", warm_start.stand_in)
         monkeypatch.setattr(user_globals, "_LEFT_OUT", user_globals._LEFT_OUT | SLOW_TO_READ)
+    else:
+        monkeypatch.setenv(deferred_dynamo.VARIABLE, "")
     yield
     logger.set_logger_dir(None)
 

@@ -15,6 +15,7 @@ import types
 from multiprocessing import forkserver, reduction
 from unittest import mock
 
+from tests.support.quick_start import deferred_dynamo
 from towerflow.device import service
 
 _context = multiprocessing.get_context("forkserver")
@@ -24,7 +25,8 @@ _context.set_forkserver_preload(["torch._dynamo", service.__name__, "tests.suppo
 @functools.cache
 def _start_server():
     """Python 3.11's server preloads without our `sys.path`, and silently skips what it cannot find."""
-    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join([os.environ["PYTHONPATH"], *sys.path])):
+    path = os.pathsep.join([os.environ["PYTHONPATH"], *sys.path])
+    with mock.patch.dict(os.environ, {"PYTHONPATH": path, deferred_dynamo.VARIABLE: ""}):
         forkserver.ensure_running()
 
 

@@ -104,6 +104,11 @@ def busy_run(folder, saver_at=0, every=2, crash=None, crash_position=0, **fields
     return tensors, (stats_in(folder), trainer.monitors.get_history("recent"), trainer.model.gain)
 
 
+@functools.cache
+def unbroken_busy_run():
+    return busy_run("unbroken")
+
+
 @settings(max_examples=40, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
 @given(
     saver_at=st.integers(0, 4),
@@ -117,9 +122,8 @@ def busy_run(folder, saver_at=0, every=2, crash=None, crash_position=0, **fields
     ),
 )
 def test_a_run_that_crashes_anywhere_ends_with_the_same_bits_and_stats(saver_at, every, crashes):
-    for folder in ("unbroken", "broken"):
-        shutil.rmtree(folder, ignore_errors=True)
-    expected_tensors, expected_stats = busy_run("unbroken")
+    shutil.rmtree("broken", ignore_errors=True)
+    expected_tensors, expected_stats = unbroken_busy_run()
     for hook, step, position in sorted(crashes, key=lambda crash: crash[1]):
         step = step if hook == "trigger_step" else -(-step // 4) * 4
         try:

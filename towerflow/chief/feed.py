@@ -32,7 +32,7 @@ class Feed:
     def __init__(self, placement: Placement) -> None:
         self.steps = 0  # how many have been dealt
         self.given: list[Any] | None = None
-        self._placement = placement
+        self._placement, self._must_tell_cost = placement, False
         self._chiefs_reader: Reader | None = None  # None if the devices read
         self._reading = f"reading data for {name_towers(range(placement.towers))}"
 
@@ -58,15 +58,22 @@ class Feed:
         else:
             with error_context(self._reading):
                 batches = list(self._placement.by_device(self._chiefs_reader.take(self.steps)))
-            self._after_reading(batches)
+            if self._must_tell_cost:
+                self._tell_cost(batches)
         self.steps += 1
         return batches
 
     def _before_reading(self) -> None:
         pass
 
-    def _after_reading(self, batches: list[Batches]) -> None:
-        pass
+    def _tell_cost(self, batches: list[Batches]) -> None:
+        self._must_tell_cost, size = False, Serialized.pack(batches[1:]).size
+        logger.warning(
+            "The dataflow is streamed, so the chief reads all of it and sends %.3g MB a step to the workers, which "
+            "takes %.3g ms at 10 Gbit/s. With an indexed one or a PerTowerInput, each machine reads its own share.",
+            size / 1e6,
+            size * 8 / 1e7,
+        )
 
     def steps_in_pass(self) -> int:
         """Return the length of an epoch for a config that does not give one."""

@@ -27,10 +27,8 @@ from towerflow.dataflow.stage import (
 from towerflow.dataflow.stream import EMPTY_FLOW, Stream
 from towerflow.dataflow.transforms import BatchData
 from towerflow.device.inputs import staging_for
-from towerflow.device.messages import Batches
 from towerflow.device.readers import IndexedReader, StreamReader
 from towerflow.placement import Placement
-from towerflow.processes.serialization import Serialized
 from towerflow.utils import logger
 
 NO_LENGTH = "The dataflow has no length, so the config needs steps_per_epoch."
@@ -101,16 +99,6 @@ class FlowFeed(Feed):
                 "all of it. Without that call, towerflow makes it on every device."
             )
             self._chiefs_reader = self._reader
-
-    def _after_reading(self, batches: list[Batches]) -> None:
-        if self._must_tell_cost:
-            self._must_tell_cost, size = False, Serialized.pack(batches[1:]).size
-            logger.warning(
-                "The dataflow is streamed, so the chief reads all of it and sends %.3g MB a step to the workers, which "
-                "takes %.3g ms at 10 Gbit/s. With an indexed one or a PerTowerInput, each machine reads its own share.",
-                size / 1e6,
-                size * 8 / 1e7,
-            )
 
     def steps_in_pass(self) -> int:
         if self._length is None:

@@ -85,7 +85,8 @@ class WorkerPool:
         holder = getattr(method, "__self__", None)
         if id(holder) not in self._handles or getattr(holder, method.__name__, None) != method:
             raise TypeError(f"Workers cannot find {method!r} by name. Pass a method of the strategy, as self.name.")
-        self.wait_for_devices()
+        if self._wait_for_devices:
+            self._wait_for_devices()
         return self._call(self.worker.changes.collect(for_workers=self.count > 1), method, arguments, each)
 
     def create(self, factory: Callable[..., T], *arguments: Any) -> T:
@@ -126,14 +127,15 @@ class WorkerPool:
     ) -> list[T]:
         worker = self.worker
         with self.supervisor:  # turns a failure on any device into one TowerError
-            if self.count > 1:
-                handle, name, sent = self._message(method, arguments)
-                for rank, channel in enumerate(worker.control.channels, 1):
-                    channel.send((changes, handle, name, sent if each is None else [*sent, each[rank]]))
+            own = arguments if each is None else (*arguments, each[0])
+            if self.count == 1 and not changes:  # a small model's step would notice the rest
+                return [method(*own)]
+            handle, name, sent = self._message(method, arguments)
+            for rank, channel in enumerate(worker.control.channels, 1):
+                channel.send((changes, handle, name, sent if each is None else [*sent, each[rank]]))
             worker.comm.set_idle(False)
             if changes:
                 worker.apply(changes)
-            own = method(*arguments) if each is None else method(*arguments, each[0])
-            results = [own, *worker.control.receive_all()]
-            worker.comm.set_idle(True)
+            results = [method(*own), *worker.control.receive_all()]
+            worker.comm.set_idle(self.count > 1)
             return results

@@ -91,7 +91,8 @@ class Supervisor:
             raise TowerError(self.failure)
 
     def __enter__(self) -> None:
-        self.check()
+        if self.failure is not None:
+            raise TowerError(self.failure)
         self._working_since = time.monotonic()
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:

@@ -40,18 +40,19 @@ class Communicator:
     def start_reduce(self, numbers: list[int], towers: Sequence[int]) -> None:
         """Begin to sum these parameters' gradients over all towers, of which this device will run `towers`."""
         self._reducing = numbers
-        self._sums = GradientSums(self.parameters, numbers if len(towers) > 1 and self.device.type == "cuda" else ())
+        self._sums = GradientSums(self.parameters, numbers) if len(towers) > 1 and self.device.type == "cuda" else None
 
     def before_tower(self, tower: int) -> None:
         """Get ready for a tower's backward."""
-        self._sums.set_aside()
+        if self._sums:
+            self._sums.set_aside()
 
     def after_tower(self, tower: int) -> None:
         """Take in the gradients that a tower's backward has left in `.grad`."""
 
     def finish_reduce(self) -> bool:
         """Leave each sum in `.grad`, on its owner or else on every device. Return whether any of them is sparse."""
-        self._sums.put_back(self._reducing)
+        self._complete(self._reducing)
         return has_sparse_gradients(self.parameters)
 
     def all_reduce(self, values: list[torch.Tensor]) -> None:
@@ -98,6 +99,11 @@ class Communicator:
 
     def close(self) -> None:
         """Let go of everything, without waiting for another device."""
+
+    def _complete(self, numbers: list[int]) -> None:
+        """Leave the sum over this device's towers in these parameters' `.grad`."""
+        if self._sums:
+            self._sums.put_back(numbers)
 
     def _announce(self, number: int, gradient: Gradient) -> Any:
         """Other devices hear None for no gradient, True for one that travels in a block, or else the tensor itself."""

@@ -209,12 +209,12 @@ class Distributed(Communicator):
             self._early.add(index)
         self._awaited[index].discard(number)
         while len(works) < len(buckets) and not self._awaited[len(works)]:
-            self._sums.put_back(buckets[len(works)].numbers)
+            self._complete(buckets[len(works)].numbers)
             works.append(self._launch(buckets[len(works)]))
 
     def finish_reduce(self) -> bool:
         numbers, buckets, works, self._works = self._reducing, self._plan, self._works, []
-        self._sums.put_back(numbers)
+        self._complete(numbers)
         works.extend([self._launch(bucket) for bucket in buckets[len(works) :]])
         # Report only missing or sparse gradients, to keep the all-gather small.
         own = ((number, self._announce(number, self.parameters[number].grad)) for number in numbers)

@@ -13,37 +13,33 @@ class DeviceStep:
     def __init__(self, worker: DeviceWorker, request: StepRequest, batches: Batches) -> None:
         self._worker, self._runner, self.request = worker, worker.runner, request
         worker.meter.switch("data")
-        self._inputs, self._own_weights = worker.runner.prepare(request, worker.towers, worker.read(batches))
+        self._inputs, own_weights = worker.runner.prepare(request, worker.towers, worker.read(batches))
         self.towers = list(self._inputs)
-        self._batch_weights: list[float] | None = None
+        self.batch_weights = dict(zip(worker.towers, own_weights, strict=True))  # of this device's towers
+        self._all_batch_weights = own_weights if worker.placement.towers == 1 else None
         self._first: int | None = None  # the tower whose buffers `end_turns` has yet to hand to all
         self._first_buffers: Values | None = None  # as that tower left them, if a later one ran here
         self._first_added: Added | None = None  # those that its forward registered
         self._fetched: Fetched = []
-        worker.meter.count_samples(sum(self._own_weights))
+        worker.meter.count_samples(sum(own_weights))
         worker.meter.switch("compute")
-
-    def batch_weight(self, tower: int) -> float:
-        """Return the batch weight of one of this device's towers."""
-        return self._own_weights[tower - self._worker.towers.start]
 
     def gather_batch_weights(self) -> list[float]:
         """Return every tower's batch weight. All devices must make this call, or none."""
-        if self._worker.placement.towers == 1:
-            return self._own_weights
-        if self._batch_weights is None:
+        if self._all_batch_weights is None:
             # The same message brings every device the buffers that one has gained since the last step.
-            reports = self._worker.control.gather((self._own_weights, self._runner.buffers.added()))
+            reports = self._worker.control.gather(([*self.batch_weights.values()], self._runner.buffers.added()))
             if added := next((theirs for _, theirs in reports if theirs), None):
                 self._runner.buffers.set_added(added)
                 self._runner.take_stock()
-            self._batch_weights = [weight for theirs, _ in reports for weight in theirs]
-            self._first = next((tower for tower, weight in enumerate(self._batch_weights) if weight), None)
-        return self._batch_weights
+            self._all_batch_weights = [weight for theirs, _ in reports for weight in theirs]
+            self._first = next((tower for tower, weight in enumerate(self._all_batch_weights) if weight), None)
+        return self._all_batch_weights
 
     def take_turns(self) -> Iterator[int]:
         """Yield each of `towers`. As in DDP, all start from the same buffers, and the first one's changes are kept."""
-        self.gather_batch_weights()
+        if self._all_batch_weights is None:
+            self.gather_batch_weights()
         buffers = self._runner.buffers
         starting = buffers.copy() if len(self.towers) > 1 else None
         for tower in self.towers:
@@ -58,7 +54,7 @@ class DeviceStep:
 
     def run_tower(self, tower: int, share: float | None = None) -> None:
         """Add a tower's gradient to `.grad`. If `share` is given, it is multiplied by that."""
-        worker, request, weight = self._worker, self.request, self.batch_weight(tower)
+        worker, request, weight = self._worker, self.request, self.batch_weights[tower]
         scale = worker.store.loss_scale * (1 if share is None else share)
         only = worker.store.backward_inputs(request.optimizer)
         worker.meter.switch("compute")
@@ -87,7 +83,8 @@ class DeviceStep:
 
     def finish(self) -> StepResult:
         """After the update, run the tower hooks that are still due, clear the gradients, and return the result."""
-        self.end_turns()
+        if self._first is not None:
+            self.end_turns()
         if self._runner.hooks.listed:
             self._worker.meter.switch("compute")
             self._runner.finish_hooks(self.request)

@@ -161,7 +161,7 @@ class LocalSGD(PerTowerOptimizer):
         for tower in step.towers:
             with self._model_of(tower, changing):
                 self._train(step, tower)
-            self._samples[tower] += step.batch_weight(tower)
+            self._samples[tower] += step.batch_weights[tower]
         step.reseed()
         return step.finish()
 

@@ -32,7 +32,7 @@ class Synchronous(Strategy):
     def run_step(self, request: StepRequest) -> list[StepResult]:
         if self.average != self._devices_average:  # a callback has changed it
             self.chief.pool.run(self.set_average, self.average)
-        return super().run_step(request)
+        return self.chief.pool.run(self.step, request, each=self.chief.deal(request))
 
     def set_average(self, average: bool) -> None:
         """Have this device average the towers' gradients from now on, or sum them."""
@@ -47,7 +47,8 @@ class Synchronous(Strategy):
             return step.finish()
         towers, trained = len(batch_weights), worker.store.trained_by(request.optimizer)
         share_of_a_sample = (1 if self.average else towers) / sum(batch_weights)
-        comm.copy_chiefs_writes(trained)
+        if has_peers:
+            comm.copy_chiefs_writes(trained)
         with error_context(f"updating the weights at step {request.global_step}"):
             worker.runner.clear_gradients()
             comm.start_reduce(trained, step.towers)
@@ -58,8 +59,9 @@ class Synchronous(Strategy):
                     worker.meter.switch("exchange")
                 comm.after_tower(tower)
             sparse = comm.finish_reduce()
-            step.end_turns()
-            worker.meter.switch("compute")
+            if towers > 1:
+                step.end_turns()
+                worker.meter.switch("compute")
             worker.store.update(request.optimizer, comm, sparse)
             if has_peers and comm.owners:
                 self._broadcast_updates(trained)

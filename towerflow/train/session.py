@@ -232,7 +232,8 @@ class Session(Engine):
     def minimize(self, loss: str, optimizer: str | None) -> None:
         """Have the strategy make one update, and pass its results to the callbacks and the log."""
         chief, worker, position, callbacks = self.chief, self.pool.worker, self.loop.position, self.loop.callbacks
-        worker.store.choose(optimizer)  # which raises for an unknown name
+        if optimizer is not None:
+            worker.store.choose(optimizer)  # which raises for an unknown name
         worker.store.note_rate()
         self._tower_hooks.send(self.pool)
         worker.meter.switch("data")

@@ -6,10 +6,14 @@ import gc
 import os
 import sys
 
+import deferred_dynamo
+
 # Importing torch makes a million objects that all stay. Walking them, again and again at the start and once more at
 # the exit, is a third of a short program's time.
 gc.set_threshold(100_000)
 atexit.register(gc.freeze)
+if os.environ.get(deferred_dynamo.VARIABLE):
+    deferred_dynamo.install()
 
 
 @contextlib.contextmanager
