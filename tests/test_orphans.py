@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import towerflow as tf
-from tests.support.kit import ROOT, line_flow, on, sync, train
+from tests.support.kit import ROOT, line_flow, on, sync, train, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -44,6 +44,8 @@ def test_it_sees_a_fork(census):
 def test_it_sees_a_process_whose_parent_has_died(census):
     orphan = psutil.Process(int(subprocess.check_output("sleep 600 >/dev/null & echo $!", shell=True)))
     try:
+        # In the middle of its `exec`, a process shows no environment.
+        wait_until(lambda: orphan.cmdline() == ["sleep", "600"] and orphan.environ())
         assert census.orphans(seconds=0) == [orphan]
     finally:
         orphan.kill()

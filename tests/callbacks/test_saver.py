@@ -5,12 +5,26 @@ import torch
 
 import towerflow as tf
 from tests.support.kit import assert_same_bits, checkpoints_in, line_data, line_flow, on, train
+from towerflow import checkpoint
 
 
 def test_only_the_newest_are_kept_across_restarts_too(logdir):
     for last in (3, 4):
         train(tf.ModelSaver(max_to_keep=2), max_epoch=last, kind=tf.AutoResumeTrainConfig)
     assert checkpoints_in(logdir) == [15, 20]
+
+
+@pytest.mark.parametrize("keep", [1, 2])
+def test_a_checkpoint_that_is_outdated_before_a_slow_disk_has_it_is_still_deleted(logdir, monkeypatch, keep):
+    write = checkpoint.write
+
+    def slowly(*arguments, **keywords):
+        time.sleep(0.3)
+        write(*arguments, **keywords)
+
+    monkeypatch.setattr(checkpoint, "write", slowly)
+    train(tf.ModelSaver(max_to_keep=keep), max_epoch=4)
+    assert checkpoints_in(logdir) == [15, 20][-keep:]
 
 
 def test_one_is_spared_every_n_hours(logdir, monkeypatch):

@@ -136,6 +136,10 @@ class Saver(Callback):
 
         self.trainer.writer.submit(write, key=(id(self), folder, name), delay=delay)
 
+    def _exists_or_is_queued(self, name: str) -> bool:
+        # In this order, or a write that ends between the two looks would be missed.
+        return self.trainer.writer.is_pending((id(self), self._folder, name)) or (self._folder / name).exists()
+
 
 class ModelSaver(Saver, SavesAttributes):
     """Writes `model-<global_step>.pt` in the background; `trainer.writer.wait()` waits for it.
@@ -211,7 +215,7 @@ class ModelSaver(Saver, SavesAttributes):
         self._make_room_for(name)
         self._kept = [*(entry for entry in self._kept if entry[0] != name), (name, now)]
         # Named in the checkpoint until they are gone, as a kill may come between the write and their deletion.
-        self._outdated = [old for old in self._outdated if old != name and (self._folder / old).exists()]
+        self._outdated = [old for old in self._outdated if old != name and self._exists_or_is_queued(old)]
         while 0 < self._max_to_keep < len(self._kept):
             old, moment = self._kept.pop(0)
             if moment - self._last_spared >= self._spare_every:

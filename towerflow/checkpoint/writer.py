@@ -61,6 +61,10 @@ class BackgroundWriter:
         thread.start()
         self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
 
+    def is_pending(self, key: Hashable) -> bool:
+        """Return whether a job with that `key` is waiting or running."""
+        return any(write.key == key and not write.done.done() for write in self._pending)
+
     def _finish_oldest(self) -> None:
         write = self._pending.popleft()
         write.go.set()
