@@ -95,7 +95,7 @@ def subclasses(base):
     for module in pkgutil.walk_packages(tf.callbacks.__path__, "towerflow.callbacks."):
         importlib.import_module(module.name)
     found = {base, *(kind for child in base.__subclasses__() for kind in subclasses(child))}
-    return {kind for kind in found if kind.__module__.startswith("towerflow.")}
+    return {kind for kind in found if kind.__module__.startswith(("towerflow.callbacks.", "towerflow.train."))}
 
 
 PUBLIC = {kind for kind in subclasses(tf.Callback) - ABSTRACT if kind.__name__[0] != "_"}

@@ -54,6 +54,7 @@ def test_a_resumed_run_calls_an_override(name, logdir):
     [
         (tf.ParameterAveragingTrainer, {"averaging_frequency": 2}),
         (tf.SyncMultiGPUTrainerReplicated, {"average": False}),
+        (tf.SharedGradientsTrainer, {"average": False}),
     ],
 )
 def test_a_setting_that_a_callback_changes_takes_effect(kind, setting, devices):

@@ -85,8 +85,7 @@ class WorkerPool:
         holder = getattr(method, "__self__", None)
         if id(holder) not in self._handles or getattr(holder, method.__name__, None) != method:
             raise TypeError(f"Workers cannot find {method!r} by name. Pass a method of the strategy, as self.name.")
-        if self._wait_for_devices:
-            self._wait_for_devices()
+        self.wait_for_devices()
         return self._call(self.worker.changes.collect(for_workers=self.count > 1), method, arguments, each)
 
     def create(self, factory: Callable[..., T], *arguments: Any) -> T:

@@ -91,8 +91,7 @@ class Supervisor:
             raise TowerError(self.failure)
 
     def __enter__(self) -> None:
-        if self.failure is not None:
-            raise TowerError(self.failure)
+        self.check()
         self._working_since = time.monotonic()
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:

@@ -20,6 +20,7 @@ class StepRequest(NamedTuple):
     fetches: Sequence[str]  # the names of the inputs and outputs that callbacks want
     known: Mapping[str, Any]  # what can be fetched besides those
     steps_left: int  # in the epoch, with this one
+    average: bool  # the chief's `Strategy.average`, which a callback may change
 
 
 class StepResult(NamedTuple):

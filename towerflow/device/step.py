@@ -38,8 +38,7 @@ class DeviceStep:
 
     def take_turns(self) -> Iterator[int]:
         """Yield each of `towers`. As in DDP, all start from the same buffers, and the first one's changes are kept."""
-        if self._all_batch_weights is None:
-            self.gather_batch_weights()
+        self.gather_batch_weights()
         buffers = self._runner.buffers
         starting = buffers.copy() if len(self.towers) > 1 else None
         for tower in self.towers:
@@ -83,8 +82,7 @@ class DeviceStep:
 
     def finish(self) -> StepResult:
         """After the update, run the tower hooks that are still due, clear the gradients, and return the result."""
-        if self._first is not None:
-            self.end_turns()
+        self.end_turns()
         if self._runner.hooks.listed:
             self._worker.meter.switch("compute")
             self._runner.finish_hooks(self.request)

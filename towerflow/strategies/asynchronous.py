@@ -20,7 +20,6 @@ from towerflow.strategies.async_tasks import Outcome, Task, TowerThread, compute
 from towerflow.strategies.base import Strategy
 from towerflow.strategies.batch_queue import BatchQueue
 from towerflow.torch_utils.buffers import Packed, packed_size
-from towerflow.torch_utils.tensors import laid_out_as
 from towerflow.utils import logger
 
 
@@ -236,7 +235,7 @@ class Asynchronous(Strategy):
         rescale = store.loss_scale / loss_scale
         for number, gradient in gradients.items():
             if (parameter := runner.parameters[number]).requires_grad:
-                parameter.grad = laid_out_as(parameter, gradient if rescale == 1 else gradient * rescale)
+                parameter.grad = gradient if rescale == 1 else gradient * rescale
         store.update(request.optimizer)
         self._trained.update(store.changed_by(request.optimizer))
         runner.clear_gradients()

@@ -59,14 +59,14 @@ class CompressedUpdates(PerTowerOptimizer):
                 self._train(step, tower)
                 update = _flatten(parameters).sub_(start)
                 _unflatten(start, parameters)
-                if self.average:  # in units of one tower's update, so a threshold means the same for any number
+                if request.average:  # in units of one tower's update, so a threshold means the same for any number
                     update *= weights[tower] * len(weights) / sum(weights)
                 messages.append(self._encode(accumulators[tower], update, request, tower, weights[tower]))
             with worker.meter.during("exchange"), error_context(f"sharing the updates at step {request.global_step}"):
                 total = torch.zeros_like(start)
                 for message in worker.comm.all_gather(messages):
                     accumulators[worker.towers[0]].decode(message, total)
-                _unflatten(start.add_(total, alpha=1 / len(weights) if self.average else 1), parameters)
+                _unflatten(start.add_(total, alpha=1 / len(weights) if request.average else 1), parameters)
                 step.end_turns()
         step.reseed()
         return step.finish()

@@ -18,8 +18,7 @@ class Synchronous(Strategy):
     runs_in_lockstep = True
 
     def __init__(self, average: bool = True, in_bf16: bool = False) -> None:
-        self.average = self._devices_average = average
-        self._in_bf16 = in_bf16
+        self.average, self._in_bf16 = average, in_bf16
 
     def describe(self) -> str:
         return "synchronous, with gradients in bf16" if self._in_bf16 else "synchronous"
@@ -29,15 +28,6 @@ class Synchronous(Strategy):
             logger.info("compression has no effect: on one device no gradient travels.")
         return CommPlan(DistributedInBf16 if self._in_bf16 else Distributed)
 
-    def run_step(self, request: StepRequest) -> list[StepResult]:
-        if self.average != self._devices_average:  # a callback has changed it
-            self.chief.pool.run(self.set_average, self.average)
-        return self.chief.pool.run(self.step, request, each=self.chief.deal(request))
-
-    def set_average(self, average: bool) -> None:
-        """Have this device average the towers' gradients from now on, or sum them."""
-        self.average = self._devices_average = average
-
     def step(self, request: StepRequest, batches: Batches) -> StepResult:
         worker, step = self.worker, DeviceStep(self.worker, request, batches)
         comm, has_peers = worker.comm, worker.control.size > 1
@@ -46,7 +36,7 @@ class Synchronous(Strategy):
             step.reseed()
             return step.finish()
         towers, trained = len(batch_weights), worker.store.trained_by(request.optimizer)
-        share_of_a_sample = (1 if self.average else towers) / sum(batch_weights)
+        share_of_a_sample = (1 if request.average else towers) / sum(batch_weights)
         if has_peers:
             comm.copy_chiefs_writes(trained)
         with error_context(f"updating the weights at step {request.global_step}"):

@@ -239,9 +239,8 @@ class Session(Engine):
         worker.meter.switch("data")
         fetches, steps_left = callbacks.fetches, self.loop.steps_per_epoch - position.steps_done
         known = {"learning_rate": worker.store.learning_rate} if "learning_rate" in fetches else {}
-        request = StepRequest(
-            chief.requests, position.global_step, position.epoch_num, loss, optimizer, fetches, known, steps_left
-        )
+        when = chief.requests, position.global_step, position.epoch_num
+        request = StepRequest(*when, loss, optimizer, fetches, known, steps_left, self.strategy.average)
         results = self.strategy.run_step(request)
         worker.meter.switch("callbacks")
         chief.after_update(request)

@@ -170,6 +170,8 @@ class SharedGradientsTrainer(TowerTrainer):
     The weights move by the mean of the updates, weighted by samples, or with `average=False` by their sum.
     """
 
+    average: bool = forwarded(_LIVE + "average")
+
     def __init__(
         self,
         gpus: int | Sequence[int],
