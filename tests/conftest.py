@@ -1,5 +1,7 @@
 import contextlib
 import os
+import pkgutil
+import sysconfig
 
 import psutil
 import pytest
@@ -14,8 +16,9 @@ from towerflow import logger
 from towerflow.processes import process, user_globals
 
 GPU_TESTS = ROOT.resolve() / "tests/gpu"
-# Once one test has imported these, every later launch would spend a second on reading their settings.
-SLOW_TO_READ = {"timm", "transformers", "mlflow", "wandb", "pandas", "matplotlib", "cuda", "wcwidth", "torchmetrics"}
+# The whole suite's imports are in each test's process, and a launch would spend seconds on reading their settings.
+INSTALLED = {module.name for module in pkgutil.iter_modules([sysconfig.get_path("purelib")])}
+SLOW_TO_READ = INSTALLED - {"PIL"}
 
 
 def pytest_addoption(parser):

@@ -4,15 +4,17 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 venv=${VENV:-.venv-check}
-[ -x "$venv/bin/python" ] || "${PYTHON:-python3}" -m venv "$venv"
+# The pip that comes with Python 3.11 takes half as long again to install these packages.
+[ -x "$venv/bin/python" ] || "${PYTHON:-python3}" -m venv --upgrade-deps "$venv"
 # Python compiles just the modules that are imported, and keeps them for the hundreds of processes that the tests start.
 unset PYTHONDONTWRITEBYTECODE
 "$venv/bin/python" -m pip install --quiet --no-compile --constraint tools/constraints.txt --editable ".[dev]"
 
 "$venv/bin/ruff" check .
 "$venv/bin/ruff" format --check .
-"$venv/bin/mypy"
 "$venv/bin/lint-imports" --no-cache
+"$venv/bin/mypy" &  # it takes one core for a minute, so the first tests start beside it
+mypy=$!
 
 # One test compares with timm's weights, and will find them only in the cache.
 if [ -n "${TOWERFLOW_IMAGENET_SAMPLE:-}" ]; then
@@ -30,5 +32,6 @@ pytest=("${sealed[@]}" "$venv/bin/python" -m pytest --numprocesses 3 --dist load
 # leave either run with no test, which pytest reports as 5.
 gpu=0 others=0
 "${pytest[@]}" --gpu "$@" || gpu=$?
+wait "$mypy"
 "${pytest[@]}" --deselect tests/gpu/ "$@" || others=$?
 [[ "$gpu $others" =~ ^(0\ [05]|5\ 0)$ ]]

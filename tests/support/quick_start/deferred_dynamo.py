@@ -13,19 +13,28 @@ _NAME = "torch._dynamo"
 
 
 class _Deferred(types.ModuleType):
-    def disable(self, function=None, *arguments, **keywords):
-        return function or self.disable
+    """Has the given members, and imports the real module for any other."""
 
-    def graph_break(self, *arguments):
-        pass
+    def __init__(self, name, **members):
+        super().__init__(name)
+        vars(self).update(members)
 
     def __getattr__(self, name):
         if name.startswith("__") and name != "__path__":  # a scan of all modules, as `inspect` makes
             raise AttributeError(name)
-        if sys.modules.get(_NAME) is self:
+        if isinstance(sys.modules.get(_NAME), _Deferred):
             del sys.modules[_NAME]
-        return getattr(importlib.import_module(_NAME), name)
+        return getattr(importlib.import_module(self.__name__), name)
+
+
+def _disable(function=None, *arguments, **keywords):
+    return function or _disable
+
+
+def _do_nothing(*arguments):
+    pass
 
 
 def install():
-    sys.modules[_NAME] = _Deferred(_NAME)
+    rules = _Deferred(f"{_NAME}.trace_rules", clear_lru_cache=_do_nothing)  # for `init_process_group`
+    sys.modules[_NAME] = _Deferred(_NAME, disable=_disable, graph_break=_do_nothing, trace_rules=rules)
