@@ -1,6 +1,5 @@
 import contextlib
 import os
-import pkgutil
 import sysconfig
 
 import psutil
@@ -17,7 +16,7 @@ from towerflow.processes import process, user_globals
 
 GPU_TESTS = ROOT.resolve() / "tests/gpu"
 # The whole suite's imports are in each test's process, and a launch would spend seconds on reading their settings.
-INSTALLED = {module.name for module in pkgutil.iter_modules([sysconfig.get_path("purelib")])}
+INSTALLED = {name.partition(".")[0] for name in os.listdir(sysconfig.get_path("purelib"))}
 SLOW_TO_READ = INSTALLED - {"PIL"}
 
 
@@ -78,6 +77,8 @@ def isolated(tmp_path, monkeypatch, request, census):
     if not request.node.get_closest_marker("fresh_workers") and not has_card:
         monkeypatch.setattr(process, "subprocess", warm_start.stand_in)
         monkeypatch.setattr(user_globals, "_LEFT_OUT", user_globals._LEFT_OUT | SLOW_TO_READ)
+        if request.node.get_closest_marker("slow"):
+            warm_start.start_server()
     else:
         monkeypatch.setenv(deferred_dynamo.VARIABLE, "")
     yield

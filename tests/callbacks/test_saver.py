@@ -4,8 +4,17 @@ import pytest
 import torch
 
 import towerflow as tf
-from tests.support.kit import assert_same_bits, checkpoints_in, line_data, line_flow, on, train
-from towerflow import checkpoint
+from tests.support.kit import (
+    Crash,
+    assert_same_bits,
+    checkpoints_in,
+    crash_at,
+    line_data,
+    line_flow,
+    on,
+    slow_down_the_disk,
+    train,
+)
 
 
 def test_only_the_newest_are_kept_across_restarts_too(logdir):
@@ -16,15 +25,17 @@ def test_only_the_newest_are_kept_across_restarts_too(logdir):
 
 @pytest.mark.parametrize("keep", [1, 2])
 def test_a_checkpoint_that_is_outdated_before_a_slow_disk_has_it_is_still_deleted(logdir, monkeypatch, keep):
-    write = checkpoint.write
-
-    def slowly(*arguments, **keywords):
-        time.sleep(0.3)
-        write(*arguments, **keywords)
-
-    monkeypatch.setattr(checkpoint, "write", slowly)
+    slow_down_the_disk(monkeypatch)
     train(tf.ModelSaver(max_to_keep=keep), max_epoch=4)
     assert checkpoints_in(logdir) == [15, 20][-keep:]
+
+
+def test_a_failed_run_waits_for_a_save_in_after_train(logdir, monkeypatch):
+    slow_down_the_disk(monkeypatch)
+    saver = tf.ModelSaver()
+    with pytest.raises(Crash):
+        train(saver, on(after_train=lambda _: saver.save()), crash_at(7), max_epoch=2)
+    assert checkpoints_in(logdir) == [5, 7]
 
 
 def test_one_is_spared_every_n_hours(logdir, monkeypatch):

@@ -88,7 +88,8 @@ def test_logs_and_stats_arrive_while_the_run_goes_on_and_a_streamed_flow_has_its
 def test_a_lost_rank_means_a_restart_from_the_last_checkpoint(logdir, tower):
     expected = train(tf.ModelSaver(), model=seeded(Noisy), trainer=sync(4), max_epoch=4)  # whose files must not count
     (trainer := on_cluster(ThreadCluster(2, max_restarts=1))).add_hook(DiesOnce(tower, step=5))
-    train(tf.ModelSaver(), model=seeded(Noisy), trainer=trainer, max_epoch=4)
+    written = on(trigger=lambda self: self.trainer.writer.wait())  # or the chief may die before its first checkpoint
+    train(tf.ModelSaver(), written, model=seeded(Noisy), trainer=trainer, max_epoch=4)
     assert_close(trainer.model, expected.model, 1e-4)
     log = (logdir / "log.log").read_text()
     assert "killed by SIGKILL" in log and "Restart 1 of at most 1" in log and log.count("Epoch 1 of 4") == 2

@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import towerflow as tf
+from towerflow import checkpoint
 
 ROOT = Path(__file__).parents[2]
 TWO = pytest.param(2, marks=pytest.mark.slow)
@@ -133,6 +134,12 @@ def stats_in(folder):
 
 def checkpoints_in(folder):
     return sorted(int(path.stem.split("-")[1]) for path in Path(folder).glob("model-*.pt"))
+
+
+def slow_down_the_disk(monkeypatch, seconds=0.2):
+    """Checkpoints queue up behind each other, as a test's steps are far quicker."""
+    write = checkpoint.write
+    monkeypatch.setattr(checkpoint, "write", lambda *given, **named: time.sleep(seconds) or write(*given, **named))
 
 
 def start_script(source, *arguments, env=None, **keywords):

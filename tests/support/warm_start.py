@@ -12,7 +12,7 @@ import signal
 import subprocess
 import sys
 import types
-from multiprocessing import forkserver, reduction
+from multiprocessing import reduction
 from unittest import mock
 
 from tests.support.quick_start import deferred_dynamo
@@ -23,11 +23,13 @@ _context.set_forkserver_preload(["torch._dynamo", service.__name__, "tests.suppo
 
 
 @functools.cache
-def _start_server():
-    """Python 3.11's server preloads without our `sys.path`, and silently skips what it cannot find."""
+def start_server():
+    """Return once the server has its imports, which could outlast a test's timeout for steps."""
+    # Python 3.11's server preloads without our `sys.path`, and silently skips what it cannot find.
     path = os.pathsep.join([os.environ["PYTHONPATH"], *sys.path])
     with mock.patch.dict(os.environ, {"PYTHONPATH": path, deferred_dynamo.VARIABLE: ""}):
-        forkserver.ensure_running()
+        (first := _context.Process(target=int)).start()
+        first.join()
 
 
 class _Descriptor:
@@ -57,7 +59,7 @@ class _Forked:
     """As much of Popen as towerflow uses."""
 
     def __init__(self, start):
-        _start_server()
+        start_server()
         arguments = (start, [_Descriptor(fd) for fd in start["fds"]], dict(os.environ))
         self._process = _context.Process(target=_run, args=arguments, daemon=True)
         self._process.start()

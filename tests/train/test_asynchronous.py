@@ -171,9 +171,10 @@ def test_a_finite_stream_is_used_up_and_a_queue_that_a_hook_fills_is_not_waited_
 
 @pytest.mark.parametrize("device", [0, 1])
 @pytest.mark.parametrize(
-    ("fault", "message"), [(lambda: 1 / 0, "ZeroDivisionError"), (lambda: time.sleep(4), "No progress")]
+    ("fault", "timeout", "message"),
+    [(lambda: 1 / 0, 60, "ZeroDivisionError"), (lambda: time.sleep(10), 4, "No progress")],
 )
-def test_a_tower_that_fails_or_hangs_is_named(device, fault, message):
+def test_a_tower_that_fails_or_hangs_is_named(device, fault, timeout, message):
     class Faulty(Tally):
         def forward(self, number):
             if (os.getpid() != self.chief) == device:
@@ -181,7 +182,7 @@ def test_a_tower_that_fails_or_hangs_is_named(device, fault, message):
             return super().forward(number)
 
     with pytest.raises(tf.TowerError, match=rf"(?s){message}") as caught:
-        train(model=Faulty(), dataflow=numbers(), trainer=asynchronous(timeout=1))
+        train(model=Faulty(), dataflow=numbers(), trainer=asynchronous(timeout=timeout))
     assert f"running tower {device}" in str(caught.value) and "in forward" in str(caught.value)
 
 

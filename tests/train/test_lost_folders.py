@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import towerflow as tf
-from tests.support.kit import Crash, assert_same_bits, checkpoints_in, crash_at, on, stats_in, train
+from tests.support.kit import Crash, assert_same_bits, checkpoints_in, crash_at, on, slow_down_the_disk, stats_in, train
 from towerflow.folders import locks
 
 
@@ -76,6 +76,14 @@ def test_the_run_takes_its_folder_back_and_saves_at_once(accident, folder, logdi
     assert stats == expected_stats
 
 
+@pytest.mark.parametrize("accident", ["moved", "copied back", "unlocked"])
+def test_checkpoints_that_are_queued_during_the_accident_are_deleted_in_their_turn(accident, logdir, monkeypatch):
+    slow_down_the_disk(monkeypatch)
+    meddle = on(trigger_step=lambda self: self.global_step == 3 and ACCIDENTS[accident](logdir))
+    train(tf.PeriodicTrigger(tf.ModelSaver(1), every_k_steps=1), meddle, max_epoch=2)
+    assert checkpoints_in(logdir) == [10]
+
+
 def test_a_deletion_after_the_last_save_costs_no_checkpoint(logdir):
     model = train(
         tf.ModelSaver(), at(5, lambda: shutil.rmtree(logdir), "trigger"), monitors=[], extra_callbacks=[]
@@ -89,7 +97,7 @@ def test_a_deletion_during_a_save_does_not_end_the_run(logdir, monkeypatch):
     def save(*arguments):
         real(*arguments)
         while deletions:
-            shutil.rmtree(deletions.pop())
+            shutil.rmtree(deletions.pop().rename("gone"))  # at one stroke, as the chief would make its files again
 
     monkeypatch.setattr(torch, "save", save)
     train(tf.ModelSaver(), at(5, lambda: None, "trigger"), max_epoch=2)

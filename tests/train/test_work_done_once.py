@@ -5,6 +5,13 @@ import torch
 
 import towerflow as tf
 from tests.support.kit import Crash, Line, assert_same_bits, crash_at, on, seeded, train, wait_until
+from towerflow.callbacks import saver
+
+
+@pytest.fixture(autouse=True)
+def patient_saver(monkeypatch):
+    """A save that waits for the final one then waits on a busy machine too."""
+    monkeypatch.setattr(saver, "_WAIT_FOR_FINAL_SECONDS", 600)
 
 
 def stop_in_mid_epoch():
@@ -49,7 +56,7 @@ def test_the_last_checkpoint_is_written_once(stops_early, logdir, capsys):
 
 @pytest.mark.parametrize("saver_is_first", [False, True])
 def test_it_does_not_wait_while_a_users_trigger_is_still_to_come(saver_is_first, logdir):
-    look = on(trigger=lambda _: wait_until((logdir / "model-5.pt").exists, 3))
+    look = on(trigger=lambda _: wait_until((logdir / "model-5.pt").exists, 60))
     train(*[look, tf.ModelSaver()][:: -1 if saver_is_first else 1])
     assert torch.load(logdir / "model-5.pt")["global_step"] == 5
 

@@ -170,15 +170,17 @@ class ModelSaver(Saver, SavesAttributes):
         self._earlier = [path.name for path in numbered_in(self._folder).values()]
         self._kept: list[tuple[str, float]] = []  # names and times, oldest first
         self._outdated: list[str] = []
+        self._undeleted: list[tuple[str, float]] = []  # those of them that this launch has outdated, with their times
         self._spared: list[str] = []
         self._last_spared = time.time()
         self._history_file = HistoryFile()
 
     def _take_stock(self) -> None:
-        own = {(name, moment) for saver in self._in_same_folder() for name, moment in saver._kept}
+        own = {(name, moment) for saver in self._in_same_folder() for name, moment in saver._kept + saver._undeleted}
         present = numbered_in(self._folder).values()
         self._earlier = [path.name for path in present if (path.name, saved_at(path)) not in own]
-        self._kept, self._outdated = [entry for entry in self._kept if entry[0] not in self._earlier], []
+        self._kept = [entry for entry in self._kept if entry[0] not in self._earlier]
+        self._outdated = [old for old in self._outdated if old not in self._earlier]
 
     def _in_same_folder(self) -> list["ModelSaver"]:
         return [saver for saver in savers_among(self.trainer.callbacks) if saver._folder == self._folder] or [self]
@@ -216,6 +218,7 @@ class ModelSaver(Saver, SavesAttributes):
         self._kept = [*(entry for entry in self._kept if entry[0] != name), (name, now)]
         # Named in the checkpoint until they are gone, as a kill may come between the write and their deletion.
         self._outdated = [old for old in self._outdated if old != name and self._exists_or_is_queued(old)]
+        self._undeleted = [entry for entry in self._undeleted if entry[0] in self._outdated]
         while 0 < self._max_to_keep < len(self._kept):
             old, moment = self._kept.pop(0)
             if moment - self._last_spared >= self._spare_every:
@@ -223,6 +226,7 @@ class ModelSaver(Saver, SavesAttributes):
                 self._spared.append(old)
             elif not any(saver._keeps(self._folder / old) for saver in savers_among(self.trainer.callbacks)):
                 self._outdated.append(old)
+                self._undeleted.append((old, moment))
         shorten = None
         if (weights := self._get_weights()) is None:
             state = self.trainer.checkpoint()

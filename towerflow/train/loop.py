@@ -212,6 +212,7 @@ class Loop:
             raise
         finally:
             self.callbacks.after_train()
+            self._engine.wait_for_saves()  # again, as that hook may save
 
     def _finish(self) -> None:
         self._recover_lost_folders()
