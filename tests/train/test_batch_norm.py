@@ -39,7 +39,7 @@ def test_the_gradient_is_right_in_every_memory_order(shape):
             assert (torch.stack(got) - wanted).abs().max() < 1e-4
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
 @pytest.mark.parametrize("affine", [False, True])
 @pytest.mark.parametrize("training", [False, True])

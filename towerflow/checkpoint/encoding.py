@@ -12,6 +12,7 @@ from towerflow.errors import CheckpointError
 
 _TAG = "__towerflow__"
 _AS_IS = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size)
+_HUGE = 2**2000  # torch's safe unpickler reads integers of up to 255 bytes
 
 
 def encode(value: Any, where: str) -> Any:
@@ -44,7 +45,7 @@ class _Encoder:
 
     def visit(self, value: Any, where: str) -> Any:
         """Return the copy of `value`, or raise a CheckpointError that names it as `where`."""
-        if type(value) is int and not -(2**2000) < value < 2**2000:
+        if type(value) is int and abs(value) >= _HUGE:
             return self._tag("int", hex(value))
         if type(value) in _AS_IS:
             return value

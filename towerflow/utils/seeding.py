@@ -25,9 +25,18 @@ def draw_seed() -> int:
     return int(np.random.randint(2**31))
 
 
+class _NoEntropy(np.random.bit_generator.ISeedSequence):
+    """Spares a generator that is about to be seeded the hashing of a first state, which takes 30 times as long."""
+
+    def generate_state(self, n_words: int, dtype: Any = None) -> Any:
+        return [1] * n_words
+
+
 def generator(seed: int) -> np.random.RandomState:
     """Return a generator for a seed from `derive`. It is a RandomState, whose streams NumPy never changes."""
-    return np.random.RandomState(seed >> 32)
+    rng = np.random.RandomState(np.random.MT19937(_NoEntropy()))  # type: ignore[arg-type]
+    rng.seed(seed >> 32)
+    return rng
 
 
 def ambient_rng() -> np.random.RandomState:

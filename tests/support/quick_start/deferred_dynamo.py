@@ -4,6 +4,7 @@ torch's optimizers import it only to tell it to keep out of them, and that is ha
 marked `fresh_workers` go without this, as do the GPU tests and the test of the wheel.
 """
 
+import contextlib
 import importlib
 import sys
 import types
@@ -35,6 +36,11 @@ def _do_nothing(*arguments):
     pass
 
 
+def _no_stance(*arguments, **keywords):
+    return contextlib.nullcontext()
+
+
 def install():
     rules = _Deferred(f"{_NAME}.trace_rules", clear_lru_cache=_do_nothing)  # for `init_process_group`
-    sys.modules[_NAME] = _Deferred(_NAME, disable=_disable, graph_break=_do_nothing, trace_rules=rules)
+    members = {"disable": _disable, "graph_break": _do_nothing, "set_stance": _no_stance, "trace_rules": rules}
+    sys.modules[_NAME] = _Deferred(_NAME, **members)
