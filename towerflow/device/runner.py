@@ -110,7 +110,7 @@ class TowerRunner:
             raise ValueError(f"batch_weight returned {weight}. Return a count, or 0 to sit the step out.")
         return weight
 
-    def forward(self, inputs: Inputs, model: Any = None) -> Mapping[str, Any]:
+    def forward(self, inputs: Inputs, model: torch.nn.Module | None = None) -> Mapping[str, Any]:
         """Upload the inputs, and return the outputs by name. `model` takes the place of the compiled model."""
         call = self._call if model is None else model
         if self._replays_graphs:
@@ -123,7 +123,15 @@ class TowerRunner:
             return outputs.by_name(call(*args, **kwargs))
 
     def run_tower(
-        self, request: StepRequest, tower: int, inputs: Inputs, weight: float, *, scale: float, only: Any, share: Any
+        self,
+        request: StepRequest,
+        tower: int,
+        inputs: Inputs,
+        weight: float,
+        *,
+        scale: float,
+        only: list[torch.nn.Parameter] | None,
+        share: float | None,
     ) -> list[Any]:
         """Add `scale` times the loss's gradient to `.grad`, and return the values that the request fetches.
 

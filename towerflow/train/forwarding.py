@@ -17,7 +17,7 @@ class _Forwarded:
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
-    def __get__(self, trainer: Any, owner: type | None = None) -> Any:
+    def __get__(self, trainer: object, owner: type | None = None) -> Any:
         try:
             return self._get(trainer)
         except AttributeError:
@@ -26,7 +26,7 @@ class _Forwarded:
             raise AttributeError(f"The trainer has no {self._name} yet. It exists once a launch has set it.")
         return own.get(self._name, *self._default)
 
-    def __set__(self, trainer: Any, value: Any) -> None:
+    def __set__(self, trainer: object, value: Any) -> None:
         vars(trainer)[self._name] = value
         with contextlib.suppress(AttributeError):
             setattr(self._get_holder(trainer), self._last, value)

@@ -1,9 +1,9 @@
 """One launch of a config on towers. The session owns all that the launch acquires, and gives it back at the end."""
 
-import contextlib
 import copy
 import functools
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -79,11 +79,11 @@ class Session(Engine):
         self.has_devices = False  # whether they were started, which they are not for a run that had finished already
         self._state_from_cluster: dict[str, Any] | None = None
 
-    @contextlib.contextmanager
+    @contextmanager
     def open(self, world: World | None, restarted: bool = False, own_loop: bool = False) -> Iterator[None]:
         """Start or resume the run. `world` has the processes that a cluster started, which may have `restarted` it."""
         config, loop, resumes = self.config, self.loop, restarted or self.config.resumes
-        with loop.signals.handling(), seeding.owning_globals(), contextlib.ExitStack() as stack:
+        with loop.signals.handling(), seeding.owning_globals(), ExitStack() as stack:
             folders = stack.enter_context(self.claiming_folders(resumes))
             saved = SavedRun.find(folders, self._savers) if resumes else None
             self._plan(world, saved, stack)
@@ -109,7 +109,7 @@ class Session(Engine):
                 yield
             self._wind_down()
 
-    @contextlib.contextmanager
+    @contextmanager
     def claiming_folders(self, resumes: bool) -> Iterator[list[Path]]:
         """Lock the folders that the run writes to, and yield those that it could continue from."""
         folders = preparation.resumable_folders(self._savers, resumes)
@@ -117,7 +117,7 @@ class Session(Engine):
             logger.finish_deleting(preparation.files_needed(self.config, folders if resumes else []))
             yield folders
 
-    def _plan(self, world: World | None, saved: SavedRun | None, stack: contextlib.ExitStack) -> None:
+    def _plan(self, world: World | None, saved: SavedRun | None, stack: ExitStack) -> None:
         config, strategy = self.config, self.strategy
         self.seed, threads = (saved.run["seed"], saved.run["threads"]) if saved else (config.seed, None)
         self.placement = preparation.choose_placement(self.hardware, strategy, world, threads)
@@ -134,7 +134,7 @@ class Session(Engine):
     def _identity(self) -> dict[str, Any]:
         return {"tower count": self.hardware.towers, **self.feed.describe(), "steps_per_epoch": self.fixed_steps}
 
-    def _start_devices(self, world: World | None, saved: SavedRun | None, own_loop: bool, stack: Any) -> None:
+    def _start_devices(self, world: World | None, saved: SavedRun | None, own_loop: bool, stack: ExitStack) -> None:
         config, placement, strategy, loop = self.config, self.placement, self.strategy, self.loop
         settings = preparation.device_settings(config, placement, strategy, self.seed, own_loop)
         signals, timeout = loop.signals, self._trainer.timeout
