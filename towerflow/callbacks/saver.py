@@ -6,7 +6,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -134,11 +134,14 @@ class Saver(Callback):
                 path.with_name(old).unlink(missing_ok=True)
             logger.info("Saved %s.", path)
 
-        self.trainer.writer.submit(write, key=(id(self), folder, name), delay=delay)
+        self.trainer.writer.submit(write, key=self._write_key(name), delay=delay)
+
+    def _write_key(self, name: str) -> Hashable:
+        return id(self), self._folder, name
 
     def _exists_or_is_queued(self, name: str) -> bool:
         # In this order, or a write that ends between the two looks would be missed.
-        return self.trainer.writer.is_pending((id(self), self._folder, name)) or (self._folder / name).exists()
+        return self.trainer.writer.is_pending(self._write_key(name)) or (self._folder / name).exists()
 
 
 class ModelSaver(Saver, SavesAttributes):
