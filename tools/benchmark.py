@@ -23,6 +23,7 @@ STANDALONE_ROWS = {
     "long-run": ("long_run:long_run", "seeking and memory late in a run"),
     "trainers": ("trainers:trainers", "accuracy and traffic under each trainer, or speed with a slow device"),
     "scaling": ("scaling:scaling", "an estimate of how each trainer scales to a cluster"),
+    "ranks": ("ranks:ranks", "the time and memory of towers that meet at collectives"),
     "gpu": ("gpu:gpu", "ResNet-50 on one GPU, beside a hand-tuned loop and Lightning"),
 }
 

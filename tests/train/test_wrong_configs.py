@@ -68,7 +68,10 @@ WRONG = {
     "negative weight": (lambda: {"model": line_with(batch_weight=lambda s, x, y: -1)}, "batch_weight returned -1"),
     "plain module": (lambda: {"model": nn.Linear(3, 1)}, "ModelDesc.wrap"),
     "lazy": (lambda: {"model": holding(nn.LazyLinear(3))}, "Run it once"),
-    "SyncBatchNorm": (lambda: {"model": holding(nn.SyncBatchNorm(3))}, "a GPU for each tower.*Use BatchNorm"),
+    "SyncBatchNorm": (
+        lambda: {"model": holding(nn.SyncBatchNorm(3)), "trainer": tf.ParameterAveragingTrainer(2, devices=1)},
+        "needs a synchronous trainer.*or BatchNorm",
+    ),
     "new parameter": (
         lambda: {"callbacks": [on(before_train=lambda s: s.trainer.model.add_module("new", nn.Linear(1, 1)))]},
         "added, removed, replaced or resized",

@@ -295,7 +295,7 @@ def _code_of_forward(model: torch.nn.Module) -> Iterator[types.CodeType]:
     seen = set()
     while waiting:
         function = waiting.pop()
-        if function not in seen and not rollback.is_library(function.__module__ or ""):
+        if function not in seen and not bytecode.is_library(function.__module__ or ""):
             seen.add(function)
             yield from bytecode.code_within(function.__code__)
             waiting += _functions_in(function.__closure__)

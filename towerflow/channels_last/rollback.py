@@ -169,7 +169,7 @@ class _Record(TorchFunctionMode):
                 held.append(cell.cell_contents)
                 self._steps.append(functools.partial(setattr, cell, "cell_contents", held[-1]))
         home = function.__globals__
-        if not is_library(home.get("__name__", "")):
+        if not bytecode.is_library(home.get("__name__", "")):
             named = {name: home[name] for name in bytecode.names_in(function.__code__) if name in home}
             self._steps.append(functools.partial(home.update, named))
             held += named.values()
@@ -179,12 +179,6 @@ class _Record(TorchFunctionMode):
 def _put_back(data: torch.Tensor, values: torch.Tensor) -> None:
     if not tensors.same_values(data, values):  # it may be memory that cannot be written to
         tensors.write(data, values)
-
-
-def is_library(module: str) -> bool:
-    """Return whether the named module belongs to towerflow, torch, NumPy or the standard library."""
-    package = module.partition(".")[0]
-    return package in ("towerflow", "torch", "numpy") or package in sys.stdlib_module_names
 
 
 def _is_machinery(kind: type) -> bool:

@@ -8,6 +8,7 @@ from towerflow.chief.feed import Feed
 from towerflow.chief.scalars import ScalarLog
 from towerflow.chief.shortcuts import Shortcuts
 from towerflow.chief.signals import StopSignals
+from towerflow.chief.tower_states import TowerStates
 from towerflow.cluster.pool import WorkerPool
 from towerflow.device.messages import Batches, StepRequest
 from towerflow.errors import Interrupted, StopTraining, TowerError
@@ -23,6 +24,7 @@ class Chief:
     feed: Feed
     scalars: ScalarLog
     shortcuts: Shortcuts
+    tower_states: TowerStates
     predictors: LivePredictors
     signals: StopSignals
     put_scalar: Callable[[str, Any], None]
@@ -57,12 +59,13 @@ class Chief:
     def after_update(self, request: StepRequest) -> None:
         """Count a request as answered, and show its weights to the predictors."""
         self.requests, self._last_step = self.requests + 1, request.global_step
-        if self.pool.worker.store.has_before_update and self.has_owners:  # `before_update` ran only here
-            self.pool.worker.changes.follow_attributes()
+        self.pool.worker.changes.after_step()
+        self.tower_states.after_step()
         self.predictors.publish()
 
     def mark_model_changed(self) -> None:
         """Have the next call to the devices carry over every change that was made to the chief's model."""
+        self.tower_states.merge_metrics()
         self.pool.worker.changes.mark_all()
         self.predictors.publish()
 

@@ -85,7 +85,7 @@ class Evaluation:
 
     def run(self, names: Sequence[str], between_rounds: Callable[[], None]) -> Generator[list[Any], None, None]:
         """Yield each batch's values of `names`. Close the generator, as the model is in eval mode until then."""
-        with _eval_mode(self._chief):
+        with _eval_mode(self._chief), self._chief.tower_states.lent(counts=True):
             lanes = self._start_pass(self._length or 0)
             for number in itertools.count():
                 if not (results := self._run_round(names, number, lanes)):
@@ -97,7 +97,7 @@ class Evaluation:
 
     def try_first_batch(self, names: Sequence[str]) -> None:
         """Run one batch. It is read where a whole pass would be, so that nothing else opens the flow's files."""
-        with _eval_mode(self._chief), contextlib.ExitStack() as stack:
+        with _eval_mode(self._chief), self._chief.tower_states.lent(counts=False), contextlib.ExitStack() as stack:
             if is_indexed(self._flow):
                 lanes = self._start_pass(1)
             else:  # a stream may not expect a pass to be abandoned

@@ -12,6 +12,7 @@ from towerflow.cluster.pool import WorkerPool
 from towerflow.device.messages import Batches
 from towerflow.errors import TowerError
 from towerflow.processes.error_context import advice_on
+from towerflow.ranks import lockstep
 from towerflow.utils import logger
 
 
@@ -59,11 +60,20 @@ class Shortcuts:
         if self.channels_last is not False:
             if (datapoint := self._first_datapoint(batches)) is None:
                 return
-            with self._pool.supervisor, self._worker.meter.during("compute"):
+            with self._pool.supervisor, self._worker.meter.during("compute"), self._as_a_tower():
                 self._try_out(datapoint)
             self._worker.changes.mark_all()  # the weights may have moved
         self.are_settled = True
         logger.info("%s %s", self._describe_layout(), self._worker.store.describe_kernels())
+
+    @contextlib.contextmanager
+    def _as_a_tower(self) -> Iterator[None]:
+        """A trial gets a copy of the first tower's attributes and, where towers are ranks, a process group."""
+        settings, state = self._worker.runner.settings, self._worker.runner.tower_state
+        state.lend(state.export(0).cells)
+        with lockstep.alone() if settings.runs_in_lockstep and settings.towers > 1 else contextlib.nullcontext():
+            yield
+        state.end_loan()
 
     def _try_out(self, datapoint: Any) -> None:
         try:

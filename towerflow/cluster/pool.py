@@ -39,7 +39,8 @@ class WorkerPool:
         with self.supervisor.running(), using_device(self.placement, 0, settings), layout.borrowed(model):
             self._start(model, strategy, settings)
             try:
-                yield
+                with self.worker.running():
+                    yield
                 if self.is_live and self.count > 1 and self.supervisor.failure is None:
                     with contextlib.suppress(TowerError):  # the log has it, and the run's work is done
                         self._call(None, self.worker.comm.leave)
@@ -132,9 +133,6 @@ class WorkerPool:
             handle, name, sent = self._message(method, arguments)
             for rank, channel in enumerate(worker.control.channels, 1):
                 channel.send((changes, handle, name, sent if each is None else [*sent, each[rank]]))
-            worker.comm.set_idle(False)
             if changes:
                 worker.apply(changes)
-            results = [method(*own), *worker.control.receive_all()]
-            worker.comm.set_idle(self.count > 1)
-            return results
+            return [method(*own), *worker.control.receive_all()]

@@ -1,6 +1,6 @@
 """The collectives that move tensors between devices. This base class serves one device, where nothing has to move."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from towerflow.torch_utils import tensors
 from towerflow.torch_utils.buffers import Buffers
 
 Gradient = torch.Tensor | None
+TowerMessages = dict[int, tuple[Any, list[torch.Tensor]]]  # by tower: a small value, and tensors
 
 
 class Communicator:
@@ -62,6 +63,14 @@ class Communicator:
         """Return every device's tensors, which may have any shapes, in one list in rank order."""
         return own
 
+    def exchange(self, own: TowerMessages) -> list[TowerMessages | None]:
+        """Return every device's messages for a collective among towers, or None for a device whose towers make none."""
+        if self.control.size > 1:
+            self.control.meter.count_sent(
+                sum(tensors.stored_values(t).nbytes for _, each in own.values() for t in each)
+            )
+        return self.control.gather_in_tower(own)
+
     def merge_owned(self, vector: torch.Tensor) -> torch.Tensor:
         """Return the whole of a vector in which each owner has filled in its own entries and left the rest zero."""
         return vector
@@ -72,8 +81,8 @@ class Communicator:
     def broadcast_updates(self, numbers: list[int]) -> None:
         """Give every device the owners' new values of these parameters."""
 
-    def broadcast_parameters(self) -> None:
-        """Give every device the chief's parameters, in the chief's memory format."""
+    def broadcast_parameters(self, private: Collection[int] = ()) -> None:
+        """Give every device the chief's parameters, in its memory format. Devices share no memory of the `private`."""
 
     def broadcast_buffers(self, buffers: Buffers, source: int) -> None:
         """Give every device the buffers of device `source`."""
@@ -84,9 +93,6 @@ class Communicator:
     def drifted(self) -> list[int]:
         """Return the parameters that are no longer the same on every device."""
         return []
-
-    def set_idle(self, idle: bool) -> None:
-        """Tell the chief's communicator whether the chief is running callbacks."""
 
     def queued_work(self) -> object:
         """Return a token for the last collective if the GPU has yet to get past it, or None. Any thread may ask."""

@@ -1,6 +1,6 @@
 """Small host-side messages among the devices, passed through the chief."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from towerflow.meter import Meter
 from towerflow.processes.channel import Channel
@@ -8,6 +8,12 @@ from towerflow.processes.error_context import error_context
 from towerflow.processes.serialization import Serialized
 
 SPIN_SECONDS = 0.005
+
+
+class _InTower(NamedTuple):
+    """A value that is sent from within a tower, where not every device may be."""
+
+    value: Any
 
 
 class ControlChannel:
@@ -34,6 +40,17 @@ class ControlChannel:
         """Return every device's value, in rank order, on every device."""
         if self.size == 1:
             return [value]
+        while _InTower in map(type, values := self._round(value)):  # other devices' towers are still meeting
+            pass
+        return values
+
+    def gather_in_tower(self, value: Any) -> list[Any]:
+        """Return what `gather` would, but with None for a device that is past its towers and waits in a `gather`."""
+        if self.size == 1:
+            return [value]
+        return [each.value if type(each) is _InTower else None for each in self._round(_InTower(value))]
+
+    def _round(self, value: Any) -> list[Any]:
         if self.size == 2 and self.rank == 0:  # nothing to pass on, so there is no need to wait first
             parcel = Serialized.pack([value, None])
             if parcel.size < 32768:  # fits the socket's buffer, so both sides can send at once

@@ -6,7 +6,7 @@ import datetime
 import functools
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from towerflow.comm.base import Communicator
+from towerflow.comm.base import Communicator, TowerMessages
 from towerflow.comm.rendezvous import Rendezvous
 from towerflow.processes.channel import PeerLost
 from towerflow.processes.error_context import error_context
@@ -22,6 +22,7 @@ from towerflow.torch_utils import private_torch, tensors
 from towerflow.torch_utils.buffers import Buffers
 
 BUCKET_BYTES = 25 << 20
+_LARGE_BYTES = 1 << 17
 _MOST_PLANS = 4  # sets of buckets kept: one for each phase of a step
 # The chief's watchdog, which can name the device at fault, must always come first.
 _NEVER = datetime.timedelta(days=365)
@@ -29,6 +30,7 @@ _WAIT_SLICE = datetime.timedelta(seconds=0.5)
 _ABORT_SECONDS = 30
 # Or NCCL's watchdog ends the chief when a peer is lost, perhaps in the middle of a save. torchrun turns it on.
 _NO_WATCHDOG = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
+_hidden: list[Any] = []  # the engine's group, which is not the default one while it is in use
 _SAME_SIZE_INTEGER = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -80,7 +82,7 @@ class Distributed(Communicator):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        if dist.is_initialized():
+        if dist.is_initialized() or _hidden:
             raise RuntimeError(
                 "torch.distributed is already initialised in this process. The trainer connects its devices itself, "
                 "under torchrun too, so leave init_process_group out."
@@ -98,14 +100,16 @@ class Distributed(Communicator):
         try:
             self.control.barrier()  # a device that fails in its set-up must not leave a thread waiting for it
             self._join()
-            self._world = dist.GroupMember.WORLD
+            # Users' code must not find it. torchmetrics, for one, would wait for ever for the workers to join in.
+            self._world, dist.GroupMember.WORLD = dist.GroupMember.WORLD, None
+            _hidden.append(self._world)
         except BaseException:
-            dist.distributed_c10d._world.group_count = 0  # it names the next group, which new workers must find
             self.close()
             raise
 
     def _join(self) -> None:
         joined: Future[None] = Future()
+        dist.distributed_c10d._world.group_count = 0  # it names the group, and a failed attempt at one has raised it
 
         def join() -> None:
             try:
@@ -170,17 +174,18 @@ class Distributed(Communicator):
             return self._start_all_reduce(bucket.flat)
         self.control.meter.count_sent(0 if bucket.owner == self.rank else bucket.flat.nbytes)
         with _collective():
-            return dist.reduce(bucket.flat, bucket.owner, async_op=True)
+            return dist.reduce(bucket.flat, bucket.owner, group=self._world, async_op=True)
 
     def _start_all_reduce(self, flat: torch.Tensor) -> Any:
         self.control.meter.count_sent(2 * flat.nbytes * (self.control.size - 1) / self.control.size)
         with _collective():
-            return dist.all_reduce(flat, async_op=True)
+            return dist.all_reduce(flat, group=self._world, async_op=True)
 
     def _start_broadcast(self, flat: torch.Tensor, source: int) -> Any:
         self.control.meter.count_sent(flat.nbytes * (self.control.size - 1) if source == self.rank else 0)
         with _collective():
-            return dist.broadcast(flat.view(torch.uint8), source, async_op=True)  # as bytes, which every back end takes
+            as_bytes = flat.view(torch.uint8)  # which every back end takes
+            return dist.broadcast(as_bytes, source, group=self._world, async_op=True)
 
     def start_reduce(self, numbers: list[int], towers: Sequence[int]) -> None:
         super().start_reduce(numbers, towers)
@@ -274,6 +279,22 @@ class Distributed(Communicator):
         self._wait(works)
         return messages
 
+    def exchange(self, own: TowerMessages) -> list[TowerMessages | None]:
+        """Large tensors take the process group if all devices are here, and have started the same buckets on it."""
+        large = [tensor for _, each in own.values() for tensor in each if self._is_large(tensor)]
+        outline = {key: (note, [... if self._is_large(t) else t for t in each]) for key, (note, each) in own.items()}
+        reports = self.control.gather_in_tower((outline, len(large), len(self._works)))
+        if any(report and report[1] for report in reports):
+            if None in reports or len({buckets for _, _, buckets in reports}) > 1:
+                return super().exchange(own)
+            arrived = iter(self.all_gather(large))
+            for _, each in (message for report in reports for message in report[0].values()):
+                each[:] = [next(arrived) if tensor is ... else tensor for tensor in each]
+        return [report and report[0] for report in reports]
+
+    def _is_large(self, tensor: torch.Tensor) -> bool:
+        return tensors.is_strided(tensor) and tensor.device == self.device and tensor.nbytes >= _LARGE_BYTES
+
     @torch.no_grad()
     def _broadcast(self, bucket: _Bucket, source: int) -> None:
         parameters = [self.parameters[number].data for number in bucket.numbers]
@@ -289,7 +310,7 @@ class Distributed(Communicator):
                 self._broadcast(bucket, bucket.owner)
         self._broadcast_irregular(numbers if self.owners else ())
 
-    def broadcast_parameters(self) -> None:
+    def broadcast_parameters(self, private: Collection[int] = ()) -> None:
         self._take_chiefs_strides()
         self._broadcast_irregular(self.irregular, source=0)
         self._plans.clear()
@@ -318,11 +339,6 @@ class Distributed(Communicator):
         sums = torch.stack([data.view(_SAME_SIZE_INTEGER[data.element_size()]).sum() for data in as_real]).tolist()
         return [n for n, seen in enumerate(zip(*self.control.gather(sums), strict=True)) if len(set(seen)) > 1]
 
-    def set_idle(self, idle: bool) -> None:
-        """Callbacks see no process group. torchmetrics, for one, would wait for ever for the workers to join in."""
-        if self._world is not None:
-            dist.GroupMember.WORLD = None if idle and not self._aborting else self._world
-
     def queued_work(self) -> object:
         event = self._last_wait
         with contextlib.suppress(RuntimeError):  # the card has failed, and so will never get there
@@ -332,7 +348,7 @@ class Distributed(Communicator):
     def leave(self) -> None:
         """Destroying NCCL's group is a collective, which also waits for those in the queue."""
         if self._nccl:
-            self.set_idle(False)
+            _reveal_group()
             self._world = self._last_wait = None
             with _collective():
                 dist.destroy_process_group()
@@ -340,7 +356,6 @@ class Distributed(Communicator):
     def abort(self) -> None:
         with self._ending:
             was_aborting, self._aborting = self._aborting, True
-            self.set_idle(False)
             if self._nccl and not was_aborting:
                 self._world = self._last_wait = None
                 drop_process_group()
@@ -352,7 +367,6 @@ class Distributed(Communicator):
         if self._nccl:
             self.abort()
         else:
-            self.set_idle(False)
             if self._aborting and self._world is not None and self.placement.is_networked:
                 # Freeing a gloo group waits for its work, which never ends if a machine has vanished.
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._world))
@@ -367,8 +381,15 @@ class DistributedInBf16(Distributed):
     _gradients_travel_as = torch.bfloat16
 
 
+def _reveal_group() -> None:
+    """Make the engine's group the default again, which is the one that torch can end."""
+    if _hidden:
+        dist.GroupMember.WORLD = _hidden.pop()
+
+
 def drop_process_group() -> None:
     """End this process's group, if it has one, without waiting for the other ranks."""
+    _reveal_group()
     if dist.is_initialized() and dist.get_backend() == "gloo":
         dist.destroy_process_group()
     elif dist.is_initialized():

@@ -1,6 +1,6 @@
 """The communicator for asynchronous training. Only the chief updates, so workers need nothing from each other."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -49,7 +49,7 @@ class Mailboxes(Communicator):
         arrived = iter(_receive([self._slots[worker, n] for n, tensor in posted.items() if tensor is None], device))
         return {number: next(arrived) if tensor is None else tensor.to(device) for number, tensor in posted.items()}
 
-    def broadcast_parameters(self) -> None:
+    def broadcast_parameters(self, private: Collection[int] = ()) -> None:
         self._take_chiefs_strides()
         for (worker, number), slot in self._slots.items():  # the first step may have changed the memory format
             self._slots[worker, number] = slot.as_strided(slot.shape, tensors.dense_strides(self.parameters[number]))

@@ -3,12 +3,12 @@
 Gradients are added along a fixed binary tree over the towers. Each device adds up the whole subtrees
 that it holds, and the owner finishes the tree, so the bits do not depend on the number of devices.
 
-A parameter that has gaps, or that something else has a view of, stays *apart* in its own memory. Its values are
-copied to the shared block and from it.
+A parameter that has gaps, that something else has a view of, or that towers may write to, stays *apart* in its own
+memory. Its values are copied to the shared block and from it.
 """
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -90,6 +90,7 @@ class SharedMemory(Communicator):
         self._weights = dict(zip(shared, blocks, strict=True))
         self._apart: set[int] = set()
         self._apart_anywhere: set[int] = set()
+        self._private: Collection[int] = ()
         self._make_slots([number for number, p in enumerate(self.parameters) if p.requires_grad])
 
     def _make_slots(self, numbers: list[int]) -> None:
@@ -196,9 +197,10 @@ class SharedMemory(Communicator):
         for number in numbers:
             tensors.write(self.parameters[number].data, self._weights[number])
 
-    def broadcast_parameters(self) -> None:
+    def broadcast_parameters(self, private: Collection[int] = ()) -> None:
         if self.control.size == 1:
             return
+        self._private = private
         strides = self.control.broadcast({n: tensors.dense_strides(self.parameters[n]) for n in self._weights})
         for number, shared in self._weights.items():
             self._weights[number] = shared.as_strided(shared.shape, strides[number])
@@ -211,6 +213,8 @@ class SharedMemory(Communicator):
 
     def _move_in(self, number: int, with_values: bool) -> None:
         parameter, shared = self.parameters[number], self._weights[number]
+        if number in self._private and parameter.data_ptr() == shared.data_ptr():
+            tensors.relocate(parameter, parameter.detach().clone())
         if _same_memory(parameter, shared):
             self._apart.discard(number)
             return
@@ -220,7 +224,8 @@ class SharedMemory(Communicator):
         view = self._own_view(number)
         if is_within:
             parameter.data = view
-        if is_within or (tensors.is_dense(parameter) and tensors.relocate(parameter, view)):
+        may_move = number not in self._private and tensors.is_dense(parameter)
+        if is_within or (may_move and tensors.relocate(parameter, view)):
             self._apart.discard(number)
         else:
             self._apart.add(number)
@@ -250,6 +255,7 @@ class SharedMemory(Communicator):
 
     def drifted(self) -> list[int]:
         moved = [n for n, shared in self._weights.items() if not _same_memory(self.parameters[n], shared)]
+        moved = [n for n in moved if n not in self._private]  # the step and the change log keep those alike
         own = [
             n for n in moved if n not in self._apart or not tensors.same_values(self.parameters[n], self._weights[n])
         ]

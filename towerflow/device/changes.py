@@ -7,7 +7,9 @@ import cloudpickle
 import torch
 
 from towerflow.device.parameters import ParameterStore
-from towerflow.model import Attributes, all_modules, changed_attributes, copy_attributes, plain_attributes
+from towerflow.forward_state.cells import OUTSIDE, Path
+from towerflow.forward_state.globals import Globals, warn_of_lost
+from towerflow.model import all_modules
 from towerflow.processes.serialization import Serialized, is_copied_with, module_state
 from towerflow.torch_utils import private_torch, tensors
 from towerflow.utils import logger
@@ -18,7 +20,9 @@ class Changes(NamedTuple):
 
     version: int
     settings: tuple[list[Any], list[bool]] | None  # the parameter groups, and which parameters are trained
-    assignments: list[tuple[int, str, Any, bool]]  # a module's index, a name, a value, and whether to write in place
+    assignments: list[tuple[int, str, Any]]  # a module's index, a name and a value
+    attributes: Serialized | None  # what was seen to change in the modules' attributes
+    variables: dict[Path, Serialized] | None  # and in the globals that the model's code names
     is_broadcast: bool  # whether anything at all may have changed, so that the chief's weights follow
     modules: Serialized | None  # in a broadcast, every module's attributes
 
@@ -27,15 +31,17 @@ class ChangeLog:
     """The one record of changes to a device's model. The chief's log `collect`s them, and each device's `apply`s them.
 
     `version` grows whenever a tensor may have changed, so a strategy that keeps copies can tell when to look.
+    It `sends` if it is the chief's, and there are workers.
     """
 
-    def __init__(self, store: ParameterStore, is_only_tower: bool) -> None:
-        self._store, self._runner, self._may_resize = store, store.runner, is_only_tower
+    def __init__(self, store: ParameterStore, sends: bool) -> None:
+        self._store, self._runner, self._may_resize = store, store.runner, store.runner.settings.towers == 1
         self._kinds = [(p.shape, p.dtype) for p in self._runner.parameters]
         self._sent_settings = b""
         self._optimizer_hooks = store.count_hooks()
-        self._attributes: Attributes = {}
-        self._assignments: list[tuple[int, str, Any, bool]] = []
+        self._globals = Globals(self._runner.model) if sends else None
+        self._own_globals: Globals | None = None  # a worker's
+        self._assignments: list[tuple[int, str, Any]] = []
         self._assigned_at: dict[tuple[torch.nn.Module, str], int] = {}
         self.version = self.broadcast_version = 0  # the latter is that of the last broadcast that was applied
         self.needs_broadcast = True
@@ -44,6 +50,7 @@ class ChangeLog:
     def mark_all(self, settings_too: bool = False) -> None:
         """Note that anything in the model may have changed. With `settings_too`, the groups are sent again as well."""
         self.version, self.needs_broadcast = self.version + 1, True
+        self._runner.tower_state.expect_changes()
         if settings_too:
             self._sent_settings = b""
 
@@ -70,45 +77,73 @@ class ChangeLog:
 
     def assign(self, module: torch.nn.Module, name: str, value: Any) -> None:
         """Set one attribute on every device, which is far cheaper than a broadcast."""
-        _assign(module, name, value, in_place=True)
-        self._queue(module, name, value, in_place=True)
+        _assign(module, name, value)
+        self._runner.tower_state.note_assignment(module, name)
+        self._queue(module, name, value)
         if isinstance(getattr(module, name), torch.Tensor):
             self.version = self._assigned_at[module, name] = self.version + 1
 
-    def _queue(self, module: torch.nn.Module, name: str, value: Any, in_place: bool) -> None:
+    def _queue(self, module: torch.nn.Module, name: str, value: Any) -> None:
         index = next((index for index, known in enumerate(self._modules) if known is module), None)
         if index is None:
             self.mark_all()
         else:
-            self._assignments.append((index, name, value, in_place))
+            self._assignments.append((index, name, value))
 
-    def follow_attributes(self) -> None:
-        """Pass on the plain attributes that have changed since the last call."""
-        modules = dict(self._runner.model.named_modules())
-        changed = copy_attributes(changed_attributes(self._attributes, plain_attributes(self._runner.model)))
-        self._attributes.update(changed)
-        for (path, name), value in changed.items():
-            self._queue(modules[path], name, value, in_place=False)
+    def follow(self) -> None:
+        """Notice what has been done to the model's attributes since the last step."""
+        with self._runner.tower_state.hidden():
+            pass
+
+    def after_step(self) -> None:
+        """Forget what the step has done to the globals, as it has done the same to each worker's."""
+        if self._globals:
+            self._globals.take_changes()
 
     def collect(self, for_workers: bool) -> Changes | None:
         """Return what has changed since the last call, if anything. A lone chief needs to hear only of a broadcast."""
+        state = self._runner.tower_state
+        if state.is_lent:  # in a validation, after which there is a broadcast
+            return None
+        if for_workers and self._runner.parameter_watch.was_changed_outside():
+            self.mark_all()
         assignments, self._assignments = self._assignments, []
-        settings, modules = self._changed_settings() if for_workers else None, None
-        if not self.needs_broadcast:
-            has_news = for_workers and (settings or assignments)
-            return Changes(self.version, settings, assignments, False, None) if has_news else None
-        self.check_parameters()
-        if for_workers:
-            if self._store.count_hooks() > self._optimizer_hooks:
-                self._optimizer_hooks = self._store.count_hooks()
-                logger.warning(
-                    "An optimizer hook that a callback registers runs only in the chief, on its share of the "
-                    "parameters. If it changes them, register it in optimizer(), or use before_update()."
-                )
-            hooks = list(map(private_torch.gradient_hooks, self._runner.parameters))
-            modules = pack_model((self._states(), hooks), self._known())
+        if is_broadcast := self.needs_broadcast:
+            self.check_parameters()
         self.needs_broadcast = False
-        return Changes(self.version, settings, [], True, modules)
+        if not for_workers:
+            return Changes(self.version, None, [], None, None, True, None) if is_broadcast else None
+        with state.hidden():
+            attributes = (assigned := state.take_assigned()) and self.pack(assigned)
+            modules = self._pack_modules() if is_broadcast else None
+        news = self._changed_settings(), [] if is_broadcast else assignments, attributes, self._changed_globals()
+        return Changes(self.version, *news, is_broadcast, modules) if is_broadcast or any(news) else None
+
+    def _pack_modules(self) -> Serialized:
+        if self._store.count_hooks() > self._optimizer_hooks:
+            self._optimizer_hooks = self._store.count_hooks()
+            logger.warning(
+                "An optimizer hook that a callback registers runs only in the chief, on its share of the "
+                "parameters. If it changes them, register it in optimizer(), or use before_update()."
+            )
+        return self.pack((self._states(), list(map(private_torch.gradient_hooks, self._runner.parameters))))
+
+    def pack(self, value: Any) -> Serialized:
+        """Serialize a value for another device, whose own model stands in for any part of this one in it."""
+        return pack_model(value, self._known())
+
+    def unpack(self, value: Any) -> Any:
+        """Return the value that `pack` was given on another device. Any other is returned as it is."""
+        return value.open(self._known()) if isinstance(value, Serialized) else value
+
+    def _changed_globals(self) -> dict[Path, Serialized]:
+        packed = {}
+        for path, value in self._globals.take_changes().items() if self._globals else ():
+            try:
+                packed[path] = self.pack(value)
+            except TypeError:
+                warn_of_lost(path)
+        return packed
 
     def _changed_settings(self) -> tuple[list[Any], list[bool]] | None:
         settings = (self._store.groups(), [p.requires_grad for p in self._runner.parameters])
@@ -139,13 +174,26 @@ class ChangeLog:
                 for parameter, flag in zip(self._runner.parameters, trainable, strict=True):
                     parameter.requires_grad_(flag)
                 self._store.set_groups(groups)
-            for index, *assignment in changes.assignments:
-                _assign(self._modules[index], *assignment)  # type: ignore[arg-type]
-            if changes.modules:
-                self._adopt(*changes.modules.open(self._known()))
+            with self._runner.tower_state.hidden():
+                self._apply_to_model(changes)
         if changes.is_broadcast:
             self.broadcast_version = changes.version
             self._take_stock()
+
+    def _apply_to_model(self, changes: Changes) -> None:
+        state, assigned = self._runner.tower_state, self.unpack(changes.attributes)
+        for index, name, value in changes.assignments:
+            _assign(self._modules[index], name, value)
+        if changes.modules:
+            self._adopt(*self.unpack(changes.modules))
+            self._own_globals = None
+        if changes.variables:
+            self._own_globals = self._own_globals or Globals(self._runner.model)
+            self._own_globals.assign({path: self.unpack(value) for path, value in changes.variables.items()})
+        if changes.modules:
+            state.adopt_model()
+        if assigned:
+            state.assign(assigned, lambda path: changes.is_broadcast and not path[0].startswith(OUTSIDE))
 
     def _adopt(self, states: list[tuple[Any, Any]], hooks: list[list[Any]]) -> None:
         for module, state in states:
@@ -166,9 +214,9 @@ def pack_model(value: Any, known: Any = ()) -> Serialized:
     )
 
 
-def _assign(module: torch.nn.Module, name: str, value: Any, in_place: bool) -> None:
+def _assign(module: torch.nn.Module, name: str, value: Any) -> None:
     old = getattr(module, name, None)
-    if in_place and isinstance(old, torch.Tensor):
+    if isinstance(old, torch.Tensor):
         if not (old.is_floating_point() or old.is_complex()) and (torch.as_tensor(value).double() % 1).any():
             raise ValueError(f"{name} is a tensor of {old.dtype}, which cannot hold {value}. Make it a float.")
         tensors.write(old.data, torch.as_tensor(value, dtype=old.dtype).expand_as(old))

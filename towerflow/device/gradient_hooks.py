@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from towerflow.ranks.lockstep import here
 from towerflow.torch_utils import private_torch, tensors
 
 
@@ -23,14 +24,15 @@ def unweighted(parameters: Sequence[torch.Tensor], share: float) -> Iterator[Non
 
 
 def _bracket(parameter: Any, share: float, stack: contextlib.ExitStack) -> None:
-    earlier = []
+    earlier, rank = [], here.rank  # towers that run side by side have their brackets on at once
 
     def first(gradient: torch.Tensor | None) -> torch.Tensor | None:
-        if gradient is None:
-            return None
-        earlier.append(parameter.grad)
-        parameter.grad = None
-        return gradient / share
+        return None if gradient is None or here.rank != rank else gradient / share
+
+    def set_aside(gradient: torch.Tensor | None) -> None:
+        if gradient is not None and here.rank == rank:
+            earlier.append(parameter.grad)
+            parameter.grad = None
 
     def last(_: torch.Tensor) -> None:
         if earlier:
@@ -38,5 +40,6 @@ def _bracket(parameter: Any, share: float, stack: contextlib.ExitStack) -> None:
             parameter.grad = tensors.add(earlier.pop(), None if own is None else own.mul_(share))
 
     stack.enter_context(parameter.register_hook(first))
-    stack.enter_context(parameter.register_post_accumulate_grad_hook(last))
+    stack.enter_context(parameter.register_hook(private_torch.Bracket(set_aside)))
+    stack.enter_context(parameter.register_post_accumulate_grad_hook(private_torch.Bracket(last)))
     private_torch.order_gradient_hooks(parameter, first)

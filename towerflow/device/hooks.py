@@ -1,6 +1,7 @@
 """Users' code that runs on every tower."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -75,12 +76,12 @@ class Hooks:
         detached = map_leaves(lambda leaf: leaf.detach() if isinstance(leaf, torch.Tensor) else leaf, outputs)
         self._pending.append((tower, detached))
 
-    def after(self, seed: Callable[[int], None]) -> None:
-        """Call each `post_update` for the towers that are held, after `seed(tower)`."""
+    def after(self, as_tower: Callable[[int], AbstractContextManager[None]]) -> None:
+        """Call each `post_update` for the towers that are held, within `as_tower(tower)`."""
         pending, self._pending = self._pending, []
         for tower, outputs in pending:
-            seed(int(tower))
-            with error_context(f"running post_update on tower {tower.index} at step {tower.global_step}"):
+            activity = f"running post_update on tower {tower.index} at step {tower.global_step}"
+            with error_context(activity), as_tower(int(tower)):
                 for hook in self.listed.values():
                     hook.post_update(tower, outputs)
 

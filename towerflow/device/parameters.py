@@ -100,6 +100,10 @@ class ParameterStore:
         numbers = range(len(parameters)) if name is None or len(self._all) == 1 else self._held_by(self.choose(name))
         return [number for number in numbers if parameters[number].requires_grad]
 
+    def trained(self) -> set[int]:
+        """Return the parameters that some optimizer trains."""
+        return {number for number in self._held_by(self._all) if self.runner.parameters[number].requires_grad}
+
     def changed_by(self, name: str | None) -> list[int]:
         """Return the parameters that an update may change. `before_update` may move frozen ones too."""
         return list(range(len(self.runner.parameters))) if self.has_before_update else self.trained_by(name)

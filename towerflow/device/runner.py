@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,8 +16,11 @@ from towerflow.device.inputs import Inputs, Stager
 from towerflow.device.messages import Fetched, Scalars, StepRequest, StepResult
 from towerflow.device.settings import COMPILE_MODES, Settings, autocast
 from towerflow.errors import TowerError
+from towerflow.forward_state.parameters import ParameterWatch
+from towerflow.forward_state.towers import TowerState
 from towerflow.model import ModelDesc
 from towerflow.processes.error_context import error_context
+from towerflow.ranks.lockstep import isolated
 from towerflow.torch_utils import model_tensors, private_torch
 from towerflow.torch_utils.buffers import Buffers
 from towerflow.torch_utils.moving import move
@@ -40,13 +43,15 @@ def _describe_non_finite(request: StepRequest, tower: int, loss: float) -> str:
 
 
 class TowerRunner:
-    """Holds a device's one copy of the model, and runs a tower's forward and backward on it."""
+    """Holds a device's one copy of the model, and runs a tower's forward and backward on it. `first` is its first."""
 
-    def __init__(self, model: ModelDesc, device: torch.device, settings: Settings, hooks: Hooks) -> None:
+    def __init__(self, model: ModelDesc, device: torch.device, settings: Settings, hooks: Hooks, first: int) -> None:
         move(model, device)
         self.model, self.settings, self.hooks = model, settings, hooks
         self.device, self.device_type = device, device.type  # torch makes a new string for every `.type`
         self.parameters = list(model.parameters())
+        self.tower_state = TowerState(model, first, follows_code=not settings.is_asynchronous)
+        self.parameter_watch = ParameterWatch(self.parameters, self.parameter_names)
         self.take_stock()
         self.stager = Stager(model, device, settings.cast_inputs)
         mode = settings.compile if isinstance(settings.compile, str) else "default"
@@ -139,7 +144,7 @@ class TowerRunner:
         among others, or None if it trains alone.
         """
         started, on_cpu = time.monotonic(), self.device_type == "cpu"
-        with error_context(f"running tower {tower} at step {request.global_step}"):
+        with error_context(f"running tower {tower} at step {request.global_step}"), self._turn(tower):
             if self.hooks.listed:
                 self.seed("pre_update", request.number, tower)
                 hooked = self.hooks.before(tower, request.global_step, self.model, inputs)
@@ -172,6 +177,17 @@ class TowerRunner:
             linux.return_freed_memory()
         return fetched
 
+    @contextlib.contextmanager
+    def _turn(self, tower: int) -> Iterator[None]:
+        watch = self.parameter_watch if self.settings.towers > 1 else contextlib.nullcontext()
+        with self.tower_state.turn(tower), watch, isolated(not self.settings.runs_in_lockstep):
+            yield
+
+    def end_step(self) -> None:
+        """After the device's last tower, show its first one's attributes to the update and the callbacks."""
+        self.tower_state.end_step()
+        self.parameter_watch.end_step()
+
     def _backward(self, loss: torch.Tensor, scale: float, only: list[Any] | None) -> None:
         if only and _runs_backward_itself(loss):
             self._run_backward(loss, scale, None)
@@ -193,7 +209,14 @@ class TowerRunner:
 
     def finish_hooks(self, request: StepRequest) -> None:
         """Call the tower hooks' `post_update` for the towers that have run since the last call."""
-        self.hooks.after(lambda tower: self.seed("post_update", request.number, tower))
+
+        @contextlib.contextmanager
+        def as_tower(tower: int) -> Iterator[None]:
+            self.seed("post_update", request.number, tower)
+            with self.tower_state.turn(tower):
+                yield
+
+        self.hooks.after(as_tower)
 
     def add_scalars(self, request: StepRequest, tower: int, weight: float, values: Mapping[str, float]) -> None:
         """Log more scalars with those that a tower's forward returned."""

@@ -60,6 +60,7 @@ def serve(channel: Channel) -> None:
         del serialized
         service = Service(worker, strategy)
         process.set_activity("working")
-        while True:
-            worker.meter.switch("callbacks")  # unless it is a step, which says so
-            worker.control.send_all(service.call(*worker.control.receive_all()[0]))
+        with worker.running():
+            while True:
+                worker.meter.switch("callbacks")  # unless it is a step, which says so
+                worker.control.send_all(service.call(*worker.control.receive_all()[0]))

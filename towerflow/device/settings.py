@@ -21,7 +21,7 @@ COMPILE_MODES = {
 
 
 class Settings(NamedTuple):
-    """These are `TrainConfig`'s fields, but for `keeps_gradients`, which a user's own loop needs."""
+    """`TrainConfig`'s fields, then what a user's own loop needs, and then what the trainer and its strategy are."""
 
     seed: int
     precision: str
@@ -30,6 +30,9 @@ class Settings(NamedTuple):
     gpu_memory_fraction: float | None
     cast_inputs: bool
     keeps_gradients: bool
+    towers: int
+    runs_in_lockstep: bool
+    is_asynchronous: bool
 
 
 def autocast(device: torch.device, precision: str) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from towerflow.forward_state.values import copy_state
 from towerflow.processes.serialization import module_state
 from towerflow.torch_utils import model_tensors
 
@@ -21,9 +22,20 @@ Twins = dict[int, Any]  # by the original's id, as in deepcopy's memo
 
 
 @torch.no_grad()
-def snapshot(model: model_tensors.Model, keep_modes: bool = False) -> model_tensors.Model:
-    """Return a copy of `model`, in eval mode unless `keep_modes`. Unlike deepcopy, it shares objects like locks."""
+def snapshot(model: model_tensors.Model, for_towers: bool = False) -> model_tensors.Model:
+    """Return a copy of `model`. Unlike deepcopy, it shares objects like locks.
+
+    One `for_towers` keeps its modes, and has its own of all that the attributes hold. Any other is in eval mode.
+    """
     twins: Twins = model_tensors.copy_unusual_tensors(model)
+    if for_towers:
+        shared = {id(buffer): buffer for buffer in model.buffers() if id(buffer) not in twins}
+        memo = twins | shared
+        for module in model.modules():
+            for _, value in model_tensors.attributes_of(module):
+                copy_state(value, memo)
+        twins = {key: twin for key, twin in memo.items() if key not in shared}
+        twins |= {id(twin): twin for twin in twins.values()}
     shells: list[torch.nn.Module] = []
     result = _copy(model, twins, shells)
     # Containers come first, so that a closure over one gets the copy.
@@ -32,7 +44,7 @@ def snapshot(model: model_tensors.Model, keep_modes: bool = False) -> model_tens
             own = vars(shell)
             own.update({name: redirect(value, twins) for name, value in own.items() if name not in _PARTS})
     model_tensors.copy_gradient_hooks(model, twins)
-    if not keep_modes:
+    if not for_towers:
         result.eval()
     return result
 

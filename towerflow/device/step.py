@@ -2,9 +2,13 @@
 
 from collections.abc import Iterator
 
+import torch
+
 from towerflow.device.messages import Batches, Fetched, StepRequest, StepResult
+from towerflow.device.switching import ModelSwitcher
 from towerflow.device.worker import DeviceWorker
-from towerflow.torch_utils.buffers import Added, Values
+from towerflow.ranks.lockstep import World
+from towerflow.torch_utils.buffers import Added, Values, as_buffers
 
 
 class DeviceStep:
@@ -13,6 +17,7 @@ class DeviceStep:
     def __init__(self, worker: DeviceWorker, request: StepRequest, batches: Batches) -> None:
         self._worker, self._runner, self.request = worker, worker.runner, request
         worker.meter.switch("data")
+        worker.runner.parameter_watch.accept()
         self._inputs, own_weights = worker.runner.prepare(request, worker.towers, worker.read(batches))
         self.towers = list(self._inputs)
         self.batch_weights = dict(zip(worker.towers, own_weights, strict=True))  # of this device's towers
@@ -20,6 +25,9 @@ class DeviceStep:
         self._first: int | None = None  # the tower whose buffers `end_turns` has yet to hand to all
         self._first_buffers: Values | None = None  # as that tower left them, if a later one ran here
         self._first_added: Added | None = None  # those that its forward registered
+        self._first_moved: dict[int, torch.Tensor] = {}  # the untrained parameters that it wrote to
+        self._starting: Values | None = None  # the buffers as the step found them, if several towers run here
+        self._world: World | None = None
         self._fetched: Fetched = []
         worker.meter.count_samples(sum(own_weights))
         worker.meter.switch("compute")
@@ -40,7 +48,7 @@ class DeviceStep:
         """Yield each of `towers`. As in DDP, all start from the same buffers, and the first one's changes are kept."""
         self.gather_batch_weights()
         buffers = self._runner.buffers
-        starting = buffers.copy() if len(self.towers) > 1 else None
+        starting = self._starting = buffers.copy() if len(self.towers) > 1 else None
         for tower in self.towers:
             if starting and tower != self.towers[0]:
                 buffers.assign(starting)
@@ -50,6 +58,8 @@ class DeviceStep:
             if self._first is not None and (added := buffers.added()):
                 self._first_added = added if tower == self._first else self._first_added
                 buffers.set_added({})
+            if (moved := self._runner.parameter_watch.take()) and tower == self._first:
+                self._first_moved = moved
 
     def run_tower(self, tower: int, share: float | None = None) -> None:
         """Add a tower's gradient to `.grad`. If `share` is given, it is multiplied by that."""
@@ -63,9 +73,21 @@ class DeviceStep:
         self._fetched.append((weight, values))
         if request.number == 0:  # before gradients of another shape are exchanged
             worker.changes.check_parameters()
+        if len(self._fetched) == len(self.towers):
+            self._runner.end_step()
+
+    def run_as_rank(self, tower: int, share_of_a_sample: float) -> None:
+        """Do as `run_tower` does, as one rank among the running towers. A collective starts later ones early."""
+        if self._world is None:
+            worker, running = self._worker, [t for t, weight in enumerate(self.gather_batch_weights()) if weight]
+            switcher = ModelSwitcher(self._runner, self._starting)
+            self._world = World(
+                running, self.towers, switcher, worker.comm, worker.tower_threads, self.request.global_step
+            )
+        self._world.run(tower, lambda own: self.run_tower(own, self.batch_weights[own] * share_of_a_sample))
 
     def end_turns(self) -> None:
-        """Give every device the first tower's buffers, and the same generators for the update."""
+        """Give every device the first tower's buffers and moved parameters, and equal generators for the update."""
         if self._first is not None:
             buffers = self._runner.buffers
             if self._first_buffers:
@@ -73,8 +95,16 @@ class DeviceStep:
             if self._first_added:
                 buffers.set_added(self._first_added)
             self._worker.comm.broadcast_buffers(buffers, self._worker.placement.rank_of(self._first))
+            if self._runner.parameter_watch.guarded:
+                self._share_moved(self._worker.placement.rank_of(self._first))
             self._first = None
             self.reseed()
+
+    def _share_moved(self, source: int) -> None:
+        worker, watch = self._worker, self._runner.parameter_watch
+        watch.put(self._first_moved)
+        if worker.control.size > 1 and (numbers := worker.control.broadcast(list(self._first_moved), source)):
+            worker.comm.broadcast_buffers(as_buffers([self._runner.parameters[n].data for n in numbers]), source)
 
     def reseed(self) -> None:
         """Seed the generators, so that what follows does not depend on which tower ran last on this device."""
@@ -88,4 +118,6 @@ class DeviceStep:
             self._runner.finish_hooks(self.request)
             self.reseed()
         self._runner.clear_gradients()
+        self._runner.end_step()
+        self._runner.parameter_watch.accept()
         return self._runner.result(self._fetched)

@@ -1,6 +1,7 @@
 """The parts of one device. The chief has one such worker, for device 0, and so has each worker process."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 from towerflow.comm.base import CommPlan, Communicator
@@ -13,11 +14,15 @@ from towerflow.device.messages import Batches
 from towerflow.device.parameters import ParameterStore
 from towerflow.device.runner import TowerRunner
 from towerflow.device.settings import Settings
+from towerflow.forward_state.parameters import choose_guarded
 from towerflow.meter import Meter
 from towerflow.model import ModelDesc
 from towerflow.placement import Placement, name_towers
 from towerflow.processes.channel import Channel
 from towerflow.processes.error_context import error_context
+from towerflow.ranks.functions import sync_batch_norm_among_towers
+from towerflow.ranks.lockstep import TowerThread
+from towerflow.ranks.process_group import visible_in_towers
 from towerflow.utils import logger
 
 
@@ -37,12 +42,33 @@ class DeviceWorker:
         self.rank, self.placement, self.towers = rank, placement, placement.towers_of(rank)
         self.meter = Meter(placement.devices[rank])
         self.control = ControlChannel(rank, len(placement.devices), channels, self.meter)
-        self.runner = TowerRunner(model, placement.devices[rank], settings, Hooks())
+        self.runner = TowerRunner(model, placement.devices[rank], settings, Hooks(), self.towers[0])
         self.store = ParameterStore(self.runner, self.meter)
-        self.changes = ChangeLog(self.store, is_only_tower=placement.towers == 1)
+        self.changes = ChangeLog(self.store, sends=rank == 0 and self.control.size > 1)
         self.comm = Communicator(self.control, placement, self.runner.parameters)
+        self.tower_threads: list[TowerThread] = []  # for towers that meet at collectives
         self._reader: Reader | None = None
         self._last_read: tuple[int, list[Any]] | None = None
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Within the block, towers may act as ranks, and what they and the callbacks change is followed."""
+        runner = self.runner
+        with contextlib.ExitStack() as stack:
+            stack.callback(runner.tower_state.close)
+            if self.placement.towers > 1:
+                stack.enter_context(runner.parameter_watch.listening())
+                if self.rank == 0:
+                    stack.enter_context(runner.tower_state.hearing_assignments())
+                if runner.settings.runs_in_lockstep:
+                    stack.enter_context(visible_in_towers())
+                    stack.enter_context(sync_batch_norm_among_towers())
+                    stack.callback(self._end_threads)
+            yield
+
+    def _end_threads(self) -> None:
+        while self.tower_threads:
+            self.tower_threads.pop().close()
 
     def connect(self, plan: CommPlan) -> None:
         """Connect to the other devices, which must all be making this call."""
@@ -90,7 +116,10 @@ class DeviceWorker:
         """Take over what callbacks have changed in the chief."""
         self.changes.apply(changes, is_chief=self.rank == 0)
         if changes.is_broadcast:
+            parameters, watch = self.runner.parameters, self.runner.parameter_watch
+            if self.placement.towers > 1:
+                watch.take_stock(choose_guarded(parameters, self.store.trained()), may_move=len(self.towers) > 1)
             with self.meter.during("exchange") if self.control.size > 1 else contextlib.nullcontext():
-                self.comm.broadcast_parameters()
+                self.comm.broadcast_parameters(private=watch.guarded)
             self.store.conform_state()
             self.control.barrier()  # no tower may start on weights that are still being written

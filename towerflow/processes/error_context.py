@@ -40,7 +40,12 @@ def advice_on(error: Exception) -> str:
             "and take turns, so each needs less."
         )
     if "more than 1 value per channel" in text:
-        return "\nBatchNorm sees only its own tower's rows. Use fewer towers, or a larger batch."
+        return "\nBatchNorm sees only its own tower's rows. Use SyncBatchNorm, fewer towers, or a larger batch."
+    if "Default process group has not been initialized" in text:
+        return (
+            "\nThere is a process group only in training, under a synchronous trainer with several towers. "
+            "Ask torch.distributed.is_initialized() first, or use gather_rows."
+        )
     if "view size is not compatible" in text:
         return "\nIf the model is in channels_last format, use reshape() for view(), or set channels_last=False."
     return ""

@@ -37,6 +37,7 @@ _ACTIVITY_BYTES = 160
 
 EventHandler = Callable[[str, Any], None]  # takes an event's kind and its detail
 _handlers: list[EventHandler] = []
+_stand_in: threading.Thread | None = None
 _own_notes: int | None = None
 _own_activity = ""
 _awaited: "Child | None" = None
@@ -84,9 +85,20 @@ def note_progress() -> None:
     report("progress", None)
 
 
+@contextlib.contextmanager
+def waiting_for(thread: threading.Thread) -> Iterator[None]:
+    """Within the block, this process's work goes on in `thread`, so that is the stack to show if it stalls."""
+    global _stand_in
+    _stand_in = thread
+    try:
+        yield
+    finally:
+        _stand_in = None
+
+
 def own_whereabouts(thread: threading.Thread, busy_thread: threading.Thread | None = None) -> tuple[str, str]:
     """Return this process's activity and the stack of `thread`, or of `busy_thread` while it has an activity."""
-    frame = sys._current_frames().get(((_own_activity and busy_thread) or thread).ident or 0)
+    frame = sys._current_frames().get((_stand_in or (_own_activity and busy_thread) or thread).ident or 0)
     return _own_activity, "".join(traceback.format_stack(frame)) + _describe_awaited()
 
 

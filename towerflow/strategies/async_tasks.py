@@ -23,7 +23,7 @@ from towerflow.utils.concurrency import join_briefly
 
 
 class Task(NamedTuple):
-    """One datapoint for one tower. The last three fields are arguments of `TowerRunner.run_tower`."""
+    """One datapoint for one tower. `scale`, `share` and `only` are arguments of `TowerRunner.run_tower`."""
 
     request: StepRequest
     tower: int
@@ -31,14 +31,17 @@ class Task(NamedTuple):
     scale: float
     share: float
     only: list[int] | None
+    state: Any  # the tower's attributes and metrics, which the chief keeps between tasks
 
 
 class Outcome(NamedTuple):
-    """What a task gave: its batch weight, and the gradients and the buffers that it left."""
+    """What a task gave: its batch weight, and the gradients, the buffers and the other state that it left."""
 
     weight: float
     gradients: dict[int, Any]  # by parameter number; from a worker, as its mailbox posted them
     buffers: Packed
+    moved: Tensors  # the untrained parameters that it wrote to
+    state: Any
     result: StepResult
     reading: dict[str, Any] | None = None  # of a worker's meter
 
@@ -46,6 +49,8 @@ class Outcome(NamedTuple):
 def compute(runner: TowerRunner, task: Task) -> Outcome:
     """Run a task's forward and backward on the runner's model as it stands."""
     request, tower = task.request, task.tower
+    runner.tower_state.load({tower: task.state})
+    runner.parameter_watch.accept()
     inputs, (weight,) = runner.prepare(request, [tower], [task.datapoint])
     fetched = []
     runner.clear_gradients()
@@ -59,7 +64,9 @@ def compute(runner: TowerRunner, task: Task) -> Outcome:
         raise TowerError(failure[-1])
     gradients = {number: p.grad for number, p in enumerate(runner.parameters) if p.grad is not None}
     runner.clear_gradients()
-    return Outcome(weight, gradients, runner.buffers.pack(), runner.result(fetched)._replace(scalars=scalars))
+    moved, result = runner.parameter_watch.take(), runner.result(fetched)._replace(scalars=scalars)
+    runner.end_step()
+    return Outcome(weight, gradients, runner.buffers.pack(), moved, runner.tower_state.export(tower), result)
 
 
 def take_weights(runner: TowerRunner, weights: Tensors) -> None:
@@ -77,6 +84,7 @@ class TowerThread:
     def __init__(self, live: TowerRunner, on_failure: Callable[[str], None]) -> None:
         self._live, self._on_failure = live, on_failure
         self._copy: TowerRunner | None = None
+        self._is_outdated = False
         self._chief = threading.current_thread()
         self._default_device = torch.get_default_device()  # each thread has its own
         self.seconds = 0.0  # spent computing
@@ -92,14 +100,23 @@ class TowerThread:
 
     def drop_copy(self) -> None:
         """Copy the model afresh for the next task, as more than its tensors has changed."""
-        self._copy = None
+        self._is_outdated = True
+
+    def _free_copy(self) -> None:
+        if self._copy:
+            self._copy.parameter_watch.close()
+        self._copy, self._is_outdated = None, False
 
     def submit(self, weights: Tensors, task: Task) -> None:
         """Start a task, on these weights and the live model's buffers."""
-        if self._copy is None:
-            with error_context("copying the model for device 0"):
-                live = self._live
-                self._copy = TowerRunner(snapshot(live.model, keep_modes=True), live.device, live.settings, live.hooks)
+        if self._copy is None or self._is_outdated:
+            self._free_copy()
+            live = self._live
+            with error_context("copying the model for device 0"), live.tower_state.hidden():
+                self._copy = TowerRunner(
+                    snapshot(live.model, for_towers=True), live.device, live.settings, live.hooks, 0
+                )
+            self._copy.parameter_watch.take_stock(live.parameter_watch.guarded, may_move=False)
         else:
             take_weights(self._copy, weights)
             self._copy.buffers.assign(self._live.buffers.current())
@@ -141,4 +158,4 @@ class TowerThread:
         join_briefly([self.thread])
         seeding.hand_globals_to(self._chief)
         self._bell.close()
-        self._copy = None
+        self._free_copy()

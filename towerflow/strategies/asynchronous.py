@@ -31,6 +31,7 @@ class InFlightBatch:
     updates: int  # how many its weights had had
     loss_scale: float
     version: int  # of the change log
+    state_version: int  # of the towers' attributes and metrics
     outcome: Outcome | None = None
     has_newest_buffers: bool = True
 
@@ -123,7 +124,7 @@ class Asynchronous(Strategy):
         elif changes := self.worker.changes.collect(for_workers=self._pool.count > 1):
             for unsent in self._unsent[1:]:
                 unsent.append(changes)
-            if self._tower_thread and changes.assignments:
+            if self._tower_thread and (changes.assignments or changes.attributes):
                 self._tower_thread.drop_copy()
 
     def _send(self, rank: int, request: StepRequest, needed: bool) -> None:
@@ -136,13 +137,15 @@ class Asynchronous(Strategy):
         known["learning_rate"] = store.learning_rate if "learning_rate" in self._asked else None
         task = Task(
             request._replace(number=self._sent, fetches=list(self._asked), known=known),
-            towers[self._turns[rank] % len(towers)],
+            tower := towers[self._turns[rank] % len(towers)],
             self._queue.points.popleft(),
             store.loss_scale * share,
             share,
             None if store.backward_inputs(request.optimizer) is None else store.trained_by(request.optimizer),
+            runner.tower_state.export(tower),
         )
-        self._in_flight[rank] = InFlightBatch(task, self._updates, store.loss_scale, self.worker.changes.version)
+        versions = self.worker.changes.version, runner.tower_state.version
+        self._in_flight[rank] = InFlightBatch(task, self._updates, store.loss_scale, *versions)
         self._turns[rank] += 1
         self._sent += 1
         with self._pool.supervisor, meter.during("exchange" if self._tower_thread else "compute"):
@@ -156,6 +159,7 @@ class Asynchronous(Strategy):
             else:
                 changes, self._unsent[rank] = self._unsent[rank], []
                 posted, buffers = self._mailboxes.post(rank, weights), runner.buffers.pack()
+                task = task._replace(state=self.worker.changes.pack(task.state))
                 self._pool.start_on(rank, self.compute_in_worker, changes, posted, buffers, task)
                 meter.count_sent(packed_size(buffers))
 
@@ -169,12 +173,14 @@ class Asynchronous(Strategy):
         take_weights(worker.runner, self._mailboxes.collect(worker.rank, weights))
         worker.runner.buffers.unpack(buffers)
         meter.switch("compute")
-        outcome = compute(worker.runner, task)
+        outcome = compute(worker.runner, task._replace(state=worker.changes.unpack(task.state)))
         meter.switch("exchange")
         meter.count_samples(outcome.weight)
         meter.count_sent(packed_size(outcome.buffers))
         posted = self._mailboxes.post(worker.rank, outcome.gradients)
-        return outcome._replace(gradients=posted, reading=meter.read(in_passing=True))
+        return outcome._replace(
+            gradients=posted, state=worker.changes.pack(outcome.state), reading=meter.read(in_passing=True)
+        )
 
     @property
     def _mailboxes(self) -> Mailboxes:
@@ -198,19 +204,22 @@ class Asynchronous(Strategy):
                 self._in_flight[rank].outcome = outcome
 
     def _apply(self, batch: InFlightBatch, request: StepRequest) -> list[StepResult]:
-        """If it lacks a value that this step's callbacks want, its datapoint is queued again instead."""
+        """If it lacks a value that callbacks want, or they have reset its tower's state, it is queued again instead."""
         outcome = cast(Outcome, batch.outcome)
         fetched, scalars, records = outcome.result
         if not outcome.weight:
             return [outcome.result]
         by_name = dict(zip(batch.task.request.fetches, fetched[0][1], strict=True))
-        if any(by_name.get(name, ...) is ... for name in request.fetches):
+        is_outdated = batch.state_version != self.worker.runner.tower_state.version
+        if is_outdated or any(by_name.get(name, ...) is ... for name in request.fetches):
             self._queue.put_first([batch.task.datapoint])
             return []
         activity = f"applying tower {batch.task.tower}'s gradient at step {request.global_step}"
         with self._pool.supervisor, self.worker.meter.during("compute"), error_context(activity):
             self._take_buffers(batch, outcome)
+            self._take_state(batch.task.tower, outcome)
             self._update(outcome.gradients, batch.loss_scale, request)
+            self.worker.runner.parameter_watch.accept()
         staleness = self._updates - batch.updates
         self._updates, self._stalest = self._updates + 1, max(self._stalest, staleness)
         rows = [(request.number, tower, weight, {**own, "staleness": staleness}) for _, tower, weight, own in scalars]
@@ -224,6 +233,13 @@ class Asynchronous(Strategy):
             self.worker.runner.buffers.unpack(outcome.buffers)
             for key, value in zip(newer, values, strict=True):
                 getattr(*key).data.copy_(value)
+
+    def _take_state(self, tower: int, outcome: Outcome) -> None:
+        runner = self.worker.runner
+        runner.tower_state.load({tower: self.worker.changes.unpack(outcome.state)})
+        runner.tower_state.end_step()
+        runner.parameter_watch.put(outcome.moved)
+        self._trained.update(outcome.moved)
 
     def _update(self, gradients: dict[int, Any], loss_scale: float, request: StepRequest) -> None:
         runner, store = self.worker.runner, self.worker.store

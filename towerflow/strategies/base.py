@@ -20,7 +20,7 @@ class Strategy:
     _hook_names = ("setup", "step", "after_step", "end_epoch", "finish", "state_dict", "load_state_dict")
     average = True  # False if the towers' work is summed. It may change in the chief, so `step` reads the request's.
     has_common_gradient = True  # whether there is one gradient that a user's own loop can ask for
-    runs_in_lockstep = False  # whether towers on GPUs of their own may run collectives in forward, and CUDA graphs
+    runs_in_lockstep = False  # whether `step` runs its towers as ranks, and leaves CUDA graphs' gradients alone
     is_asynchronous = False  # if so, the chief reads all the data, and scalars come with each gradient
 
     @property

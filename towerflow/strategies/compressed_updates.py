@@ -59,6 +59,7 @@ class CompressedUpdates(PerTowerOptimizer):
                 self._train(step, tower)
                 update = _flatten(parameters).sub_(start)
                 _unflatten(start, parameters)
+                worker.runner.parameter_watch.accept(only=numbers)  # what became of those is in the update
                 if request.average:  # in units of one tower's update, so a threshold means the same for any number
                     update *= weights[tower] * len(weights) / sum(weights)
                 messages.append(self._encode(accumulators[tower], update, request, tower, weights[tower]))

@@ -50,7 +50,8 @@ class LocalSGD(PerTowerOptimizer):
 
     def run_step(self, request: StepRequest) -> list[StepResult]:
         self._follow_callbacks()
-        self._note_common(self.worker.store.changed_by(request.optimizer), afresh=self._common is None)
+        changing = [*self.worker.store.changed_by(request.optimizer), *self._weights[0]]
+        self._note_common(changing, afresh=self._common is None)
         self._losses.add(request.loss)
         return super().run_step(request)
 
@@ -136,7 +137,9 @@ class LocalSGD(PerTowerOptimizer):
         try:
             yield
         finally:
+            moved = self.worker.runner.parameter_watch.take(but=own)  # by forward, and so averaged as buffers are
             self._swap_weights(own)
+            own.update(moved)
             self._buffers[tower] = dict(enumerate(buffers.copy()))
             buffers.assign(common_buffers)
 

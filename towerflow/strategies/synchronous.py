@@ -44,7 +44,7 @@ class Synchronous(Strategy):
             comm.start_reduce(trained, step.towers)
             for tower in step.take_turns():
                 comm.before_tower(tower)
-                step.run_tower(tower, share=batch_weights[tower] * share_of_a_sample if towers > 1 else None)
+                step.run_as_rank(tower, share_of_a_sample) if towers > 1 else step.run_tower(tower)
                 if has_peers:
                     worker.meter.switch("exchange")
                 comm.after_tower(tower)

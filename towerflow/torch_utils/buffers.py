@@ -58,10 +58,15 @@ class Buffers:
         """Return the buffers themselves, in a fixed order."""
         return [buffers[name] for buffers, name in self._slots]
 
+    def replace(self, values: Values) -> None:
+        """Make these very tensors the buffers."""
+        for (buffers, name), value in zip(self._slots, values, strict=True):
+            buffers[name] = value
+
     @torch.no_grad()
-    def copy(self) -> Values:
-        """Return a clone of each buffer, in the order of `current`."""
-        values = self.current()
+    def copy(self, values: Values | None = None) -> Values:
+        """Return a clone of each buffer, in the order of `current`, or of each of these `values` for them."""
+        values = self.current() if values is None else values
         together = {index: value for index, value in enumerate(values) if _is_plain(value)} if self._on_gpu else {}
         clones = dict(zip(together, private_torch.clone_each(list(together.values())), strict=True))
         return [clones[index] if index in clones else _clone(value) for index, value in enumerate(values)]
@@ -116,6 +121,13 @@ class Buffers:
     def unpack(self, packed: Packed) -> None:
         """Assign the buffers from a result of `pack`."""
         self.assign_flat(packed[0], lambda dtype, size: packed[1][dtype])
+
+
+def as_buffers(values: list[torch.Tensor]) -> Buffers:
+    """Return any tensors as a model's buffers, so that they can travel as those do."""
+    holder = torch.nn.ParameterList([torch.empty(0, device=values[0].device)])  # which tells the device
+    holder._buffers.update({str(index): value for index, value in enumerate(values, 1)})
+    return Buffers(holder)
 
 
 def _clone(value: torch.Tensor | None) -> torch.Tensor | None:

@@ -31,9 +31,14 @@ _ALIGNMENT = 64  # it selects kernels, so a copy keeps it
 
 def tensors_of(model: Module) -> list[torch.Tensor]:
     """Return the parameters, then the buffers, then the tensors in attributes, containers and helper objects."""
-    attributes = map(tensor_behind, _in_attributes(model, (torch.Tensor, np.ndarray)))
-    found = itertools.chain(model.parameters(), model.buffers(), (t for t in attributes if t is not None))
+    found = itertools.chain(model.parameters(), model.buffers(), in_attributes(model))
     return list({id(tensor): tensor for tensor in found}.values())
+
+
+def in_attributes(model: Module) -> list[torch.Tensor]:
+    """Return the tensors in attributes, containers and helper objects, each as often as it is there."""
+    found = map(tensor_behind, _in_attributes(model, (torch.Tensor, np.ndarray)))
+    return [tensor for tensor in found if tensor is not None]
 
 
 def tensor_behind(value: Any) -> torch.Tensor | None:

@@ -87,19 +87,23 @@ class EngineHook(functools.partial[None]):
     """A hook on a gradient that is towerflow's own, and so is neither copied nor sent."""
 
 
+class Bracket(EngineHook):
+    """One that goes with the user's hooks, and so runs before the engine's others."""
+
+
 def _hook_tables(parameter: torch.Tensor) -> list[dict[int, Any]]:
     return [getattr(parameter, name, None) or {} for name in ("_backward_hooks", "_post_accumulate_grad_hooks")]
 
 
 def gradient_hooks(parameter: torch.Tensor) -> list[list[Any]]:
     """Return the user's hooks in two lists: from `register_hook`, and from `register_post_accumulate_grad_hook`."""
-    return [[hook for hook in table.values() if type(hook) is not EngineHook] for table in _hook_tables(parameter)]
+    return [[hook for hook in table.values() if not isinstance(hook, EngineHook)] for table in _hook_tables(parameter)]
 
 
 def set_gradient_hooks(parameter: torch.Tensor, hooks: list[list[Any]]) -> None:
     """Replace the user's hooks with `hooks`, from `gradient_hooks`. A frozen parameter keeps them for later."""
     for table in _hook_tables(parameter):
-        for key in [key for key, hook in table.items() if type(hook) is not EngineHook]:
+        for key in [key for key, hook in table.items() if not isinstance(hook, EngineHook)]:
             del table[key]
     if any(hooks):
         is_trained = parameter.requires_grad
@@ -109,6 +113,20 @@ def set_gradient_hooks(parameter: torch.Tensor, hooks: list[list[Any]]) -> None:
         for hook in hooks[1]:
             parameter.register_post_accumulate_grad_hook(hook)
         parameter.requires_grad_(is_trained)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Return how often autograd has seen the tensor written to."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: torch.Tensor, version: int) -> None:
+    """Put that count back, along with the values that the tensor had at the time."""
+    if version_of(tensor) != version:
+        try:
+            torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+        except TypeError:  # older releases take one at a time
+            torch._C._autograd._unsafe_set_version_counter(tensor, version)  # type: ignore[arg-type]
 
 
 def order_gradient_hooks(parameter: torch.Tensor, first: Any) -> None:

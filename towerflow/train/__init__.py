@@ -5,6 +5,7 @@ from towerflow.device.hooks import TowerHook
 from towerflow.device.step import DeviceStep
 from towerflow.errors import CheckpointError, StopTraining, TowerError
 from towerflow.model import ModelDesc
+from towerflow.ranks.functions import gather_rows
 from towerflow.strategies.base import Strategy
 from towerflow.train.base import TowerTrainer, Trainer
 from towerflow.train.launch import launch_train_with_config
@@ -43,6 +44,7 @@ __all__ = [
     "TrainConfig",
     "Trainer",
     "distribute_data",
+    "gather_rows",
     "launch_train_with_config",
     "scale_learning_rate",
 ]

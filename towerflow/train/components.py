@@ -8,7 +8,9 @@ import torch
 from towerflow.checkpoint import encoding
 from towerflow.chief.chief import Chief
 from towerflow.device import optimizer_state
+from towerflow.device.runner import TowerRunner
 from towerflow.errors import CheckpointError
+from towerflow.forward_state.values import copy_state
 from towerflow.torch_utils import model_tensors
 from towerflow.train.model_state import ModelExtras, fit_shapes
 from towerflow.utils import checks, seeding
@@ -21,8 +23,9 @@ class ModelChanged(CheckpointError):
 class ModelState:
     """The weights, and the `extras` that a module's `state_dict` leaves out."""
 
-    def __init__(self, model: torch.nn.Module, device: torch.device, resuming: bool) -> None:
-        self._model, self._device, self.extras = model, device, ModelExtras(model, resuming)
+    def __init__(self, runner: TowerRunner, resuming: bool) -> None:
+        self._model, self._device, self.extras = runner.model, runner.device, ModelExtras(runner.model, resuming)
+        self._without_towers = runner.tower_state.hidden  # what they have changed is saved apart
         self._must_reload = True
 
     def weights(self) -> dict[str, Any]:
@@ -32,7 +35,9 @@ class ModelState:
     def state_dict(self) -> dict[str, Any]:
         """Return the model's part of a checkpoint."""
         names = [name for name, _ in self._model.named_buffers()]
-        return {"model": self.weights(), "run": {"buffer_names": names, "model_extras": self.extras.state_dict()}}
+        with self._without_towers():
+            extras = copy_state(self.extras.state_dict())
+        return {"model": self.weights(), "run": {"buffer_names": names, "model_extras": extras}}
 
     def load_early(self, weights: dict[str, Any], hooks_may_change_them: bool) -> None:
         """Load the weights before the first hook. That is the only load, unless a hook may change or complete them."""
@@ -43,7 +48,8 @@ class ModelState:
         run = saved["run"]
         if self._must_reload and (differing := load_weights(self._model, saved["model"], run["buffer_names"])):
             raise ModelChanged(f"the model changed during the run ({checks.abridge(differing)})")
-        self.extras.load_state_dict(run["model_extras"], self._device, from_cpu=run["gpu_random"] is None)
+        with self._without_towers(changes_for_all=True):
+            self.extras.load_state_dict(run["model_extras"], self._device, from_cpu=run["gpu_random"] is None)
 
 
 def load_weights(model: torch.nn.Module, saved: dict[str, Any], buffer_names: list[str] | None = None) -> list[str]:

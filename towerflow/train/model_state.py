@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from towerflow.forward_state import values
 from towerflow.model import Attributes, changed_attributes, copy_attributes, plain_attributes
 from towerflow.torch_utils import model_tensors, tensors
 
@@ -103,7 +104,10 @@ class ModelExtras:
         views = set(state.get("views", ())) & self._views()
 
         def to_assign(key: tuple[str, str], own: Any, value: Any) -> Any:
-            """A tensor that shared its memory is written to, so that it still does."""
+            """A tensor that shared its memory is written to, so that it still does, and so is a container."""
+            if type(own) is type(value) and isinstance(own, values.CONTAINERS):
+                values.fill(own, values.contents(value))
+                return own
             if key not in views or (own.shape, own.dtype) != (value.shape, value.dtype):
                 return value
             np.copyto(own, value) if isinstance(own, np.ndarray) else tensors.write(own, value)

@@ -16,6 +16,7 @@ from towerflow.dataflow.input_source import PerTowerInput
 from towerflow.device.settings import COMPILE_MODES, Settings
 from towerflow.folders.pointer import numbered_in
 from towerflow.placement import Hardware, Placement, place
+from towerflow.ranks.functions import NEEDS_SYNCHRONOUS
 from towerflow.sessinit import files_read_by
 from towerflow.strategies.asynchronous import refuse_other_machines
 from towerflow.strategies.base import Strategy
@@ -49,15 +50,12 @@ def choose_placement(
     return placement
 
 
-def check_model(model: torch.nn.Module, placement: Placement, strategy: Strategy) -> None:
+def check_model(model: torch.nn.Module, strategy: Strategy) -> None:
     """Raise for a model that the towers cannot run."""
     if any(torch.nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
         raise ValueError("The model has lazy parameters. Run it once on a batch before the launch.")
-    if not _run_together(placement, strategy) and any(isinstance(m, torch.nn.SyncBatchNorm) for m in model.modules()):
-        raise ValueError(
-            "SyncBatchNorm needs a GPU for each tower and a synchronous trainer, as otherwise towers cannot see "
-            "each other. Use BatchNorm or GroupNorm."
-        )
+    if not strategy.runs_in_lockstep and any(isinstance(m, torch.nn.SyncBatchNorm) for m in model.modules()):
+        raise ValueError(f"SyncBatchNorm {NEEDS_SYNCHRONOUS}. Use SyncMultiGPUTrainer, or BatchNorm or GroupNorm.")
 
 
 def _run_together(placement: Placement, strategy: Strategy) -> bool:
@@ -86,8 +84,8 @@ def device_settings(
         need = "CUDA graphs need a GPU for each tower and a synchronous trainer"
         logger.info("%s, so compile=%r runs as %r.", need, mode, COMPILE_MODES[mode])
         mode = COMPILE_MODES[mode]
-    fraction = config.gpu_memory_fraction
-    return Settings(seed, config.precision, config.clip_grad_norm, mode, fraction, config.cast_inputs, own_loop)
+    fields = config.precision, config.clip_grad_norm, mode, config.gpu_memory_fraction, config.cast_inputs
+    return Settings(seed, *fields, own_loop, placement.towers, strategy.runs_in_lockstep, strategy.is_asynchronous)
 
 
 def log_plan(model: torch.nn.Module, placement: Placement, seed: int, fixed_steps: int | None) -> None:

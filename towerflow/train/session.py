@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,6 +17,7 @@ from towerflow.chief.chief import Chief
 from towerflow.chief.hook_list import HookList
 from towerflow.chief.scalars import ScalarLog
 from towerflow.chief.shortcuts import Shortcuts
+from towerflow.chief.tower_states import TowerStates
 from towerflow.cluster.pool import WorkerPool
 from towerflow.cluster.remote_workers import World
 from towerflow.cluster.supervisor import Supervisor
@@ -121,7 +122,7 @@ class Session(Engine):
         config, strategy = self.config, self.strategy
         self.seed, threads = (saved.run["seed"], saved.run["threads"]) if saved else (config.seed, None)
         self.placement = preparation.choose_placement(self.hardware, strategy, world, threads)
-        preparation.check_model(self.model, self.placement, strategy)
+        preparation.check_model(self.model, strategy)
         self.feed = preparation.make_feed(config, self.placement, strategy, self.seed)
         stack.callback(self.feed.close)
         self.fixed_steps = config.steps_per_epoch
@@ -147,11 +148,13 @@ class Session(Engine):
         scalars = ScalarLog(pool, put_scalar, come_late=not placement.on_cpus and not strategy.is_asynchronous)
         shortcuts = Shortcuts(pool, config.channels_last, saved.run["channels_last"] if saved else None)
         predictors = LivePredictors(self.model, placement.devices_here, config.precision, config.cast_inputs)
-        self.chief = Chief(pool, self.feed, scalars, shortcuts, predictors, signals, put_scalar, loop.warn_once)
+        states = stack.enter_context(closing(TowerStates(pool, all_in_chief=strategy.is_asynchronous)))
+        self.chief = Chief(pool, self.feed, scalars, shortcuts, states, predictors, signals, put_scalar, loop.warn_once)
         self.hyperparameters = HyperParameters(pool.worker, [] if self.feed.flow is None else [self.feed.flow])
         self.description = RunDescription(self._identity, config, strategy, self.chief)
         self.has_devices = True
         pool.connect(strategy.choose_comm(pool.worker))
+        states.connect()
         self.feed.install(pool)
         if self.fixed_steps is None:
             loop.plan(self.feed.steps_in_pass())
@@ -166,7 +169,7 @@ class Session(Engine):
         """Name each component and its place in a checkpoint. Callbacks come before the model, which they may change."""
         state = self._state = RunState()
         callbacks, device = self.loop.callbacks.by_key, self.placement.devices[0]
-        self.model_state = ModelState(self.model, device, resuming)
+        self.model_state = ModelState(self.pool.worker.runner, resuming)
         self._optimizer_state = OptimizerState(self.chief, self._trainer.load_state_dict)
         state.register(self.loop)
         for component in (self.description, self.chief, self.chief.scalars, self.hyperparameters):
@@ -177,6 +180,7 @@ class Session(Engine):
         holders = {"model": self.model, **{key: innermost(callback) for key, callback in callbacks.items()}}
         state.register(Schedulers(holders), "run", "schedulers")
         state.register(self.model_state)
+        state.register(self.chief.tower_states, "run", "tower_states")
         state.register(self._optimizer_state)
         state.register(self.strategy, "trainer", self.strategy.name)
         state.register(Generators(device), "run")
@@ -226,6 +230,7 @@ class Session(Engine):
         self.writer.wait()
         if not self.pool.supervisor.abandoned:  # by a StopTraining in mid-step
             self._trainer.read_scalars()
+            self.chief.tower_states.merge_metrics()
             self.stats.keep(self.strategy.read_meters())
             self._optimizer_state.bring_home()
 
@@ -241,6 +246,7 @@ class Session(Engine):
         known = {"learning_rate": worker.store.learning_rate} if "learning_rate" in fetches else {}
         when = chief.requests, position.global_step, position.epoch_num
         request = StepRequest(*when, loss, optimizer, fetches, known, steps_left, self.strategy.average)
+        chief.tower_states.before_step()
         results = self.strategy.run_step(request)
         worker.meter.switch("callbacks")
         chief.after_update(request)

@@ -1,7 +1,14 @@
 """Reading the names that a function's compiled code uses."""
 
+import sys
 import types
 from collections.abc import Iterator
+
+
+def is_library(module: str) -> bool:
+    """Return whether the named module belongs to towerflow, torch, NumPy or the standard library."""
+    package = module.partition(".")[0]
+    return package in ("towerflow", "torch", "numpy") or package in sys.stdlib_module_names
 
 
 def code_within(code: types.CodeType) -> Iterator[types.CodeType]:

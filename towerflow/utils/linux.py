@@ -18,6 +18,7 @@ _MFD_CLOEXEC = 1
 _SIOCGIFADDR = 0x8915
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # Keeping larger blocks too fragments the heap, which costs a ResNet-50 step half as much memory again.
+_M_ARENA_MAX = -8
 _KEEP_BELOW_BYTES = 16 << 20
 
 
@@ -131,6 +132,12 @@ def return_freed_memory() -> None:
     """Have glibc hand the heap's free memory back to the kernel."""
     if libc := _glibc():
         libc.malloc_trim(0)
+
+
+def share_heaps_among_threads() -> None:
+    """Have glibc give new threads no heaps of their own, where what one has freed would be of no use to the next."""
+    if libc := _glibc():
+        libc.mallopt(_M_ARENA_MAX, 1)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,160 @@
+"""The chief's view of what all towers keep in attributes: it merges their metrics, and saves and loads the rest."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from towerflow.cluster.pool import WorkerPool
+from towerflow.device.worker import DeviceWorker
+from towerflow.errors import CheckpointError
+from towerflow.forward_state import metrics
+from towerflow.forward_state.cells import Path, describe
+from towerflow.forward_state.towers import Own
+from towerflow.forward_state.values import from_stored, to_stored
+from towerflow.utils import checks, logger
+
+
+class _OnDevice:
+    """Each device's end. It holds the state of its own `towers`."""
+
+    def __init__(self, worker: DeviceWorker, all_in_chief: bool) -> None:
+        self._worker, self._state = worker, worker.runner.tower_state
+        self.towers = range(0 if worker.rank else worker.placement.towers) if all_in_chief else worker.towers
+
+    def metric_states(self) -> list[metrics.States]:
+        """Return each tower's states of the metrics."""
+        return [self._state.metrics.by_tower.get(tower, {}) for tower in self.towers]
+
+    def store(self) -> list[dict[str, Any]]:
+        """Return each tower's part of a checkpoint."""
+        return [_store(self._state.export(tower)) for tower in self.towers]
+
+    def load(self, towers: dict[int, Own]) -> None:
+        """Load those towers' states."""
+        self._state.load(towers)
+
+    def lend(self, cells: Any) -> None:
+        """Begin a loan of these values."""
+        self._state.lend(self._worker.changes.unpack(cells))
+
+    def end_loan(self) -> metrics.States:
+        """Return what the metrics have counted during the loan."""
+        return self._state.end_loan()
+
+
+def _store(own: Own) -> dict[str, Any]:
+    stored: dict[str, Any] = {"cells": [], "metrics": [], "lost": []}
+    for part, values in own._asdict().items():
+        for path, value in values.items():
+            try:
+                stored[part].append((path, to_stored(value)))
+            except CheckpointError:
+                stored["lost"].append(path)
+    return stored
+
+
+class TowerStates:
+    """All towers' attributes and metrics. With `all_in_chief`, the strategy sends a tower's along with each task."""
+
+    def __init__(self, pool: WorkerPool, all_in_chief: bool) -> None:
+        self._pool, self._state, self._all_in_chief = pool, pool.worker.runner.tower_state, all_in_chief
+        self._thread, self._patches = threading.current_thread(), contextlib.ExitStack()
+        self._is_merge_due = self._hears_uses = False
+
+    def connect(self) -> None:
+        """Reach the devices, once they can be called."""
+        self._own = self._pool.create(_OnDevice, self._pool.worker, self._all_in_chief)
+
+    def close(self) -> None:
+        """Stop hearing of the metrics' uses."""
+        self._patches.close()
+
+    def _from_all(self, method: Any) -> list[Any]:
+        is_here = self._all_in_chief or not self._pool.is_live
+        return method() if is_here else [tower for device in self._pool.run(method) for tower in device]
+
+    def before_step(self) -> None:
+        """Note that the towers now use the metrics, each its own."""
+        self._is_merge_due = False
+
+    def after_step(self) -> None:
+        """Have the metrics merged once a callback uses one, as most steps' never do."""
+        if self._state.metrics.found:
+            self._is_merge_due = True
+            if not self._hears_uses:
+                self._hears_uses = True
+                self._patches.enter_context(metrics.before_use(self._on_use))
+
+    def _on_use(self, metric: Any) -> None:
+        is_due = self._is_merge_due and threading.current_thread() is self._thread
+        if is_due and any(metric is own for own in self._state.metrics.found.values()):
+            self.merge_metrics()
+
+    def merge_metrics(self) -> None:
+        """Show all towers' counts in the chief's metrics, unless they have them."""
+        if self._is_merge_due and self._pool.is_live and self._pool.supervisor.failure is None:
+            self._is_merge_due = False
+            self._pool.worker.changes.follow()
+            self._state.metrics.show_merged(self._from_all(self._own.metric_states))
+
+    @contextlib.contextmanager
+    def lent(self, counts: bool) -> Iterator[None]:
+        """Give every device a copy of the first tower's attributes for the block. If it `counts`, metrics keep that."""
+        pool, state = self._pool, self._state
+        self.merge_metrics()
+        pool.send_changes()
+        cells = state.export(0).cells
+        packed = pool.worker.changes.pack(cells) if pool.count > 1 else None
+        pool.run(self._own.lend, each=[cells, *[packed] * (pool.count - 1)])
+        try:
+            yield
+            if state.metrics.found and counts:
+                state.metrics.from_validation += filter(None, pool.run(self._own.end_loan))
+                self.after_step()
+        finally:
+            state.end_loan(is_trial=not counts)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return each tower's attributes and metrics, and what the metrics have counted in validation."""
+        self._pool.worker.changes.follow()
+        validation = [_store(Own({}, states)) for states in self._state.metrics.from_validation]
+        on_cpus = self._pool.placement.on_cpus
+        return {"towers": self._from_all(self._own.store), "validation": validation, "on_cpus": on_cpus}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Give the towers their state again, on whichever devices they now are."""
+        pool, lost = self._pool, set[Path]()
+        if not any(any(tower.values()) for tower in state["towers"]):
+            return
+        self._is_merge_due = False
+        pool.worker.changes.mark_all()
+        pool.send_changes()  # first, as a change drops the towers' own values
+        towers = dict(enumerate(self._restore(tower, state, lost) for tower in state["towers"]))
+        if self._all_in_chief:
+            self._own.load(towers)
+        else:
+            each = [{tower: towers[tower] for tower in pool.placement.towers_of(rank)} for rank in range(pool.count)]
+            pool.run(self._own.load, each=each)
+        self._state.metrics.from_validation = [self._restore(part, state, lost).metrics for part in state["validation"]]
+        self.after_step()
+        if lost:
+            logger.warning(
+                "A checkpoint cannot hold what forward had put into %s, which starts afresh. If it has to last, "
+                "keep it in tensors, numbers and containers.",
+                checks.abridge(sorted(map(describe, lost))),
+            )
+
+    def _restore(self, stored: dict[str, Any], state: dict[str, Any], lost: set[Path]) -> Own:
+        own, device = Own({}, {}), self._pool.placement.devices[0]
+        lost.update(stored["lost"])
+        for part, values in own._asdict().items():
+            for path, value in stored[part]:
+                may_move = state["on_cpus"] and not torch.is_tensor(self._state.value_at(path))
+                try:
+                    values[path] = from_stored(value, device, may_move)
+                except CheckpointError:
+                    lost.add(path)
+        return own

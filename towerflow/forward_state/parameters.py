@@ -1,0 +1,164 @@
+"""Parameters that `forward` writes to, such as a momentum teacher's."""
+
+import collections
+import contextlib
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import torch
+
+from towerflow.dataflow.datapoints import fingerprint
+from towerflow.forward_state.cells import Elements
+from towerflow.torch_utils import model_tensors, tensors
+from towerflow.utils import checks, notices
+from towerflow.utils.patching import patched
+
+_SPARE_BYTES = 16 << 20
+_listeners: dict[int, Callable[[], None]] = {}  # by the id of the parameter whose `.data` they hear of
+_DATA: Any = torch.Tensor.data
+
+
+def _get_data(parameter: torch.Tensor) -> torch.Tensor:
+    if listener := _listeners.get(id(parameter)):
+        listener()
+    return _DATA.__get__(parameter)
+
+
+def _set_data(parameter: torch.Tensor, value: torch.Tensor) -> None:
+    _get_data(parameter)
+    _DATA.__set__(parameter, value)
+
+
+def choose_guarded(parameters: list[Any], trained: Collection[int]) -> list[int]:
+    """Return the untrained parameters to keep a copy of: one for each trained one of its shape, and 16 MiB more."""
+    shapes = collections.Counter(parameters[number].shape for number in trained)
+    others = [n for n, p in enumerate(parameters) if n not in trained and tensors.is_strided(p) and not p.is_meta]
+    sharing = {id(tensor) for group in model_tensors.overlapping(parameters) for tensor in group} if others else ()
+    guarded, room = [], _SPARE_BYTES
+    for number in sorted(others, key=lambda number: parameters[number].nbytes):
+        if id(parameter := parameters[number]) not in sharing:
+            shapes[parameter.shape] -= 1
+            if shapes[parameter.shape] >= 0 or (room := room - parameter.nbytes) >= 0:
+                guarded.append(number)
+    return sorted(guarded)
+
+
+class ParameterWatch:
+    """Notices writes to a device's parameters. Those to the `guarded` can be undone, and the rest are reported.
+
+    A write through `.data` leaves no trace in the tensor, so any use of `.data` counts as one.
+    """
+
+    def __init__(self, parameters: list[Any], names: Callable[[], list[str]]) -> None:
+        self._parameters, self._names = parameters, names
+        self.guarded: list[int] = []
+        self._cells: dict[int, Elements] | None = {}  # None until the weights have arrived
+        self._hidden_writes: set[int] = set()
+        self._unguarded: dict[int, torch.Tensor] = {}
+        self._versions: list[int] = []
+        self._digests: dict[int, str] = {}
+        self._is_in_tower = self._looks_closely = self._may_move = False
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        """Hear of the uses of `.data` within the block."""
+        try:
+            with patched(torch.nn.Parameter, "data", property(_get_data, _set_data)):
+                yield
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        """Stop listening, and free the copies."""
+        for parameter in self._parameters:
+            _listeners.pop(id(parameter), None)
+        self.guarded, self._cells, self._unguarded = [], {}, {}
+
+    def take_stock(self, guarded: list[int], may_move: bool) -> None:
+        """Begin afresh, as anything may have changed. If they `may_move`, the guarded are swapped with their memory."""
+        self.close()
+        self.guarded, self._cells, self._may_move = guarded, None, may_move
+
+    def _start(self) -> dict[int, Elements]:
+        self._cells = {number: Elements((), self._parameters[number], self._may_move) for number in self.guarded}
+        others = ((n, p) for n, p in enumerate(self._parameters) if n not in self._cells)
+        self._unguarded = {number: p for number, p in others if not p.is_inference()}
+        self._looks_closely = True
+        for cell in self._cells.values():
+            _listeners[id(cell.live)] = lambda cell=cell: setattr(cell, "was_touched", True)  # type: ignore[misc]
+        for number, parameter in self._unguarded.items():
+            _listeners[id(parameter)] = lambda number=number: self._note_digest(number)  # type: ignore[misc]
+        return self._cells
+
+    def _note_digest(self, number: int) -> None:
+        """Once for each parameter, as most uses of `.data` only read."""
+        if self._is_in_tower:
+            del _listeners[id(parameter := self._parameters[number])]
+            self._digests[number] = fingerprint(parameter.detach().cpu())
+
+    def was_changed_outside(self) -> bool:
+        """Return whether a guarded parameter has changed since `accept`."""
+        return bool(self._cells) and any(c.has_changed(False) and c.differs() for c in (self._cells or {}).values())
+
+    def accept(self, only: Collection[int] | None = None) -> None:
+        """Take the guarded parameters, or `only` some, as they now are for the values that towers start from."""
+        for number, cell in (self._start() if self._cells is None else self._cells).items():
+            # A callback may have had it trained since, and a fused update leaves no trace.
+            if (only is None or number in only) and (cell.live.requires_grad or cell.has_changed(False)):
+                cell.accept()
+
+    def take(self, but: Collection[int] = ()) -> dict[int, torch.Tensor]:
+        """Undo the writes to guarded parameters, `but` for some, and return the values that they had left."""
+        if not self._cells:
+            return {}
+        if self._looks_closely:  # for views that were taken before the step
+            self._hidden_writes |= {
+                n for n, cell in self._cells.items() if not cell.has_changed(False) and cell.differs()
+            }
+        cells = [
+            (n, c)
+            for n, c in self._cells.items()
+            if n not in but and (n in self._hidden_writes or c.has_changed(False))
+        ]
+        taken = {number: cell.read() for number, cell in cells}
+        for _, cell in cells:
+            cell.reset()
+        return taken
+
+    def put(self, taken: dict[int, torch.Tensor]) -> None:
+        """Give the parameters the values that `take` returned."""
+        for number, value in taken.items():
+            if self._cells and number in self._cells:
+                self._cells[number].write(value)
+            else:
+                tensors.write(self._parameters[number].data, value)
+
+    def end_step(self) -> None:
+        """Go back to looking only as closely as is cheap."""
+        self._looks_closely = False
+
+    def __enter__(self) -> None:
+        """Around a tower's work, look for writes to the parameters that are not guarded, and warn of them."""
+        if not self._is_in_tower:
+            self._is_in_tower, self._versions = True, [parameter._version for parameter in self._unguarded.values()]
+
+    def __exit__(self, *_: object) -> None:
+        if not self._is_in_tower:  # another tower, which ran beside this one, has looked
+            return
+        versions, self._is_in_tower = [parameter._version for parameter in self._unguarded.values()], False
+        if versions != self._versions or self._digests:
+            written = {n for n, now, old in zip(self._unguarded, versions, self._versions, strict=True) if now != old}
+            digests, self._digests = self._digests, {}
+            written |= {n for n, old in digests.items() if fingerprint(self._parameters[n].detach().cpu()) != old}
+            self._report(sorted(written))
+
+    def _report(self, numbers: list[int]) -> None:
+        if numbers:
+            names = self._names()
+            notices.warn_once(
+                f"forward changes {checks.abridge([names[number] for number in numbers])}, of which the towers have "
+                "one copy. Unless doing that again changes nothing, as with a clamp, the run depends on the number of "
+                "devices. Make the change in the model's before_update(), or keep the tensor in a buffer."
+            )
+        for number in numbers:
+            del self._unguarded[number]

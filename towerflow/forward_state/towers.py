@@ -1,0 +1,321 @@
+"""The attributes that each tower has its own of, as a DDP rank does.
+
+Nobody declares them: a cell becomes the towers' own when a tower is seen to change it. Between turns, every cell holds
+its baseline. After a device's last turn its first tower's values are *shown*, for the update and the callbacks, and
+what those change becomes the new baseline of all towers.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from towerflow.forward_state.cells import OUTSIDE, Attribute, Cell, Contents, Path
+from towerflow.forward_state.globals import warn_of_lost
+from towerflow.forward_state.metrics import Metrics, States
+from towerflow.forward_state.values import ATOMS, copy_state
+from towerflow.forward_state.variables import Variables
+from towerflow.forward_state.watch import Stamp, Watch, is_metric
+from towerflow.model import all_modules
+from towerflow.torch_utils import tensors
+from towerflow.utils.patching import patched
+
+
+class Own(NamedTuple):
+    """One tower's state."""
+
+    cells: dict[Path, Any]
+    metrics: States
+
+
+class Assigned(NamedTuple):
+    """What callbacks have changed: cells with their new values, and metrics that were reset or updated."""
+
+    cells: dict[Path, Any]
+    metrics: set[Path]
+
+
+def _lies_within(inner: Path, outer: Path) -> bool:
+    outer = outer[:-1] if outer[-1] is None else outer
+    return inner[: len(outer)] == outer
+
+
+def _holds_objects(cell: Cell) -> bool:
+    """Return whether its value may have cells within it."""
+    if isinstance(cell, Contents):
+        return not ATOMS.issuperset(map(type, cell.live.values() if isinstance(cell.live, dict) else cell.live))
+    return isinstance(cell, Attribute) and type(cell.live) not in ATOMS
+
+
+class TowerState:
+    """Keeps apart the attributes and metrics of one device's towers. `active` is the tower whose turn it is.
+
+    If it `follows_code`, modules that the model's code reaches through variables count too, as a loss may be one.
+    """
+
+    def __init__(self, model: torch.nn.Module, first: int, follows_code: bool) -> None:
+        self._model, self._first, self._follows_code = model, first, follows_code
+        self.metrics = Metrics(is_chief=first == 0)
+        self.active: int | None = None
+        self.version = 0  # grows when a callback changes something that towers had their own of
+        self._cells: dict[int, dict[Path, Any]] = {}  # by tower; one that lacks a cell has the baseline
+        self._known: dict[Path, Cell] = {}
+        self._watch: Watch | None = None  # until the first step, nothing has to be told apart
+        self._modules: list[torch.nn.Module] = []
+        self._is_shown, self.is_lent, self._is_stale, self._closely = True, False, False, False
+        self._stamps: list[Stamp] = []
+        self._noted: set[Path] = set()
+        self._assigned: dict[Path, None] = {}
+        self._assigned_metrics: set[Path] = set()
+        self._paths: dict[int, Path] = {}  # of the modules, by id
+        self._taken: set[int] = set()
+
+    def close(self) -> None:
+        """Leave the first tower's values in the model, and let go of all else."""
+        if self.active is not None:
+            self.leave()
+        self.end_loan()
+        self.show()
+        self._watch, self._paths, self._cells, self._known, self._stamps = None, {}, {}, {}, []
+        self.metrics = Metrics(is_chief=False)
+
+    def _take_stock(self) -> Watch:
+        """Find the cells anew. They must hold their baselines."""
+        model, self._modules, self._is_stale = self._model, all_modules(self._model), False
+        roots: dict[Any, Any] = dict(model.named_modules())
+        held = {n: get() for n, get in Variables(model).getters().items()} if self._follows_code else {}
+        held |= vars(model).get("_functions", {}) if self._follows_code else {}  # of `ModelDesc.wrap`
+        registered = set(map(id, self._modules))
+        outside = {id(m): (n, m) for n, m in held.items() if isinstance(m, torch.nn.Module) and id(m) not in registered}
+        roots |= {OUTSIDE + name: module for name, module in outside.values()}
+        owned = filter(tensors.is_strided, (*model.parameters(), *model.buffers()))
+        self._taken = {tensor.untyped_storage().data_ptr() for tensor in owned if tensor.numel()}
+        watch = self._watch = Watch(roots, registered, self._taken)
+        self._paths = {id(module): path for path, module in watch.modules.items()}
+        self.metrics.take_stock({path: module for path, module in watch.modules.items() if is_metric(module)})
+        self._know(list(self._known), afresh=True)
+        self._closely = True
+        return watch
+
+    def _know(self, paths: Iterable[Path], afresh: bool = False) -> None:
+        assert self._watch is not None
+        self._known = {} if afresh else self._known
+        self._known |= {path: cell for path in paths if path not in self._known and (cell := self._watch.cell_at(path))}
+
+    def _write(self, cells: dict[Path, Any]) -> None:
+        for path, value in cells.items():
+            if path in self._known:
+                self._known[path].write(value)
+
+    def _take(self) -> dict[Path, Any]:
+        """Return the values of all cells that towers have changed, and put the baselines back."""
+        assert self._watch is not None
+        taken = _read_and_reset(self._known.values()) if self._known else {}
+        if new := self._watch.changes(self._closely):
+            taken |= _read_and_reset(new)
+            self._known |= {cell.path: cell for cell in new}
+        return taken
+
+    def enter(self, tower: int) -> None:
+        """Begin a tower's turn, or go on with it."""
+        self.hide()
+        if self._watch is None or self._is_stale:
+            self._take_stock()
+        self.active = tower
+        if self._known:
+            self._write(self._cells.get(tower, {}))
+        if self.metrics.found:
+            self.metrics.swap_in(self.metrics.by_tower.get(tower, {}))
+
+    def leave(self) -> None:
+        """End the turn, or interrupt it."""
+        tower, self.active = self.active or 0, None
+        if self.metrics.found:
+            self.metrics.by_tower[tower] = self.metrics.swap_out()
+        self._cells[tower] = self._take()
+
+    @contextlib.contextmanager
+    def turn(self, tower: int) -> Iterator[None]:
+        """Make the block part of the tower's turn."""
+        if self.active is not None:
+            yield
+            return
+        self.enter(tower)
+        yield
+        self.leave()
+
+    def show(self) -> None:
+        """Leave the first tower's values in the model."""
+        if not self._is_shown and self.active is None and not self.is_lent:
+            self._is_shown = True
+            if self._known:
+                self._write(self._cells.get(self._first, {}))
+                self._stamps = [Stamp(self._shown, self._taken)]
+
+    def end_step(self) -> None:
+        """After a device's last turn in a step, `show`, and go back to looking only as closely as is cheap."""
+        self._closely = False
+        self.show()
+
+    def _shown(self) -> dict[Path, Any]:
+        return {path: cell.live for path, cell in self._known.items()}
+
+    def expect_changes(self) -> None:
+        """Look closely next time, and at which modules there are, as a callback may change anything."""
+        if self._known and self._is_shown and len(self._stamps) < 2:
+            self._stamps.append(Stamp(self._shown, self._taken, closely=True))
+        self._closely = True
+
+    @contextlib.contextmanager
+    def hearing_assignments(self) -> Iterator[None]:
+        """No comparison shows it when a callback assigns a value that the first tower has already."""
+        assign = torch.nn.Module.__setattr__
+
+        def hear(module: torch.nn.Module, name: str, value: Any) -> None:
+            assign(module, name, value)
+            if not torch.compiler.is_compiling():
+                self.note_assignment(module, name)
+
+        with patched(torch.nn.Module, "__setattr__", hear):
+            yield
+
+    def note_assignment(self, module: torch.nn.Module, name: str) -> None:
+        """Hear that a value was assigned to a module's attribute, or written into it."""
+        if self._is_shown and (path := self._paths.get(id(module))) and name in vars(module):
+            self._noted.add((*path, name))
+
+    def hide(self) -> None:
+        """Put the baselines back. What has changed since `show` was a callback's work, and so is for all towers."""
+        self.end_loan()
+        if not self._is_shown:
+            return
+        self._is_shown = False
+        if self._watch is None:
+            return
+        if self.metrics.found and (paths := self.metrics.follow_views()):
+            self._assigned_metrics |= paths
+            self.version += 1
+        changed: list[Cell] = []
+        if self._known or self._noted:
+            hit = self._noted.union(*(stamp.changed() for stamp in self._stamps))
+            self._noted, self._stamps = set(), []
+            changed = [cell for path in hit if (cell := self._known.get(path) or self._watch.cell_at(path))]
+            self._accept(changed)
+            for cell in self._known.values():
+                if cell not in changed:
+                    cell.reset()
+        if others := self._watch.changes(self._closely):
+            self._accept(others)
+        if self._closely and all_modules(self._model) != self._modules:
+            self._is_stale = True
+
+    def value_at(self, path: Path) -> Any:
+        """Return what the model has at a path, or None."""
+        return cell.live if self._watch and (cell := self._watch.cell_at(path)) else None
+
+    def _accept(self, cells: list[Cell], is_news: bool = True) -> None:
+        """Make the cells' values the baseline of all towers, with the first tower's values of whatever they hold."""
+        for cell in cells:
+            within = [path for path in self._known if _lies_within(path, cell.path)]
+            first = self._cells.get(self._first, {})
+            for path in within if is_news else ():
+                if path in first and self._known[path] not in cells:
+                    self._known[path].write(first[path])
+                    self._known[path].accept()
+            for own in self._cells.values():
+                for path in within:
+                    own.pop(path, None)
+            cell.accept()
+            self.version += bool(within)
+            self._is_stale |= _holds_objects(cell)
+            if is_news:
+                self._assigned[cell.path] = None
+
+    @contextlib.contextmanager
+    def hidden(self, changes_for_all: bool = False) -> Iterator[None]:
+        """Within the block, the model holds the baselines. The block may make `changes_for_all`, as a callback may."""
+        self.hide()
+        try:
+            yield
+            if changes_for_all and self._watch:
+                self._accept(self._watch.changes(closely=True))
+        finally:
+            self.show()
+
+    def take_assigned(self) -> Assigned | None:
+        """Return what callbacks have changed since the last call. Call it while `hidden`."""
+        if not self._assigned and not self._assigned_metrics:
+            return None
+        paths, metrics, self._assigned, self._assigned_metrics = self._assigned, self._assigned_metrics, {}, set()
+        watch = self._take_stock() if self._is_stale or self._watch is None else self._watch
+        cells = {path: cell.read() for path in sorted(paths, key=len) if (cell := watch.cell_at(path))}
+        return Assigned(cells, metrics)
+
+    def assign(self, assigned: Assigned, has_values: Callable[[Path], bool]) -> None:
+        """Make the chief's changes on another device, while `hidden`. It `has_values` of some from a broadcast."""
+        self.metrics.forget(assigned.metrics)
+        for path, value in assigned.cells.items():
+            watch = self._take_stock() if self._watch is None or (self._is_stale and len(path) > 2) else self._watch
+            if cell := watch.cell_at(path):
+                if not has_values(path):
+                    cell.write(value)
+                self._accept([cell], is_news=False)
+            elif not has_values(path):
+                warn_of_lost(path)
+        self._assigned = {}
+
+    def adopt_model(self) -> None:
+        """Find the cells anew, while `hidden`, as the modules' attributes have all been replaced."""
+        if self._watch:
+            self._take_stock()
+
+    def export(self, tower: int) -> Own:
+        """Return a copy of a tower's state."""
+        with self.hidden():
+            if not self._known and not self.metrics.found:
+                return Own({}, {})
+            self._write(self._cells.get(tower, {}))
+            memo: dict[int, Any] = {}
+            read = {path: cell.read() for path, cell in self._known.items()}
+            own = Own(copy_state(read, memo), copy_state(self.metrics.by_tower.get(tower, {}), memo))
+            _read_and_reset(self._known.values())
+            return own
+
+    def load(self, towers: dict[int, Own]) -> None:
+        """Replace these towers' states."""
+        with self.hidden():
+            if self._watch is None or self._is_stale:
+                self._take_stock()
+            for tower, own in towers.items():
+                self._know(own.cells)
+                self._cells[tower], self.metrics.by_tower[tower] = own
+
+    def lend(self, cells: dict[Path, Any]) -> None:
+        """Hold these values, and empty metrics, for work whose changes no tower keeps, until `end_loan`."""
+        self.hide()
+        if self._watch is None or self._is_stale:
+            self._take_stock()
+        self._know(cells)
+        self._write(cells)
+        self.metrics.swap_in({})
+        self.is_lent = True
+
+    def end_loan(self, is_trial: bool = False) -> States:
+        """Return what the metrics have counted. Unless it `is_trial`, changes to cells that are no tower's own stay."""
+        if not self.is_lent:
+            return {}
+        self.is_lent, counted = False, self.metrics.swap_out()
+        _read_and_reset(self._known.values())
+        _read_and_reset(self._watch.changes(closely=True) if is_trial and self._watch else ())
+        self.show()
+        return {path: state for path, state in counted.items() if state["_update_count"]}
+
+
+def _read_and_reset(cells: Iterable[Cell]) -> dict[Path, Any]:
+    """All are read first, as two may be the same memory."""
+    cells = list(cells)
+    taken = {cell.path: cell.read() for cell in cells}
+    for cell in cells:
+        cell.reset()
+    return taken

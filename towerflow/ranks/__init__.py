@@ -1,0 +1,1 @@
+"""Towers as the ranks of `torch.distributed`, whether they share a device or not."""
