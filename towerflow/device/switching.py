@@ -9,7 +9,7 @@ from towerflow.device.runner import TowerRunner
 from towerflow.errors import TowerError
 from towerflow.torch_utils import model_tensors, private_torch, tensors
 from towerflow.torch_utils.buffers import Added, Values
-from towerflow.utils import seeding
+from towerflow.utils import linux, seeding
 
 
 class Held(NamedTuple):
@@ -35,7 +35,8 @@ class ModelSwitcher:
     def __init__(self, runner: TowerRunner, starting: Values | None) -> None:
         self._runner, self._starting = runner, starting or []
         self._gpu = runner.device if runner.device_type == "cuda" else None
-        self._shared: dict[int, torch.Tensor] | None = None
+        self._shared: dict[int, torch.Tensor] | None = None  # until the first switch
+        self._heap: linux.HeapGrowth | None = None
 
     def _find_shared(self) -> dict[int, torch.Tensor]:
         runner = self._runner
@@ -50,6 +51,9 @@ class ModelSwitcher:
         runner = self._runner
         if self._shared is None:
             self._shared = self._find_shared()
+            self._heap = None if self._gpu else linux.HeapGrowth()
+        elif self._heap:  # as after a checkpointed forward
+            self._heap.return_holes()
         if (tower := runner.tower_state.active) is not None:
             runner.tower_state.leave()
         gradients = [(p, g) for p in runner.parameters if (g := p.grad) is not None] if with_gradients else []

@@ -19,6 +19,7 @@ _SIOCGIFADDR = 0x8915
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # Keeping larger blocks too fragments the heap, which costs a ResNet-50 step half as much memory again.
 _M_ARENA_MAX = -8
+_NOTABLE_BYTES = 8 << 20
 _KEEP_BELOW_BYTES = 16 << 20
 
 
@@ -132,6 +133,38 @@ def return_freed_memory() -> None:
     """Have glibc hand the heap's free memory back to the kernel."""
     if libc := _glibc():
         libc.malloc_trim(0)
+
+
+class HeapGrowth:
+    """Notices when the heap grows by holes. Small blocks that outlive large ones keep glibc from using them again."""
+
+    def __init__(self) -> None:
+        self._counts = getattr(_glibc(), "mallinfo2", None)
+        if self._counts:
+            self._counts.restype = _HeapCounts
+            self._resident, self._in_use = self._read_resident(), self._read_in_use()
+
+    def _read_resident(self) -> int:
+        with open("/proc/self/statm", "rb", buffering=0) as file:
+            return int(file.read().split()[1]) * mmap.PAGESIZE
+
+    def _read_in_use(self) -> int:
+        counts = self._counts().each  # type: ignore[misc]
+        return counts[4] + counts[7]  # in mappings of their own, and in the heaps
+
+    def return_holes(self) -> None:
+        """Return freed memory to the kernel, if most of what the process has taken from it since is free again."""
+        if self._counts and (grown := self._read_resident() - self._resident) > _NOTABLE_BYTES:
+            earlier, self._in_use = self._in_use, self._read_in_use()
+            if grown > 4 * (self._in_use - earlier) > 0:
+                return_freed_memory()
+            self._resident = self._read_resident()
+
+
+class _HeapCounts(ctypes.Structure):
+    """What mallinfo2 returns."""
+
+    _fields_ = [("each", ctypes.c_size_t * 10)]
 
 
 def share_heaps_among_threads() -> None:
