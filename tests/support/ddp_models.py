@@ -168,7 +168,7 @@ def _train_as_rank(rank, folder):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
     results = {}
-    for kind in MODELS:
+    for kind in (*MODELS, Everything):
         model = kind()
         optimizer, wrapped = model.optimizer(), nn.parallel.DistributedDataParallel(model)
         for batch in batches():
@@ -243,10 +243,21 @@ class Contrastive(Encoder):
         return contrast(za, zb, 0)
 
 
-class Everything(Encoder):
+class WideGather(Contrastive):
+    """A tower's part is over the size from which tensors take the engine's process group, or else under it."""
+
     def __init__(self):
         super().__init__()
-        self.parts = nn.ModuleList(kind() for kind in (*MODELS, Normalised, Contrastive))
+        self.net[2] = nn.Linear(16, 12_000)
+
+
+class Everything(Encoder):
+    """The models above and any `more`, in one launch. The simulated GPU cannot run a functional collective."""
+
+    def __init__(self, *more):
+        super().__init__()
+        self.net = None
+        self.parts = nn.ModuleList(kind() for kind in (*MODELS, *more) if kind is not FunctionalGather)
 
     def forward(self, a, b):
         return sum(part(a, b) for part in self.parts)

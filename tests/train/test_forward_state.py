@@ -300,17 +300,18 @@ def test_a_step_hook_sees_the_metrics_so_far_and_a_second_launch_goes_on_from_th
     )
 
 
+class Running(Line):
+    def __init__(self):
+        super().__init__()
+        self.total = torchmetrics.SumMetric()
+
+    def forward(self, x, y):
+        self.total.update(y)
+        return {**super().forward(x, y), "total": self.total.compute()[None]}
+
+
 @on_one_and_two_devices
 def test_compute_in_forward_gathers_over_the_towers(devices):
-    class Running(Line):
-        def __init__(self):
-            super().__init__()
-            self.total = torchmetrics.SumMetric()
-
-        def forward(self, x, y):
-            self.total.update(y)
-            return {**super().forward(x, y), "total": self.total.compute()[None]}
-
     train(fetch := Fetch("total"), model=Running(), trainer=sync(4, devices), dataflow=DATA)
     totals = np.cumsum([y.sum() for _, y in DATA])[3::4]
     np.testing.assert_allclose([own for (own,) in fetch.seen], totals[:, None].repeat(4, 1), 1e-5)
@@ -458,3 +459,23 @@ def test_so_do_a_scripts_own_globals_and_a_closures_variables():
         train(fetch, change, model=model, trainer=sync(2, 2), steps_per_epoch=1, max_epoch=3)
         assert [own.tolist() for (own,) in fetch.seen] == [[[epoch] * 3] * 2 for epoch in (1, 2, 3)], fetch.seen
     """)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "value"),
+    [
+        (tf.ParameterAveragingTrainer, "averaging_frequency", 2),
+        (tf.SyncMultiGPUTrainerReplicated, "average", False),
+        (tf.AsyncMultiGPUTrainer, "scale_gradient", False),
+    ],
+)
+def test_a_trainers_setting_that_a_callback_changed_holds_after_a_resume(kind, name, value, logdir, capsys):
+    def run(*more, **fields):
+        change = on(trigger_step=lambda self: self.global_step == 2 and setattr(self.trainer, name, value))
+        return train(change, *more, trainer=sync(2, 1, kind), max_epoch=2, **fields).model
+
+    expected = run()
+    with pytest.raises(Crash):
+        run(tf.ModelSaver(), crash_at(7), kind=tf.AutoResumeTrainConfig)
+    assert_same_bits(run(tf.ModelSaver(), kind=tf.AutoResumeTrainConfig), expected)
+    assert "will differ" not in capsys.readouterr().out

@@ -1,9 +1,13 @@
 """A tower is a DDP rank: collectives in forward and backward, on any number of devices."""
 
+import os
 import random
 import signal
+import subprocess
+import sys
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,6 +22,7 @@ from tests.support import ddp_models
 from tests.support.ddp_models import (
     Contrastive,
     Encoder,
+    Everything,
     Normalised,
     batches,
     each_model,
@@ -28,6 +33,7 @@ from tests.support.ddp_models import (
 )
 from tests.support.kit import (
     EVERY_TRANSPORT,
+    ROOT,
     Noisy,
     assert_close,
     assert_same_bits,
@@ -45,13 +51,44 @@ with_ddp = pytest.mark.xdist_group("ddp")  # which then runs once
 @with_ddp
 @pytest.mark.slow
 @pytest.mark.parametrize("name", each_model)
-def test_four_towers_equal_real_ddp_and_have_equal_bits_on_any_devices(name):
-    kind = getattr(ddp_models, name)
-    one, two, three = (on_towers(kind(), sync(4, devices)) for devices in (1, 2, 3))
-    assert_close(one, under_ddp()[name])
-    assert_same_bits(two, one)
-    assert_same_bits(three, one)
-    assert_close(on_towers(kind(), sync(4, 3, tf.SyncMultiGPUTrainerReplicated)), under_ddp()[name])
+def test_four_towers_on_one_device_equal_real_ddp(name):
+    assert_close(on_towers(getattr(ddp_models, name)(), sync(4)), under_ddp()[name])
+
+
+@with_ddp
+@pytest.mark.slow
+@pytest.mark.parametrize("devices", [2, 3])
+def test_so_do_all_of_those_models_on_more_devices_and_in_shared_memory_with_equal_bits(devices):
+    shared, replicated = (
+        on_towers(Everything(), sync(4, devices, kind))
+        for kind in (tf.SyncMultiGPUTrainer, tf.SyncMultiGPUTrainerReplicated)
+    )
+    assert_close([shared.state_dict(), replicated.state_dict()], [under_ddp()["Everything"]] * 2)
+    assert_same_bits(shared, on_towers(Everything(), sync(4)))
+
+
+@with_ddp
+@pytest.mark.slow
+@pytest.mark.sealed
+def test_and_under_torchrun():
+    Path("train.py").write_text(UNDER_TORCHRUN)
+    flags = ["--nproc-per-node", "3", "--master-addr", "127.0.0.1", "--master-port", "29413"]
+    command = [sys.executable, "-m", "torch.distributed.run", *flags, "train.py"]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ["PYTHONPATH"]])}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
+    assert result.returncode == 0, result.stdout + result.stderr
+    with_norm = on_joined_batches(Normalised(False), batches()).state_dict()
+    trained = torch.load("trained.pt")
+    assert_close(trained, [under_ddp()["Everything"], with_norm])
+
+
+UNDER_TORCHRUN = """
+from tests.support.ddp_models import *
+
+model = on_towers(Everything(Normalised), tf.SyncMultiGPUTrainer(4))
+with_norm = model.parts.pop(-1)
+torch.save([model.state_dict(), with_norm.state_dict()], "trained.pt")
+"""
 
 
 KILLED = """
@@ -66,7 +103,8 @@ def kill(self):
 
 tf.logger.set_logger_dir("log")
 saver = tf.PeriodicTrigger(tf.ModelSaver(), every_k_steps=3)
-ddp_models.on_towers(ddp_models.Everything(), sync(4, 2), saver, on(trigger_step=kill), kind=tf.AutoResumeTrainConfig)
+model = ddp_models.Everything(ddp_models.Normalised, ddp_models.Contrastive)
+ddp_models.on_towers(model, sync(4, 2), saver, on(trigger_step=kill), kind=tf.AutoResumeTrainConfig)
 """
 
 
@@ -76,16 +114,16 @@ def test_a_killed_run_resumes_on_other_devices_with_equal_bits(logdir, capsys):
     process = start_script(KILLED)
     output = process.communicate(timeout=120)[0]
     assert process.returncode == -signal.SIGKILL, output
-    expected = on_towers(ddp_models.Everything(), sync(4))
+    expected = on_towers(Everything(Normalised, Contrastive), sync(4))
     tf.logger.set_logger_dir(logdir, "k")
     saver = tf.PeriodicTrigger(tf.ModelSaver(), every_k_steps=3)
-    resumed = on_towers(ddp_models.Everything(), sync(4, 3), saver, kind=tf.AutoResumeTrainConfig)
+    resumed = on_towers(Everything(Normalised, Contrastive), sync(4, 3), saver, kind=tf.AutoResumeTrainConfig)
     assert "at step 3 in epoch 2" in capsys.readouterr().out
     assert_same_bits(resumed, expected)
 
 
 @EVERY_TRANSPORT
-@pytest.mark.parametrize("model", [Normalised, Contrastive])
+@pytest.mark.parametrize("model", [Normalised, ddp_models.WideGather])
 def test_unequal_parts_and_towers_that_sit_out_give_the_joined_batch(model, kind, devices):
     expected = on_joined_batches(Normalised(False) if model is Normalised else model(), unequal_batches())
     assert_close(on_towers(model(), sync(4, devices, kind), data=unequal_batches()), expected)

@@ -9,6 +9,7 @@ import torch
 from towerflow.device.parameters import ParameterStore
 from towerflow.forward_state.cells import OUTSIDE, Path
 from towerflow.forward_state.globals import Globals, warn_of_lost
+from towerflow.forward_state.watch import is_metric
 from towerflow.model import all_modules
 from towerflow.processes.serialization import Serialized, is_copied_with, module_state
 from towerflow.torch_utils import private_torch, tensors
@@ -199,6 +200,8 @@ class ChangeLog:
         for module, state in states:
             vars(module).clear()
             module.__setstate__(state)
+            if is_metric(module):
+                module._device = self._runner.device  # it has come with the chief's card
         for parameter, functions in zip(self._runner.parameters, hooks, strict=True):
             private_torch.set_gradient_hooks(parameter, functions)
 

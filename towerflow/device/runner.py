@@ -28,6 +28,7 @@ from towerflow.utils import linux, seeding
 
 # Such a tower leaves large holes in the heap, and beside its arithmetic, faulting pages in again costs little.
 _LARGE_TOWER_SECONDS = 2
+_NO_CONTEXT = contextlib.nullcontext()
 
 
 def _runs_backward_itself(loss: torch.Tensor) -> bool:
@@ -144,12 +145,14 @@ class TowerRunner:
         among others, or None if it trains alone.
         """
         started, on_cpu = time.monotonic(), self.device_type == "cpu"
-        with error_context(f"running tower {tower} at step {request.global_step}"), self._turn(tower):
+        with error_context(f"running tower {tower} at step {request.global_step}"), self.tower_state.turn(tower):
+            self.parameter_watch.before_tower()
             if self.hooks.listed:
                 self.seed("pre_update", request.number, tower)
                 hooked = self.hooks.before(tower, request.global_step, self.model, inputs)
             self.seed("tower", request.number, tower)
-            named = self.forward(inputs)
+            with _NO_CONTEXT if self.settings.runs_in_lockstep else isolated():
+                named = self.forward(inputs)
             if self.hooks.listed:
                 self.hooks.keep(hooked, named)
             loss = outputs.find_loss(named, request.loss)
@@ -173,15 +176,10 @@ class TowerRunner:
                 self._backward(loss, scale, only)
             if share or scale != 1 or self.settings.clip_grad_norm is not None:
                 self._separate_gradients()
+            self.parameter_watch.after_tower()
         if on_cpu and time.monotonic() - started > _LARGE_TOWER_SECONDS:
             linux.return_freed_memory()
         return fetched
-
-    @contextlib.contextmanager
-    def _turn(self, tower: int) -> Iterator[None]:
-        watch = self.parameter_watch if self.settings.towers > 1 else contextlib.nullcontext()
-        with self.tower_state.turn(tower), watch, isolated(not self.settings.runs_in_lockstep):
-            yield
 
     def end_step(self) -> None:
         """After the device's last tower, show its first one's attributes to the update and the callbacks."""

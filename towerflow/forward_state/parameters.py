@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import operator
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -15,6 +16,7 @@ from towerflow.utils.patching import patched
 
 _SPARE_BYTES = 16 << 20
 _listeners: dict[int, Callable[[], None]] = {}  # by the id of the parameter whose `.data` they hear of
+_VERSION = operator.attrgetter("_version")
 _DATA: Any = torch.Tensor.data
 
 
@@ -137,15 +139,16 @@ class ParameterWatch:
         """Go back to looking only as closely as is cheap."""
         self._looks_closely = False
 
-    def __enter__(self) -> None:
-        """Around a tower's work, look for writes to the parameters that are not guarded, and warn of them."""
-        if not self._is_in_tower:
-            self._is_in_tower, self._versions = True, [parameter._version for parameter in self._unguarded.values()]
+    def before_tower(self) -> None:
+        """Begin to look for writes to the parameters that are not guarded."""
+        if self._unguarded and not self._is_in_tower:
+            self._is_in_tower, self._versions = True, list(map(_VERSION, self._unguarded.values()))
 
-    def __exit__(self, *_: object) -> None:
-        if not self._is_in_tower:  # another tower, which ran beside this one, has looked
+    def after_tower(self) -> None:
+        """Warn of such writes, unless a tower that ran beside this one has looked."""
+        if not self._is_in_tower:
             return
-        versions, self._is_in_tower = [parameter._version for parameter in self._unguarded.values()], False
+        versions, self._is_in_tower = list(map(_VERSION, self._unguarded.values())), False
         if versions != self._versions or self._digests:
             written = {n for n, now, old in zip(self._unguarded, versions, self._versions, strict=True) if now != old}
             digests, self._digests = self._digests, {}

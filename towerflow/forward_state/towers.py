@@ -119,7 +119,8 @@ class TowerState:
 
     def enter(self, tower: int) -> None:
         """Begin a tower's turn, or go on with it."""
-        self.hide()
+        if self._is_shown or self.is_lent:
+            self.hide()
         if self._watch is None or self._is_stale:
             self._take_stock()
         self.active = tower
@@ -135,15 +136,9 @@ class TowerState:
             self.metrics.by_tower[tower] = self.metrics.swap_out()
         self._cells[tower] = self._take()
 
-    @contextlib.contextmanager
-    def turn(self, tower: int) -> Iterator[None]:
-        """Make the block part of the tower's turn."""
-        if self.active is not None:
-            yield
-            return
-        self.enter(tower)
-        yield
-        self.leave()
+    def turn(self, tower: int) -> "_Turn":
+        """Return a context that is the tower's turn, or part of it."""
+        return _Turn(self if self.active is None else None, tower)
 
     def show(self) -> None:
         """Leave the first tower's values in the model."""
@@ -310,6 +305,21 @@ class TowerState:
         _read_and_reset(self._watch.changes(closely=True) if is_trial and self._watch else ())
         self.show()
         return {path: state for path, state in counted.items() if state["_update_count"]}
+
+
+class _Turn:
+    """It is a class because `contextmanager` costs too much for every tower."""
+
+    def __init__(self, state: TowerState | None, tower: int) -> None:
+        self._state, self._tower = state, tower
+
+    def __enter__(self) -> None:
+        if self._state:
+            self._state.enter(self._tower)
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        if self._state and kind is None:
+            self._state.leave()
 
 
 def _read_and_reset(cells: Iterable[Cell]) -> dict[Path, Any]:

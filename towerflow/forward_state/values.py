@@ -117,6 +117,8 @@ def to_stored(value: Any, depth: int = 12) -> Any:
         raise CheckpointError("It refers to the model, or to itself.")
     if issubclass(kind, torch.Tensor):
         return {_TAG: "tensor", "value": value.detach().to("cpu", copy=True), "on_host": value.is_cpu}
+    if kind is torch.device and value.type == "cuda":
+        return {_TAG: "card"}
     if hasattr(kind, "_fields") or is_helper(value):
         fields = within(list(value) if isinstance(value, tuple) else vars(value))
         return {_TAG: "object", "module": kind.__module__, "name": kind.__qualname__, "value": fields}
@@ -135,6 +137,8 @@ def from_stored(stored: Any, device: torch.device, from_cpu: bool) -> Any:
         return stored if items is None else nested.rebuild(stored, list(map(within, items.values())))
     if stored[_TAG] == "absent":
         return ...
+    if stored[_TAG] == "card":  # whichever the tower now has
+        return torch.device(device.type)
     if stored[_TAG] == "tensor":
         return stored["value"].to("cpu" if stored["on_host"] and not from_cpu else device)
     kind: Any = sys.modules.get(stored["module"])

@@ -1,6 +1,5 @@
 """Noticing what changes within some objects, cheaply enough to look after every tower."""
 
-import contextlib
 import sys
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -138,9 +137,10 @@ class Watch:
         return found
 
     def _looks_unchanged(self) -> bool:
-        with contextlib.suppress(Exception):  # a tensor that was replaced cannot say whether it is equal
+        try:
             return self._live == self._before
-        return False
+        except Exception:  # a tensor that was replaced cannot say whether it is equal
+            return False
 
 
 class Stamp:

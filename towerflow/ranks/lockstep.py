@@ -8,7 +8,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 import torch
 
@@ -49,6 +49,8 @@ class _Here(threading.local):
 
 
 here = _Here()
+_CPU = torch.device("cpu")
+_backward_in_this_thread = functools.partial(torch.autograd.set_multithreading_enabled, False)
 
 
 class TowerThread:
@@ -151,8 +153,15 @@ class World:
             check_agreement({self._own[0]: None, tower: self._calls[tower][0]}, self._step)
 
     def _run_here(self, tower: int) -> None:
-        with _as_rank(self, self._towers.index(tower)):
-            self._job(tower)
+        here.world, here.rank = self, self._towers.index(tower)
+        try:
+            if self._comm.device == _CPU:
+                self._job(tower)
+            else:
+                with _backward_in_this_thread():
+                    self._job(tower)
+        finally:
+            here.world, here.rank = None, 0
 
     def _advance(self, tower: int) -> None:
         self._switcher.resume(self._held.get(tower))
@@ -215,31 +224,21 @@ class _WorldOfOne:
         return combine([tensors], [call.note])
 
 
-class _as_rank:
-    """Within the block, this thread is a rank. Backward stays in the thread, which on a GPU it otherwise would not."""
-
-    def __init__(self, world: Any, rank: int) -> None:
-        self._world, self._rank = world, rank
-
-    def __enter__(self) -> None:
-        self._outer = here.world, here.rank
-        here.world, here.rank = self._world, self._rank
-        self._one_thread = torch.autograd.set_multithreading_enabled(False)
-
-    def __exit__(self, *exit: Any) -> None:
-        self._one_thread.__exit__(*exit)
-        here.world, here.rank = self._outer
-
-
-def alone() -> contextlib.AbstractContextManager[None]:
-    """Return a context in which this thread is the only rank, for a trial of code that needs a process group."""
-    return _as_rank(_WorldOfOne(), 0)
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """Make this thread the only rank within the block, for a trial of code that needs a process group."""
+    here.world, here.rank = cast(World, _WorldOfOne()), 0
+    try:
+        with _backward_in_this_thread():
+            yield
+    finally:
+        here.world = None
 
 
 @contextlib.contextmanager
-def isolated(is_so: bool) -> Iterator[None]:
-    """Mark the block, if it `is_so`, as a tower's work under a trainer whose towers cannot meet."""
-    here.is_isolated = is_so
+def isolated() -> Iterator[None]:
+    """Mark the block as a tower's forward under a trainer whose towers cannot meet."""
+    here.is_isolated = True
     try:
         yield
     finally:

@@ -44,6 +44,7 @@ class Asynchronous(Strategy):
 
     name = "asynchronous"
     is_asynchronous = True
+    live_settings = ("scale_gradient", "max_staleness")
 
     def __init__(self, scale_gradient: bool, max_staleness: int | None, runs_ahead: bool) -> None:
         self.scale_gradient, self.max_staleness, self._runs_ahead = scale_gradient, max_staleness, runs_ahead

@@ -19,6 +19,7 @@ class Strategy:
     # A subclass's method with nearly one of these names is reported as a misspelling.
     _hook_names = ("setup", "step", "after_step", "end_epoch", "finish", "state_dict", "load_state_dict")
     average = True  # False if the towers' work is summed. It may change in the chief, so `step` reads the request's.
+    live_settings: tuple[str, ...] = ("average",)  # what callbacks may change, and checkpoints then keep
     has_common_gradient = True  # whether there is one gradient that a user's own loop can ask for
     runs_in_lockstep = False  # whether `step` runs its towers as ranks, and leaves CUDA graphs' gradients alone
     is_asynchronous = False  # if so, the chief reads all the data, and scalars come with each gradient

@@ -30,6 +30,7 @@ class LocalSGD(PerTowerOptimizer):
     """
 
     name = "averaging"
+    live_settings = ("averaging_frequency", "report_score")
 
     def __init__(self, frequency: int, average_state: bool, report: bool, make_outer: MakeOptimizer | None) -> None:
         self.averaging_frequency, self.report_score = frequency, report

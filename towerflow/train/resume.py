@@ -30,6 +30,8 @@ class RunDescription:
     def __init__(self, identity: Callable[[], Any], config: TrainConfig, strategy: Strategy, chief: Chief) -> None:
         self._identity, self._config, self._strategy, self._chief = identity, config, strategy, chief
         store = chief.pool.worker.store
+        self._at_launch = {name: getattr(strategy, name) for name in strategy.live_settings}
+        self._algorithm = {"average": strategy.average, "the algorithm": strategy.describe()}
         self.starting_settings: dict[str, Any] = {"requires_grad": [p.requires_grad for p in store.runner.parameters]}
         for key, value in (item for groups in store.groups() for group in groups for item in group.items()):
             if is_simple(value):
@@ -39,10 +41,12 @@ class RunDescription:
         """Return the settings. A resumed run must keep its "identity", and is warned of other "arithmetic"."""
         worker, strategy = self._chief.pool.worker, self._strategy
         arithmetic = {name: getattr(self._config, name) for name in ("precision", "clip_grad_norm", "compile")}
-        arithmetic |= {"cast_inputs": self._config.cast_inputs, "average": strategy.average}
+        arithmetic |= {"cast_inputs": self._config.cast_inputs, **self._algorithm}
+        live = {name: getattr(strategy, name) for name in self._at_launch}
         return {
             "identity": self._identity(),
-            "arithmetic": arithmetic | {"the algorithm": strategy.describe()},
+            "arithmetic": arithmetic,
+            "changed_settings": {name: value for name, value in live.items() if value != self._at_launch[name]},
             "optimizer_kinds": [
                 f"{name or ''} {type(o).__name__}".strip() for name, o in worker.store.optimizers.items()
             ],
@@ -53,7 +57,10 @@ class RunDescription:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Load nothing, as settings are only compared, by `SavedRun`."""
+        """Load the trainer's settings that callbacks had changed. The others are only compared, by `SavedRun`."""
+        for name, value in state.get("changed_settings", {}).items():
+            if name in self._at_launch:
+                setattr(self._strategy, name, value)
 
 
 class SavedRun:
