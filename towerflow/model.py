@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -133,6 +134,13 @@ def input_signature(model: ModelDesc) -> inspect.Signature:
 def all_modules(model: torch.nn.Module) -> list[torch.nn.Module]:
     """Return `model.modules()`, and also the wrapper of `ModelDesc.wrap`, which that leaves out."""
     return list({id(module): module for module in (model, *model.modules())}.values())
+
+
+def register_with_transformers(model: torch.nn.Module) -> None:
+    """Do for an unpickled Hugging Face model what its constructor has done, or it would return no hidden states."""
+    if (registry := getattr(sys.modules.get("transformers.modeling_utils"), "_CAN_RECORD_REGISTRY", None)) is not None:
+        for module in (module for module in model.modules() if hasattr(type(module), "_can_record_outputs")):
+            dict.setdefault(registry, str(type(module)), module._can_record_outputs)
 
 
 def overrides_before_update(model: ModelDesc) -> bool:

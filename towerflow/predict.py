@@ -139,9 +139,16 @@ class OfflinePredictor(Predictor):
 class LivePredictors:
     """Makes predictors on copies of the model, which the training thread publishes whole between steps."""
 
-    def __init__(self, model: ModelDesc, devices: tuple[torch.device, ...], precision: str, cast_inputs: bool) -> None:
+    def __init__(
+        self,
+        model: ModelDesc,
+        devices: tuple[torch.device, ...],
+        precision: str,
+        cast_inputs: bool,
+        changing: Callable[[], list[Any]],
+    ) -> None:
         self._model, self._devices, self._precision = model, devices, precision
-        self._cast_inputs = cast_inputs
+        self._cast_inputs, self._changing = cast_inputs, changing  # which returns the attributes that forward writes to
         self._training_thread = threading.current_thread()
         self._copies: dict[torch.device, ModelDesc] = {}
 
@@ -161,7 +168,7 @@ class LivePredictors:
             self._refresh(device)
 
     def _refresh(self, device: torch.device) -> None:
-        latest = snapshot(self._model)
+        latest = snapshot(self._model, changing=self._changing())
         if next((parameter.device for parameter in latest.parameters()), None) != device:
             move(latest, device)
         self._copies[device] = latest

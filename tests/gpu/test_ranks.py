@@ -7,8 +7,8 @@ import towerflow as tf
 from tests.gpu.kit import on_gpus
 from tests.support import ddp_models
 from tests.support.ddp_models import Contrastive, Everything, Normalised, on_joined_batches, on_towers, unequal_batches
-from tests.support.kit import Crash, assert_close, crash_at, sync
-from tests.train import test_forward_state as states
+from tests.support.kit import Crash, assert_close, crash_at, on, sync, train
+from tests.train import test_metrics_in_model as metrics
 from tests.train.test_ranks import Odd
 
 pytestmark = pytest.mark.gpu
@@ -56,9 +56,9 @@ def test_a_run_resumes_on_one_card_with_every_towers_state(first_devices, logdir
 
 def test_metrics_are_merged_over_the_cards():
     seen = []
-    look = states.on(trigger_epoch=lambda self: seen.append(self.trainer.model.total.compute().item()))
-    states.train(look, model=states.Running(), trainer=on_gpus(4, 2), dataflow=states.DATA)
-    assert seen == pytest.approx([sum(y.sum() for _, y in states.DATA)], 1e-5)
+    look = on(trigger_epoch=lambda self: seen.append(self.trainer.model.total.compute().item()))
+    train(look, model=metrics.Running(), trainer=on_gpus(4, 2), dataflow=metrics.DATA)
+    assert seen == pytest.approx([sum(y.sum() for _, y in metrics.DATA)], 1e-5)
 
 
 def test_cards_that_disagree_end_the_run():

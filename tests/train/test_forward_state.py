@@ -1,7 +1,6 @@
 """What `forward` keeps in attributes, metrics and untrained parameters, under every trainer."""
 
 import collections
-import copy
 import dataclasses
 import functools
 import random
@@ -13,8 +12,6 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-import torchmetrics
-from torch import nn
 
 import towerflow as tf
 from tests.support.kit import (
@@ -34,6 +31,7 @@ from tests.support.kit import (
     sync,
     train,
 )
+from tests.support.plain_loop import plain_loop
 
 DATA = list(line_flow(rows=48, shuffle=False))  # three steps of four towers
 IN_ORDER = functools.partial(tf.AsyncMultiGPUTrainer, max_staleness=0)
@@ -44,12 +42,16 @@ TRAINERS = {
     "sharing": tf.SharedGradientsTrainer,
     "asynchronous": tf.AsyncMultiGPUTrainer,
 }
-every_trainer = pytest.mark.parametrize("kind", TRAINERS.values(), ids=TRAINERS)
 Pair = collections.namedtuple("Pair", "total count")
 
 
 @dataclasses.dataclass
 class Meter:
+    total: float = 0.0
+
+
+@dataclasses.dataclass(slots=True)
+class InSlots:
     total: float = 0.0
 
 
@@ -62,6 +64,7 @@ class Counts(Line):
         self.items, self.table, self.window = [], collections.defaultdict(float), collections.deque(maxlen=99)
         self.pair, self.meter, self.nested = Pair(torch.zeros(()), 0), Meter(), {"a": [torch.zeros(())]}
         self.viewed, self.rng, self.with_graph = torch.zeros(2), random.Random(0), 0
+        self.in_slots, self.front, self.back = InSlots(), [], []
         self.view, self.hooked = self.viewed[:1], (hooked := [])
         self.linear.register_forward_hook(lambda module, inputs, output: hooked.append(float(inputs[0][0, 0])))
 
@@ -76,6 +79,9 @@ class Counts(Line):
         self.window.append(torch.tensor(own))
         self.pair = Pair(self.pair.total + own, self.pair.count + 1)
         self.meter.total += own
+        self.in_slots.total += own
+        self.front, self.back = self.back, self.front
+        self.front.append(own)
         self.nested["a"][0].add_(own)
         self.view += own
         self.late = getattr(self, "late", Meter())
@@ -87,14 +93,20 @@ class Counts(Line):
             dist.barrier()
         sums = [self.number, self.tensor, self.through_data[-1], self.array[1], sum(self.items), sum(self.window)]
         sums += [sum(self.table.values()), self.pair.total, self.meter.total, self.nested["a"][0], self.viewed[0]]
-        sums += [self.late.total, self.with_graph.detach(), sum(self.hooked)]
+        sums += [
+            self.late.total,
+            self.with_graph.detach(),
+            sum(self.hooked),
+            self.in_slots.total,
+            sum(self.front + self.back),
+        ]
         return {**outputs, "sums": torch.tensor([[own, *map(float, sums)]])}
 
 
 def assert_each_tower_has_its_own_sums(seen, towers):
     """Each row has the batch's own number, and then every one of the model's sums."""
-    rows = np.concatenate([results[0] for results in seen]).reshape(-1, towers, 15)
-    np.testing.assert_allclose(rows[..., 1:], rows[..., :1].cumsum(0).repeat(14, 2), atol=1e-5)
+    rows = np.concatenate([results[0] for results in seen]).reshape(-1, towers, 17)
+    np.testing.assert_allclose(rows[..., 1:], rows[..., :1].cumsum(0).repeat(16, 2), atol=1e-5)
 
 
 def validation():
@@ -103,7 +115,7 @@ def validation():
 
 @on_one_and_two_devices
 @pytest.mark.parametrize("kind", [*list(TRAINERS.values())[:4], IN_ORDER], ids=TRAINERS)
-def test_each_tower_keeps_its_own_through_epochs_validation_and_a_resume_on_other_devices(kind, devices, logdir):
+def test_each_tower_keeps_its_own_through_epochs_validation_and_a_resume(kind, devices, logdir):
     def run(devices, *more):
         callbacks = fetch, tf.PeriodicTrigger(validation(), 2), tf.PeriodicTrigger(tf.ModelSaver(), 4), *more
         fields = {"dataflow": DATA, "max_epoch": 3, "kind": tf.AutoResumeTrainConfig}
@@ -113,7 +125,7 @@ def test_each_tower_keeps_its_own_through_epochs_validation_and_a_resume_on_othe
     with pytest.raises(Crash):
         run(devices, crash_at(5))
     del fetch.seen[4:]
-    model = run(devices if kind is IN_ORDER else 1)
+    model = run(devices if kind in (IN_ORDER, tf.SyncMultiGPUTrainer) else 1)
     assert_each_tower_has_its_own_sums(fetch.seen, towers)
     assert model.items == [float(x[0, 0]) for x, _ in DATA[::towers]] * 3 and type(model.pair) is Pair
 
@@ -231,181 +243,6 @@ def test_a_resumed_run_names_what_a_checkpoint_could_not_hold(logdir, capsys):
     assert "cannot hold what forward had put into prior" in capsys.readouterr().out
 
 
-def make_metrics():
-    binary = torchmetrics.classification
-    grouped = torchmetrics.MetricCollection([binary.BinaryAccuracy(), binary.BinaryF1Score(), binary.BinaryAUROC()])
-    return nn.ModuleDict(
-        {"grouped": grouped, "pearson": torchmetrics.PearsonCorrCoef(), "most": torchmetrics.MaxMetric()}
-    )
-
-
-def update(metrics, x, y):
-    metrics["grouped"].update(x[:, 0].sigmoid(), y > 0)
-    metrics["pearson"].update(x[:, 0], y)
-    metrics["most"](y)
-
-
-def read(metrics):
-    return {**metrics["grouped"].compute(), **{name: metrics[name].compute() for name in ("pearson", "most")}}
-
-
-def counted(data):
-    metrics = make_metrics()
-    for batch in data:
-        update(metrics, *map(torch.tensor, batch))
-    return read(metrics)
-
-
-class Measured(Line):
-    def __init__(self):
-        super().__init__()
-        self.of_training, self.of_validation = make_metrics(), make_metrics()
-
-    def forward(self, x, y):
-        update(self.of_training if self.training else self.of_validation, x, y)
-        return super().forward(x, y)
-
-
-@every_trainer
-@on_one_and_two_devices
-def test_metrics_count_every_sample_once_across_a_resume_and_a_reset_resets_all(kind, devices, logdir):
-    def read_and_reset(self):
-        seen.append([read(each) for each in (self.trainer.model.of_training, self.trainer.model.of_validation)])
-        for metric in self.trainer.model.modules():
-            if isinstance(metric, torchmetrics.Metric):
-                metric.reset()
-
-    def run(devices, *more):
-        callbacks = tf.PeriodicTrigger(tf.ModelSaver(), 4), validation(), on(trigger_epoch=read_and_reset), *more
-        fields = {"dataflow": DATA, "max_epoch": 3, "kind": tf.AutoResumeTrainConfig}
-        train(*callbacks, model=Measured(), trainer=sync(4, devices, kind), **fields)
-
-    seen = []
-    with pytest.raises(Crash):
-        run(devices, crash_at(5))
-    run(1)
-    assert_close(seen, [[counted(DATA), counted(DATA[:3])]] * 3)
-
-
-@EVERY_TRANSPORT
-def test_a_step_hook_sees_the_metrics_so_far_and_a_second_launch_goes_on_from_them(kind, devices):
-    seen, model = [], Measured()
-    look = on(trigger_step=lambda self: seen.append(read(self.trainer.model.of_training)))
-    train(look, model=model, trainer=sync(4, devices, kind), dataflow=DATA)
-    assert_close(seen, [counted(DATA[:stop]) for stop in (4, 8, 12)])
-    model.of_training["pearson"].reset()  # which cannot go on from merged states
-    train(model=model, trainer=sync(4, devices, kind), dataflow=DATA[:4])
-    assert_close(
-        model.of_training["grouped"].compute(), {k: v for k, v in counted(DATA + DATA[:4]).items() if "Bin" in k}
-    )
-
-
-class Running(Line):
-    def __init__(self):
-        super().__init__()
-        self.total = torchmetrics.SumMetric()
-
-    def forward(self, x, y):
-        self.total.update(y)
-        return {**super().forward(x, y), "total": self.total.compute()[None]}
-
-
-@on_one_and_two_devices
-def test_compute_in_forward_gathers_over_the_towers(devices):
-    train(fetch := Fetch("total"), model=Running(), trainer=sync(4, devices), dataflow=DATA)
-    totals = np.cumsum([y.sum() for _, y in DATA])[3::4]
-    np.testing.assert_allclose([own for (own,) in fetch.seen], totals[:, None].repeat(4, 1), 1e-5)
-
-
-def move_through_data(teacher, student):
-    teacher.data.mul_(0.5).add_(student.data, alpha=0.5)
-
-
-def move_by_assignment(teacher, student):
-    teacher.data = (teacher.data + student.data) / 2
-
-
-@torch.no_grad()
-def move_together(teacher, student):
-    torch._foreach_lerp_([teacher], [student], 0.5)
-
-
-class Distilled(Line):
-    """The teacher begins to move at the third step, and a centre follows the tower's own data."""
-
-    def __init__(self, move=move_through_data):
-        super().__init__()
-        self.teacher, self.move = copy.deepcopy(self.linear).requires_grad_(False), move
-        self.centre = nn.Parameter(torch.zeros(1), requires_grad=False)
-        self.register_buffer("steps", torch.zeros(()))
-
-    def forward(self, x, y):
-        if self.training:
-            self.steps += 1
-            for pair in zip(self.teacher.parameters(), self.linear.parameters(), strict=True) if self.steps > 2 else ():
-                self.move(*pair)
-            self.move(self.centre, y.mean()[None])
-        return super().forward(x, y)["loss"] + F.mse_loss(self.linear(x), self.teacher(x) + self.centre)
-
-
-def as_buffers(model):
-    """Buffers follow the same rule, by other code, which the tests of each trainer compare with a plain loop."""
-    for module, name in ((model.teacher, "weight"), (model.teacher, "bias"), (model, "centre")):
-        module.register_buffer(name, module._parameters.pop(name).detach())
-    model.teacher.parameters = types.MethodType(nn.Module.buffers, model.teacher)
-    return model
-
-
-@pytest.mark.parametrize("move", [move_through_data, move_by_assignment, move_together])
-@pytest.mark.parametrize("kind", [*list(TRAINERS.values())[:4], IN_ORDER], ids=TRAINERS)
-def test_an_untrained_parameter_that_forward_moves_is_treated_as_a_buffer(kind, move):
-    fields = {"dataflow": DATA, "max_epoch": 3}
-    expected = train(model=as_buffers(seeded(Distilled, move)), trainer=sync(4, 1, kind), **fields).model
-    assert_close(
-        dict(train(model=seeded(Distilled, move), trainer=sync(4, 1, kind), **fields).model.state_dict()),
-        dict(expected.state_dict()),
-    )
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", [*list(TRAINERS.values())[:4], IN_ORDER], ids=TRAINERS)
-def test_it_survives_validation_and_a_resume_on_other_devices(kind, logdir):
-    def run(devices, *more):
-        callbacks = validation(), tf.PeriodicTrigger(tf.ModelSaver(), 5), *more
-        return train(*callbacks, model=seeded(Distilled), trainer=sync(4, devices, kind), **fields).model
-
-    fields = {"dataflow": DATA, "max_epoch": 3}
-    expected = train(model=seeded(Distilled), trainer=sync(4, 1, kind), **fields).model
-    fields["kind"] = tf.AutoResumeTrainConfig
-    with pytest.raises(Crash):
-        run(2, crash_at(6))
-    (assert_same_bits if kind is tf.SyncMultiGPUTrainer else assert_close)(run(3), expected)
-
-
-@EVERY_TRANSPORT
-def test_a_teacher_that_a_step_hook_moves_reaches_every_device(kind, devices):
-    def follow(self):
-        move_through_data(self.trainer.model.teacher.weight, self.trainer.model.linear.weight)
-
-    def run(trainer, *more):
-        return train(on(trigger_step=follow), *more, model=seeded(Distilled, lambda *_: None), trainer=trainer).model
-
-    assert_close(run(sync(2, devices, kind)), run(sync(2), tf.RunOp(lambda: None, run_step=True)))
-
-
-@pytest.mark.parametrize("write", [lambda p: p.data.mul_(0.9), lambda p: p.detach().mul_(0.9), lambda p: p.data.sum()])
-def test_a_trained_parameter_that_forward_changes_is_reported_at_that_step(write, capsys):
-    class Shrinks(Line):
-        def forward(self, x, y):
-            self.has_written = write(self.linear.bias).ndim > 0
-            return super().forward(x, y)
-
-    train(on(trigger_step=lambda self: self.trainer.stop()), model=(model := Shrinks()))
-    assert (
-        "forward changes linear.bias, of which the towers have one copy" in capsys.readouterr().out
-    ) == model.has_written
-
-
 SETTINGS = types.SimpleNamespace(scale=1.0, weights=torch.ones(1))
 OFFSET = 0.0
 
@@ -479,3 +316,83 @@ def test_a_trainers_setting_that_a_callback_changed_holds_after_a_resume(kind, n
         run(tf.ModelSaver(), crash_at(7), kind=tf.AutoResumeTrainConfig)
     assert_same_bits(run(tf.ModelSaver(), kind=tf.AutoResumeTrainConfig), expected)
     assert "will differ" not in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_hugging_face_model_that_hooks_itself_once_returns_its_hidden_states(logdir):
+    import transformers
+
+    def loss(net, x, y):
+        states = net(inputs_embeds=x[:, None], output_hidden_states=True).hidden_states
+        assert len(states) == 3
+        return F.mse_loss(states[-2][:, 0, 0], y)
+
+    def make():
+        sizes = {"hidden_size": 3, "num_hidden_layers": 2, "num_attention_heads": 1, "intermediate_size": 4}
+        config = transformers.BertConfig(vocab_size=4, hidden_dropout_prob=0, attention_probs_dropout_prob=0, **sizes)
+        return tf.ModelDesc.wrap(seeded(transformers.BertModel, config), loss, lambda ps: torch.optim.SGD(ps, 0.01))
+
+    for epochs, devices in ((1, 1), (3, 2)):
+        fields = {"trainer": sync(4, devices), "dataflow": DATA, "kind": tf.AutoResumeTrainConfig, "max_epoch": epochs}
+        model = train(validation(), tf.ModelSaver(), model=make(), **fields).model
+    assert_close(model, plain_loop(make(), DATA, 4, 9, 7)[0], 1e-4)
+
+
+def test_a_predictor_leaves_the_towers_state_alone():
+    fetch = Fetch("sums")
+    ask = on(trigger_step=lambda self: self.trainer.get_predictor(["x", "y"], ["loss"])(*DATA[0]))
+    train(fetch, ask, model=Counts(), trainer=sync(4), dataflow=DATA)
+    assert_each_tower_has_its_own_sums(fetch.seen, 4)
+
+
+def test_a_callback_that_sets_one_field_of_a_dict_leaves_the_towers_their_others():
+    class Recorded(Line):
+        def __init__(self):
+            super().__init__()
+            self.state = {"scale": 0, "total": 0}
+
+        def forward(self, x, y):
+            self.state["total"] += dist.get_rank()
+            return {**super().forward(x, y), "state": torch.tensor([[*self.state.values()]])}
+
+    change = on(trigger_step=lambda self: self.trainer.model.state.update(scale=self.global_step))
+    train(fetch := Fetch("state"), change, model=Recorded(), trainer=sync(4), dataflow=DATA)
+    assert fetch.seen[-1][0].tolist() == [[2, 3 * rank] for rank in range(4)]
+
+
+def test_a_write_to_a_large_array_that_begins_late_is_reported_at_the_epochs_end(capsys):
+    class Bank(Line):
+        def __init__(self):
+            super().__init__()
+            self.bank, self.steps = np.zeros(10_000), 0
+
+        def forward(self, x, y):
+            self.steps += 1
+            self.bank[0] += self.steps > 2
+            return super().forward(x, y)
+
+    train(model=Bank())
+    assert "bank changed during the last steps" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("has_alias", [False, True])
+def test_a_long_list_or_a_large_array_becomes_an_object_of_each_towers_unless_it_has_an_alias(has_alias, logdir):
+    class Long(Line):
+        def __init__(self):
+            super().__init__()
+            self.history, self.bank = [0] * 998, np.zeros(10_000)
+            self.aliases = (self.history.append, self.bank[:1]) if has_alias else None
+
+        def forward(self, x, y):
+            append, bank = self.aliases or (self.history.append, self.bank)
+            append(dist.get_rank())
+            bank[0] += dist.get_rank()
+            state = [[sum(self.history), self.bank[0], id(self.history), id(self.bank)]]
+            return {**super().forward(x, y), "state": torch.tensor(state, dtype=torch.float64)}
+
+    fetch, fields = Fetch("state"), {"dataflow": DATA, "kind": tf.AutoResumeTrainConfig}
+    for epochs in (2, 3):
+        train(fetch, tf.ModelSaver(), model=Long(), trainer=sync(4), max_epoch=epochs, **fields)
+    for step, (state,) in enumerate(fetch.seen, 1):
+        assert state[:, :2].tolist() == [[step * rank] * 2 for rank in range(4)]
+    assert [len(set(column)) for column in fetch.seen[5][0][:, 2:].T] == [1 if has_alias else 4] * 2

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import towerflow as tf
@@ -39,6 +40,7 @@ from tests.support.kit import (
     assert_same_bits,
     on,
     on_one_and_two_devices,
+    run_script,
     seeded,
     start_script,
     sync,
@@ -77,7 +79,8 @@ def test_and_under_torchrun():
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ["PYTHONPATH"]])}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
     assert result.returncode == 0, result.stdout + result.stderr
-    with_norm = on_joined_batches(Normalised(False), batches()).state_dict()
+    (plain := Normalised(False)).optimizer = lambda: Encoder.optimizer(plain)
+    with_norm = on_joined_batches(plain, batches()).state_dict()
     trained = torch.load("trained.pt")
     assert_close(trained, [under_ddp()["Everything"], with_norm])
 
@@ -224,11 +227,84 @@ def test_collectives_change_neither_a_towers_random_numbers_nor_its_buffers_nor_
 
 @pytest.mark.slow
 @pytest.mark.fresh_workers
-@pytest.mark.parametrize("name", ["GatherWithoutGradients", "FunctionalGather", "Normalised", "Recurrent"])
-def test_towers_that_share_compiled_code_keep_their_own_ranks(name):
-    expected, model = on_towers(getattr(ddp_models, name)(), sync(4)), getattr(ddp_models, name)()
-    model.compile(backend="aot_eager")
-    assert_close(on_towers(model, sync(4)), expected)
+def test_towers_that_share_compiled_code_keep_their_own_ranks_and_state():
+    run_script("""
+        from tests.support.ddp_models import *
+        from tests.support.kit import assert_close, sync
+
+        class Teacher(Encoder):
+            def __init__(self):
+                super().__init__()
+                self.teacher, self.steps = nn.Parameter(torch.zeros(4), requires_grad=False), torch.zeros(())
+
+            def forward(self, a, b):
+                self.teacher.data, self.steps = (self.teacher.data + self.net[2].bias.data) / 2, self.steps + b.mean()
+                return F.mse_loss(self.net(a), self.teacher + self.steps + b[:, :4])
+
+        for kind in (GatherWithoutGradients, FunctionalGather, Normalised, Teacher):
+            (model := kind()).compile(backend="aot_eager")
+            assert_close(on_towers(model, sync(4)), on_towers(kind(), sync(4)))
+    """)
+
+
+def with_a_frozen_critic(net, a, b):
+    fake = net[0](a)
+    net[1:].requires_grad_(False)
+    fooling = net[1:](fake).square().mean()
+    net[1:].requires_grad_(True)
+    return fooling + net(b).sin().mean()
+
+
+def with_a_hook_for_one_call(net, a, b):
+    with net[2].register_forward_hook(lambda module, inputs, output: output + b):
+        return net(a).square().mean()
+
+
+FEATURES = []
+
+
+def with_features_in_a_global(net, a, b):
+    FEATURES.append(net[0](a))
+    loss = F.mse_loss(net[1:](FEATURES[0]), b) + sum(FEATURES).square().mean()
+    FEATURES.clear()
+    return loss
+
+
+def with_other_weights(net, a, b):
+    return F.mse_loss(torch.func.functional_call(net, {n: 1.5 * p for n, p in net.named_parameters()}, (a,)), b)
+
+
+def with_cached_and_derived_weights(net, a, b):
+    with nn.utils.parametrize.cached(), nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+        return F.mse_loss(net(a), b) + net[0].weight.abs().sum() / 9 + net[3].weight.square().sum() / 9
+
+
+def with_a_clamp(net, a, b):
+    with torch.no_grad():
+        net[2].weight.clamp_(max=0.9)
+    return F.mse_loss(net(a * net[2].weight), b)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        with_a_frozen_critic,
+        with_a_hook_for_one_call,
+        with_features_in_a_global,
+        with_other_weights,
+        with_cached_and_derived_weights,
+        with_a_clamp,
+    ],
+)
+def test_what_a_tower_changes_for_a_while_around_a_collective_is_its_own(loss):
+    def make(norm):
+        torch.manual_seed(0)
+        first, last = prune.l1_unstructured(nn.Linear(6, 6), "weight", 0.3), nn.Linear(6, 6)
+        net = nn.Sequential(first, nn.Tanh(), norm(6), nn.utils.parametrizations.weight_norm(last))
+        return tf.ModelDesc.wrap(net, loss, lambda parameters: torch.optim.SGD(parameters, 0.1))
+
+    assert_close(on_towers(make(nn.SyncBatchNorm), sync(3)), on_joined_batches(make(nn.BatchNorm1d), batches()))
+    assert torch.backends.cuda.flash_sdp_enabled()
 
 
 def test_a_model_without_collectives_gets_no_thread_and_one_with_them_leaves_none():

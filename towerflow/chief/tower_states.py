@@ -89,7 +89,8 @@ class TowerStates:
                 self._patches.enter_context(metrics.before_use(self._on_use))
 
     def _on_use(self, metric: Any) -> None:
-        is_due = self._is_merge_due and threading.current_thread() is self._thread
+        is_free = self._state.is_shown and not self._pool.is_calling  # the engine's own look at it is no use
+        is_due = self._is_merge_due and is_free and threading.current_thread() is self._thread
         if is_due and any(metric is own for own in self._state.metrics.found.values()):
             self.merge_metrics()
 
@@ -138,6 +139,7 @@ class TowerStates:
         else:
             each = [{tower: towers[tower] for tower in pool.placement.towers_of(rank)} for rank in range(pool.count)]
             pool.run(self._own.load, each=each)
+        lost.update(path for own in towers.values() for path in own.cells if not self._state.has_cell(path))
         self._state.metrics.from_validation = [self._restore(part, state, lost).metrics for part in state["validation"]]
         self.after_step()
         if lost:

@@ -29,7 +29,7 @@ class WorkerPool:
 
     def __init__(self, placement: Placement, supervisor: Supervisor) -> None:
         self.placement, self.supervisor, self.count = placement, supervisor, len(placement.devices)
-        self.is_live = False
+        self.is_live = self.is_calling = False
         self._handles: dict[int, int] = {}  # of the chief's objects, by id
         self._wait_for_devices: Callable[[], None] | None = None
 
@@ -86,8 +86,12 @@ class WorkerPool:
         holder = getattr(method, "__self__", None)
         if id(holder) not in self._handles or getattr(holder, method.__name__, None) != method:
             raise TypeError(f"Workers cannot find {method!r} by name. Pass a method of the strategy, as self.name.")
-        self.wait_for_devices()
-        return self._call(self.worker.changes.collect(for_workers=self.count > 1), method, arguments, each)
+        self.is_calling = True
+        try:
+            self.wait_for_devices()
+            return self._call(self.worker.changes.collect(for_workers=self.count > 1), method, arguments, each)
+        finally:
+            self.is_calling = False
 
     def create(self, factory: Callable[..., T], *arguments: Any) -> T:
         """Make `factory(*arguments)` on every device, as `run` would call it, and return the chief's."""

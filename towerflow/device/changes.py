@@ -36,12 +36,12 @@ class ChangeLog:
     """
 
     def __init__(self, store: ParameterStore, sends: bool) -> None:
-        self._store, self._runner, self._may_resize = store, store.runner, store.runner.settings.towers == 1
+        self._store, self._runner, self._is_only_tower = store, store.runner, store.runner.settings.towers == 1
         self._kinds = [(p.shape, p.dtype) for p in self._runner.parameters]
         self._sent_settings = b""
         self._optimizer_hooks = store.count_hooks()
-        self._globals = Globals(self._runner.model) if sends else None
-        self._own_globals: Globals | None = None  # a worker's
+        self._globals = Globals(self._runner.model, self._runner.tower_state.follows) if sends else None
+        self.after_step()  # which takes the first look
         self._assignments: list[tuple[int, str, Any]] = []
         self._assigned_at: dict[tuple[torch.nn.Module, str], int] = {}
         self.version = self.broadcast_version = 0  # the latter is that of the last broadcast that was applied
@@ -50,6 +50,9 @@ class ChangeLog:
 
     def mark_all(self, settings_too: bool = False) -> None:
         """Note that anything in the model may have changed. With `settings_too`, the groups are sent again as well."""
+        if not self.needs_broadcast and not self._is_only_tower:  # so this is the first after some steps
+            self._runner.tower_state.report_unseen_writes()
+            self._runner.parameter_watch.report_unseen_writes()
         self.version, self.needs_broadcast = self.version + 1, True
         self._runner.tower_state.expect_changes()
         if settings_too:
@@ -99,7 +102,7 @@ class ChangeLog:
     def after_step(self) -> None:
         """Forget what the step has done to the globals, as it has done the same to each worker's."""
         if self._globals:
-            self._globals.take_changes()
+            self._globals.accept()
 
     def collect(self, for_workers: bool) -> Changes | None:
         """Return what has changed since the last call, if anything. A lone chief needs to hear only of a broadcast."""
@@ -115,7 +118,7 @@ class ChangeLog:
         if not for_workers:
             return Changes(self.version, None, [], None, None, True, None) if is_broadcast else None
         with state.hidden():
-            attributes = (assigned := state.take_assigned()) and self.pack(assigned)
+            attributes = (assigned := state.take_assigned(is_broadcast)) and self.pack(assigned)
             modules = self._pack_modules() if is_broadcast else None
         news = self._changed_settings(), [] if is_broadcast else assignments, attributes, self._changed_globals()
         return Changes(self.version, *news, is_broadcast, modules) if is_broadcast or any(news) else None
@@ -139,7 +142,7 @@ class ChangeLog:
 
     def _changed_globals(self) -> dict[Path, Serialized]:
         packed = {}
-        for path, value in self._globals.take_changes().items() if self._globals else ():
+        for path, value in self._globals.accept().items() if self._globals else ():
             try:
                 packed[path] = self.pack(value)
             except TypeError:
@@ -159,7 +162,7 @@ class ChangeLog:
         """Raise if the model no longer has the parameters that the towers were set up to exchange."""
         parameters = self._runner.parameters
         pairs = zip(parameters, self._kinds, strict=True)
-        are_alike = all(p.dtype == dtype and (self._may_resize or p.shape == shape) for p, (shape, dtype) in pairs)
+        are_alike = all(p.dtype == dtype and (self._is_only_tower or p.shape == shape) for p, (shape, dtype) in pairs)
         if not are_alike or {id(p) for p in self._runner.model.parameters()} != {id(p) for p in parameters}:
             raise ValueError(
                 "A parameter was added, removed, replaced or resized after the launch. Build every parameter "
@@ -187,10 +190,9 @@ class ChangeLog:
             _assign(self._modules[index], name, value)
         if changes.modules:
             self._adopt(*self.unpack(changes.modules))
-            self._own_globals = None
+            self._runner.globals.take_stock()
         if changes.variables:
-            self._own_globals = self._own_globals or Globals(self._runner.model)
-            self._own_globals.assign({path: self.unpack(value) for path, value in changes.variables.items()})
+            self._runner.globals.assign({path: self.unpack(value) for path, value in changes.variables.items()})
         if changes.modules:
             state.adopt_model()
         if assigned:

@@ -39,7 +39,7 @@ def _bracket(parameter: Any, share: float, stack: contextlib.ExitStack) -> None:
             own = parameter.grad
             parameter.grad = tensors.add(earlier.pop(), None if own is None else own.mul_(share))
 
-    stack.enter_context(parameter.register_hook(first))
+    stack.enter_context(parameter.register_hook(opening := private_torch.Bracket(first)))
     stack.enter_context(parameter.register_hook(private_torch.Bracket(set_aside)))
     stack.enter_context(parameter.register_post_accumulate_grad_hook(private_torch.Bracket(last)))
-    private_torch.order_gradient_hooks(parameter, first)
+    private_torch.order_gradient_hooks(parameter, opening)

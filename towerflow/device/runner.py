@@ -16,9 +16,11 @@ from towerflow.device.inputs import Inputs, Stager
 from towerflow.device.messages import Fetched, Scalars, StepRequest, StepResult
 from towerflow.device.settings import COMPILE_MODES, Settings, autocast
 from towerflow.errors import TowerError
+from towerflow.forward_state.globals import Globals
 from towerflow.forward_state.parameters import ParameterWatch
 from towerflow.forward_state.towers import TowerState
-from towerflow.model import ModelDesc
+from towerflow.forward_state.watch import weight_places
+from towerflow.model import ModelDesc, register_with_transformers
 from towerflow.processes.error_context import error_context
 from towerflow.ranks.lockstep import isolated
 from towerflow.torch_utils import model_tensors, private_torch
@@ -48,11 +50,13 @@ class TowerRunner:
 
     def __init__(self, model: ModelDesc, device: torch.device, settings: Settings, hooks: Hooks, first: int) -> None:
         move(model, device)
+        register_with_transformers(model)
         self.model, self.settings, self.hooks = model, settings, hooks
         self.device, self.device_type = device, device.type  # torch makes a new string for every `.type`
         self.parameters = list(model.parameters())
         self.tower_state = TowerState(model, first, follows_code=not settings.is_asynchronous)
         self.parameter_watch = ParameterWatch(self.parameters, self.parameter_names)
+        self.globals = Globals(model, self.tower_state.follows)
         self.take_stock()
         self.stager = Stager(model, device, settings.cast_inputs)
         mode = settings.compile if isinstance(settings.compile, str) else "default"
@@ -63,8 +67,8 @@ class TowerRunner:
         self._read: list[Scalars] = []
 
     def take_stock(self) -> None:
-        """Find the model's buffers and gradient hooks, which callbacks may have changed."""
-        self.buffers = Buffers(self.model)
+        """Find the model's buffers, weights and gradient hooks, which callbacks may have changed."""
+        self.buffers, self.weight_places = Buffers(self.model), weight_places(self.model)
         self._hooked = [parameter for parameter in self.parameters if any(private_torch.gradient_hooks(parameter))]
 
     def seed(self, *parts: int | str) -> None:

@@ -6,6 +6,7 @@ import copy
 import functools
 import inspect
 import types
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -22,19 +23,18 @@ Twins = dict[int, Any]  # by the original's id, as in deepcopy's memo
 
 
 @torch.no_grad()
-def snapshot(model: model_tensors.Model, for_towers: bool = False) -> model_tensors.Model:
-    """Return a copy of `model`. Unlike deepcopy, it shares objects like locks.
+def snapshot(model: model_tensors.Model, keep_modes: bool = False, changing: Sequence[Any] = ()) -> model_tensors.Model:
+    """Return a copy of `model`, in eval mode unless `keep_modes`. Unlike deepcopy, it shares objects like locks.
 
-    One `for_towers` keeps its modes, and has its own of all that the attributes hold. Any other is in eval mode.
+    `changing` are those of its attributes' values that forward writes to, which are copied with all that they hold.
     """
     twins: Twins = model_tensors.copy_unusual_tensors(model)
-    if for_towers:
-        shared = {id(buffer): buffer for buffer in model.buffers() if id(buffer) not in twins}
-        memo = twins | shared
-        for module in model.modules():
-            for _, value in model_tensors.attributes_of(module):
-                copy_state(value, memo)
-        twins = {key: twin for key, twin in memo.items() if key not in shared}
+    if changing:
+        buffers = {id(buffer): buffer for buffer in model.buffers() if id(buffer) not in twins}  # copied below
+        memo = twins | buffers
+        for value in changing:
+            copy_state(value, memo)
+        twins = {key: twin for key, twin in memo.items() if key not in buffers}
         twins |= {id(twin): twin for twin in twins.values()}
     shells: list[torch.nn.Module] = []
     result = _copy(model, twins, shells)
@@ -44,7 +44,7 @@ def snapshot(model: model_tensors.Model, for_towers: bool = False) -> model_tens
             own = vars(shell)
             own.update({name: redirect(value, twins) for name, value in own.items() if name not in _PARTS})
     model_tensors.copy_gradient_hooks(model, twins)
-    if not for_towers:
+    if not keep_modes:
         result.eval()
     return result
 

@@ -74,13 +74,13 @@ class DeviceStep:
         if request.number == 0:  # before gradients of another shape are exchanged
             worker.changes.check_parameters()
         if len(self._fetched) == len(self.towers):
-            self._runner.end_step()
+            self._runner.tower_state.show()  # for the update
 
     def run_as_rank(self, tower: int, share_of_a_sample: float) -> None:
         """Do as `run_tower` does, as one rank among the running towers. A collective starts later ones early."""
         if self._world is None:
             worker, running = self._worker, [t for t, weight in enumerate(self.gather_batch_weights()) if weight]
-            switcher = ModelSwitcher(self._runner, self._starting)
+            switcher = ModelSwitcher(self._runner, self._starting) if len(self.towers) > 1 else None
             self._world = World(
                 running, self.towers, switcher, worker.comm, worker.tower_threads, self.request.global_step
             )

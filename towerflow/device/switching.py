@@ -1,15 +1,35 @@
 """Switching a device's one model from tower to tower in the middle of their work, when they meet at collectives."""
 
 import collections
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.utils import parametrize
 
 from towerflow.device.runner import TowerRunner
 from towerflow.errors import TowerError
+from towerflow.forward_state.cells import Path
 from towerflow.torch_utils import model_tensors, private_torch, tensors
 from towerflow.torch_utils.buffers import Added, Values
 from towerflow.utils import linux, seeding
+
+# Settings of the whole process that a `with` block in forward may change, each with how to get and to set it.
+_SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
+    (torch.backends.cuda.flash_sdp_enabled, torch.backends.cuda.enable_flash_sdp),
+    (torch.backends.cuda.mem_efficient_sdp_enabled, torch.backends.cuda.enable_mem_efficient_sdp),
+    (torch.backends.cuda.math_sdp_enabled, torch.backends.cuda.enable_math_sdp),
+    (torch.backends.cuda.cudnn_sdp_enabled, torch.backends.cuda.enable_cudnn_sdp),
+    (torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled),
+    (torch.get_default_dtype, torch.set_default_dtype),
+    *(
+        (partial(getattr, parametrize, name), partial(setattr, parametrize, name))
+        for name in ("_cache_enabled", "_cache")
+    ),
+]
+_IS_TRAINED = operator.attrgetter("requires_grad")
 
 
 class Held(NamedTuple):
@@ -23,6 +43,11 @@ class Held(NamedTuple):
     versions: list[int]
     shared_values: dict[int, torch.Tensor]
     added: Added
+    variables: dict[Path, Any]
+    switches: list[Any]
+    weights: list[Any]  # what is in the places of parameters
+    trained: list[bool]
+    parameter_versions: list[int]
 
 
 class ModelSwitcher:
@@ -36,6 +61,8 @@ class ModelSwitcher:
         self._runner, self._starting = runner, starting or []
         self._gpu = runner.device if runner.device_type == "cuda" else None
         self._shared: dict[int, torch.Tensor] | None = None  # until the first switch
+        self._switches, self._trained = [get() for get, _ in _SWITCHES], list(map(_IS_TRAINED, runner.parameters))
+        runner.globals.accept()
         self._heap: linux.HeapGrowth | None = None
 
     def _find_shared(self) -> dict[int, torch.Tensor]:
@@ -64,12 +91,33 @@ class ModelSwitcher:
         generators = seeding.global_states(), self._gpu and torch.cuda.get_rng_state(self._gpu)
         buffers, values = runner.buffers.current(), {i: b.detach().clone() for i, b in self._shared.items()}
         moved = runner.parameter_watch.take()
-        return Held(tower, generators, gradients, moved, buffers, _versions(buffers), values, added)
+        return Held(
+            *(tower, generators, gradients, moved, buffers, _versions(buffers), values, added),
+            variables=runner.globals.take(),
+            switches=[get() for get, _ in _SWITCHES],
+            weights=[places.get(name) for places, name, _ in runner.weight_places],
+            trained=list(map(_IS_TRAINED, runner.parameters)),
+            parameter_versions=_versions(runner.parameters),
+        )
+
+    def _set_temporaries(self, switches: list[Any], weights: list[Any], trained: list[bool]) -> None:
+        """Set what forward may change for a while and then put back, as a GAN does when it freezes its critic."""
+        for (get, put), value in zip(_SWITCHES, switches, strict=True):
+            if get() is not value:
+                put(value)
+        for (places, name, _), weight in zip(self._runner.weight_places, weights, strict=True):
+            if weight is not None:
+                places[name] = weight
+        for parameter, is_trained in zip(self._runner.parameters, trained, strict=True):
+            if parameter.requires_grad != is_trained:
+                parameter.requires_grad_(is_trained)
 
     def resume(self, held: Held | None) -> None:
         """Put back what `suspend` returned or, for None, get ready for a tower that has not started."""
         runner, shared = self._runner, self._shared or {}
         if held is None:
+            weights = [weight for _, _, weight in runner.weight_places]
+            self._set_temporaries([*self._switches[:-1], {}], weights, self._trained)
             for index, buffer in shared.items():
                 if (value := self._starting[index]) is not None and value.shape == buffer.shape:
                     tensors.write(buffer.data, value)
@@ -84,11 +132,17 @@ class ModelSwitcher:
                 "forward writes to a buffer through a global or a closure, so towers that share a device and meet "
                 "at a collective would write to the same one. Reach it through its module, as self.name."
             )
+        self._set_temporaries(held.switches, held.weights, held.trained)
+        runner.globals.take()  # what a tower has left at its end
+        runner.globals.put(held.variables)
         runner.buffers.replace(held.buffers)
         runner.buffers.set_added(held.added)
         for parameter, gradient in held.gradients:
             parameter.grad = tensors.add(parameter.grad, gradient)
-        runner.parameter_watch.take()  # what a tower has left at its end
+        runner.parameter_watch.take()
+        if held.tower is not None and _versions(runner.parameters) != held.parameter_versions:  # as after a clamp
+            for number in set(range(len(runner.parameters))) - set(runner.parameter_watch.guarded):
+                private_torch.set_version(runner.parameters[number], held.parameter_versions[number])
         runner.parameter_watch.put(held.parameters)
         seeding.set_global_states(held.generators[0])
         if self._gpu:
@@ -97,5 +151,5 @@ class ModelSwitcher:
             runner.tower_state.enter(held.tower)
 
 
-def _versions(buffers: Values) -> list[int]:
+def _versions(buffers: Sequence[torch.Tensor | None]) -> list[int]:
     return [0 if buffer is None else private_torch.version_of(buffer) for buffer in buffers]

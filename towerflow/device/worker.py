@@ -14,6 +14,7 @@ from towerflow.device.messages import Batches
 from towerflow.device.parameters import ParameterStore
 from towerflow.device.runner import TowerRunner
 from towerflow.device.settings import Settings
+from towerflow.forward_state import data_uses
 from towerflow.forward_state.parameters import choose_guarded
 from towerflow.meter import Meter
 from towerflow.model import ModelDesc
@@ -57,7 +58,8 @@ class DeviceWorker:
         with contextlib.ExitStack() as stack:
             stack.callback(runner.tower_state.close)
             if self.placement.towers > 1:
-                stack.enter_context(runner.parameter_watch.listening())
+                stack.enter_context(data_uses.heard())
+                stack.callback(runner.parameter_watch.close)
                 if self.rank == 0:
                     stack.enter_context(runner.tower_state.hearing_assignments())
                 if runner.settings.runs_in_lockstep:

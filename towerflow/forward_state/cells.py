@@ -1,25 +1,47 @@
 """The places in which state can change. Each remembers its *baseline*, the value that it had when last accepted."""
 
+import functools
 import pickle
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import torch
 
-from towerflow.forward_state import values
+from towerflow.forward_state import data_uses, values
 from towerflow.torch_utils import private_torch, tensors
+from towerflow.utils import checks, notices
 
 # The keys that lead to a cell. The last is None for one whose object changes in place.
 Path = tuple[Any, ...]
 OUTSIDE = "$"  # begins the path of a module that the model's code reaches, but that is no part of it
-SMALL_BYTES = 1 << 16
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _KEPT_ON_HOST_BYTES = 1 << 24
 
 
 def describe(path: Path) -> str:
     """Return a cell's name for a message."""
     return ".".join(str(key) for key in path if key not in (None, "")).removeprefix(OUTSIDE)
+
+
+def is_hook_table(path: Path) -> bool:
+    """Return whether the cell holds a module's hooks."""
+    return path[-1] is None and path[-2] in HOOK_TABLES
+
+
+def is_hook_flag(name: Any, value: Any) -> bool:
+    """Return whether an attribute seems to say that hooks were registered, and so must go wherever they cannot."""
+    return value is True and "hook" in str(name).lower()
+
+
+def warn_of_late_find(names: Iterable[str]) -> None:
+    """Warn of writes that only a comparison after the steps has shown."""
+    notices.warn_once(
+        f"{checks.abridge(sorted(names))} changed during the last steps, by a write that leaves no trace, as one "
+        "through NumPy or `.data` may. If forward made it, the towers on a device have shared the value until now. "
+        "Keep it in a tensor, and write to that itself under torch.no_grad()."
+    )
 
 
 class Cell:
@@ -34,6 +56,10 @@ class Cell:
 
     def write(self, value: Any) -> None:
         """Put a value in the place."""
+        raise NotImplementedError
+
+    def has_changed(self, closely: bool = False) -> bool:
+        """Return whether it may differ from the baseline. Some changes show only if it looks `closely`."""
         raise NotImplementedError
 
     def reset(self) -> None:
@@ -73,6 +99,9 @@ class Attribute(Cell):
     def accept(self) -> None:
         self._set(self._baseline, self.live)
 
+    def has_changed(self, closely: bool = False) -> bool:
+        return self.live is not self._baseline.get(self.path[-1], ...)
+
 
 class Contents(Cell):
     """A container's items. The container itself stays, as a hook's closure may hold it."""
@@ -94,7 +123,7 @@ class Contents(Cell):
     def accept(self) -> None:
         values.fill(self.baseline, self.read())
 
-    def has_changed(self) -> bool:
+    def has_changed(self, closely: bool = False) -> bool:
         """Return whether any item is another object than it was."""
         if len(self.live) != len(self.baseline):
             return True
@@ -106,12 +135,47 @@ class Contents(Cell):
         return any(item is not old for item, old in zip(self.live, self.baseline, strict=True))
 
 
+class Length(Cell):
+    """A container that is too long to keep a copy of, and so cannot be reset."""
+
+    def __init__(self, path: Path, container: Any) -> None:
+        self.path, self.live, self._length = path, container, len(container)
+
+    def has_changed(self, closely: bool = False) -> bool:
+        """Return whether it has grown or shrunk."""
+        return len(self.live) != self._length
+
+
+class Slots(Cell):
+    """The attributes of an object that has `__slots__`."""
+
+    def __init__(self, path: Path, holder: Any) -> None:
+        self.path, self.live = path, holder
+        self.accept()
+
+    def read(self) -> Any:
+        return values.fields(self.live)
+
+    def write(self, value: Any) -> None:
+        values.set_fields(self.live, value)
+
+    def reset(self) -> None:
+        self.write(self._baseline)
+
+    def accept(self) -> None:
+        self._baseline = self.read()
+
+    def has_changed(self, closely: bool = False) -> bool:
+        """Return whether any attribute is another object than it was."""
+        now = self.read()
+        return now.keys() != self._baseline.keys() or any(now[name] is not old for name, old in self._baseline.items())
+
+
 class Opaque(Cell):
     """An array's elements or a generator's state, whose changes show only in a comparison."""
 
-    def __init__(self, path: Path, holder: Any) -> None:
-        self.path, self.live, self._is_array = path, holder, isinstance(holder, np.ndarray)
-        self._is_small = not self._is_array or holder.nbytes <= SMALL_BYTES
+    def __init__(self, path: Path, holder: Any, is_cheap: bool) -> None:
+        self.path, self.live, self._is_array, self._is_cheap = path, holder, isinstance(holder, np.ndarray), is_cheap
         self.accept()
 
     def read(self) -> Any:
@@ -127,10 +191,11 @@ class Opaque(Cell):
     def accept(self) -> None:
         self._baseline = self.read()
 
-    def has_changed(self, closely: bool) -> bool:
-        """Return whether it differs from the baseline. A large array is compared only `closely`."""
-        as_bytes: Callable[[Any], bytes] = np.ndarray.tobytes if self._is_array else pickle.dumps
-        return (closely or self._is_small) and as_bytes(self.read()) != as_bytes(self._baseline)
+    def has_changed(self, closely: bool = False) -> bool:
+        """Return whether it differs from the baseline. Unless that `is_cheap` to tell, it is only told `closely`."""
+        if not self._is_array:
+            return pickle.dumps(self.read()) != pickle.dumps(self._baseline)
+        return (closely or self._is_cheap) and self.live.tobytes() != self._baseline.tobytes()
 
 
 class Versioned(Cell):
@@ -145,7 +210,7 @@ class Versioned(Cell):
     def write(self, value: Any) -> None:
         tensors.write(self.live, value)
 
-    def has_changed(self, closely: bool) -> bool:
+    def has_changed(self, closely: bool = False) -> bool:
         """Return whether autograd has seen a write."""
         return private_torch.version_of(self.live) != self._version
 
@@ -156,11 +221,13 @@ class Elements(Cell):
     Its version goes along with the values, or one tower's write would make another's backward refuse the tensor.
     """
 
-    def __init__(self, path: Path, tensor: torch.Tensor, may_move: bool = True) -> None:
-        self.path, self.live = path, tensor
+    def __init__(self, path: Path, tensor: torch.Tensor, may_move: bool = True, is_cheap: bool = False) -> None:
+        self.path, self.live, self._is_cheap = path, tensor, is_cheap
         self._moves: bool | None = None if may_move else False  # None until it has been tried
         self._home: torch.Tensor | None = None  # memory with the baseline in it, while a written value has the tensor
-        self._is_cheap = tensor.is_cpu and tensor.nbytes <= SMALL_BYTES and not isinstance(tensor, torch.nn.Parameter)
+        if isinstance(tensor, torch.nn.Parameter):
+            self._listener = functools.partial(setattr, weakref.proxy(self), "was_touched", True)
+            data_uses.listen(tensor, self._listener)
         self.accept()
 
     def read(self) -> Any:
@@ -193,7 +260,7 @@ class Elements(Cell):
 
     def accept(self) -> None:
         tensor = self.live
-        stays = isinstance(tensor, torch.nn.Parameter) or tensor.nbytes < _KEPT_ON_HOST_BYTES
+        stays = not self.path or tensor.nbytes < _KEPT_ON_HOST_BYTES
         self._baseline = tensor.detach().to(tensor.device if stays else "cpu", copy=True)
         self._home, self._version = None, private_torch.version_of(tensor)
         self._note_place()
@@ -201,9 +268,11 @@ class Elements(Cell):
     def _note_place(self) -> None:
         self._place, self.was_touched = (self.live.data_ptr(), self.live.shape), False
 
-    def has_changed(self, closely: bool) -> bool:
+    def has_changed(self, closely: bool = False) -> bool:
         """Return whether it may differ from the baseline. A write through `.data` may show only `closely`."""
         if self.was_touched or private_torch.version_of(self.live) != self._version:
+            return True
+        if self.live.data_ptr() != self._place[0]:  # compiled code assigns to `.data` unheard
             return True
         return (closely or self._is_cheap) and self.differs()
 

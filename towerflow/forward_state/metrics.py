@@ -11,6 +11,7 @@ import torch
 from towerflow.forward_state.cells import Path
 from towerflow.forward_state.values import copy_state
 from towerflow.forward_state.watch import METRIC_COUNTERS, Stamp
+from towerflow.torch_utils.tensors import same_values
 from towerflow.utils.patching import patched
 
 State = dict[str, Any]
@@ -20,24 +21,32 @@ _USES = {"compute", "reset", "update", "forward", "clone", "_defaults", "_update
 
 def _read(metric: Any) -> State:
     own = vars(metric)
-    return {name: own.get(name) for name in (*own["_defaults"], *METRIC_COUNTERS)}
+    return {name: own[name] for name in (*own["_defaults"], *METRIC_COUNTERS) if name in own}
 
 
 def _empty(metric: Any) -> State:
     """Return the state that `reset` leaves."""
     own = vars(metric)
-    state: State = {
-        n: d.to(own["_device"], copy=True) if torch.is_tensor(d) else [] for n, d in own["_defaults"].items()
-    }
+    defaults = {name: default for name, default in own["_defaults"].items() if name in own}  # a wrapper's may not be
+    state: State = {n: d.to(own["_device"], copy=True) if torch.is_tensor(d) else [] for n, d in defaults.items()}
     return state | dict.fromkeys(METRIC_COUNTERS) | {"_update_count": 0}
+
+
+def _is_used(metric: Any, state: State) -> bool:
+    """Return whether the state has counted anything. A wrapper does not count its updates."""
+    if state["_update_count"]:
+        return True
+    pairs = ((state[name], empty) for name, empty in _empty(metric).items() if name not in METRIC_COUNTERS)
+    return any(len(own) if isinstance(own, list) else not same_values(own, empty) for own, empty in pairs)
 
 
 def _merge(metric: Any, parts: list[State]) -> State:
     """Combine the states as torchmetrics does those of DDP's ranks."""
-    parts = [part for part in parts if part["_update_count"]] or parts[:1]
+    parts = [part for part in parts if _is_used(metric, part)] or parts[:1]
     merged = _empty(metric) | {"_update_count": sum(part["_update_count"] for part in parts)}
     for name, reduce in vars(metric)["_reductions"].items() if parts else ():
-        each = [part[name] for part in parts]
+        if not (each := [part[name] for part in parts if name in part]):
+            continue
         if isinstance(each[0], list):
             merged[name] = [item for items in each for item in items]
         elif len(each) == 1:
@@ -99,6 +108,14 @@ class Metrics:
         for path, metric in self.found.items():
             vars(metric).update(self._views.pop(path))
         return states
+
+    def values_in_views(self) -> list[Any]:
+        """Return the tensors and lists of the views."""
+        return list(self._counted().values())
+
+    def used(self, states: States) -> States:
+        """Return those of the states that have counted anything."""
+        return {path: state for path, state in states.items() if _is_used(self.found[path], state)}
 
     def show_merged(self, towers: list[States]) -> None:
         """Set each view from all towers' states, and from what validation has counted."""

@@ -1,34 +1,22 @@
 """Parameters that `forward` writes to, such as a momentum teacher's."""
 
 import collections
-import contextlib
+import functools
 import operator
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 
 from towerflow.dataflow.datapoints import fingerprint
-from towerflow.forward_state.cells import Elements
-from towerflow.torch_utils import model_tensors, tensors
+from towerflow.errors import TowerError
+from towerflow.forward_state import data_uses
+from towerflow.forward_state.cells import Elements, warn_of_late_find
+from towerflow.torch_utils import model_tensors, private_torch, tensors
 from towerflow.utils import checks, notices
-from towerflow.utils.patching import patched
 
-_SPARE_BYTES = 16 << 20
-_listeners: dict[int, Callable[[], None]] = {}  # by the id of the parameter whose `.data` they hear of
+SPARE_BYTES = 16 << 20
 _VERSION = operator.attrgetter("_version")
-_DATA: Any = torch.Tensor.data
-
-
-def _get_data(parameter: torch.Tensor) -> torch.Tensor:
-    if listener := _listeners.get(id(parameter)):
-        listener()
-    return _DATA.__get__(parameter)
-
-
-def _set_data(parameter: torch.Tensor, value: torch.Tensor) -> None:
-    _get_data(parameter)
-    _DATA.__set__(parameter, value)
 
 
 def choose_guarded(parameters: list[Any], trained: Collection[int]) -> list[int]:
@@ -36,7 +24,7 @@ def choose_guarded(parameters: list[Any], trained: Collection[int]) -> list[int]
     shapes = collections.Counter(parameters[number].shape for number in trained)
     others = [n for n, p in enumerate(parameters) if n not in trained and tensors.is_strided(p) and not p.is_meta]
     sharing = {id(tensor) for group in model_tensors.overlapping(parameters) for tensor in group} if others else ()
-    guarded, room = [], _SPARE_BYTES
+    guarded, room = [], SPARE_BYTES
     for number in sorted(others, key=lambda number: parameters[number].nbytes):
         if id(parameter := parameters[number]) not in sharing:
             shapes[parameter.shape] -= 1
@@ -46,10 +34,7 @@ def choose_guarded(parameters: list[Any], trained: Collection[int]) -> list[int]
 
 
 class ParameterWatch:
-    """Notices writes to a device's parameters. Those to the `guarded` can be undone, and the rest are reported.
-
-    A write through `.data` leaves no trace in the tensor, so any use of `.data` counts as one.
-    """
+    """Notices writes to a device's parameters. Those to the `guarded` can be undone, and the rest are reported."""
 
     def __init__(self, parameters: list[Any], names: Callable[[], list[str]]) -> None:
         self._parameters, self._names = parameters, names
@@ -58,23 +43,14 @@ class ParameterWatch:
         self._hidden_writes: set[int] = set()
         self._unguarded: dict[int, torch.Tensor] = {}
         self._versions: list[int] = []
+        self._listeners: dict[int, Callable[[], None]] = {}
+        self._hooks: list[int] = []
         self._digests: dict[int, str] = {}
         self._is_in_tower = self._looks_closely = self._may_move = False
 
-    @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
-        """Hear of the uses of `.data` within the block."""
-        try:
-            with patched(torch.nn.Parameter, "data", property(_get_data, _set_data)):
-                yield
-        finally:
-            self.close()
-
     def close(self) -> None:
         """Stop listening, and free the copies."""
-        for parameter in self._parameters:
-            _listeners.pop(id(parameter), None)
-        self.guarded, self._cells, self._unguarded = [], {}, {}
+        self.guarded, self._cells, self._unguarded, self._listeners = [], {}, {}, {}
 
     def take_stock(self, guarded: list[int], may_move: bool) -> None:
         """Begin afresh, as anything may have changed. If they `may_move`, the guarded are swapped with their memory."""
@@ -86,21 +62,28 @@ class ParameterWatch:
         others = ((n, p) for n, p in enumerate(self._parameters) if n not in self._cells)
         self._unguarded = {number: p for number, p in others if not p.is_inference()}
         self._looks_closely = True
-        for cell in self._cells.values():
-            _listeners[id(cell.live)] = lambda cell=cell: setattr(cell, "was_touched", True)  # type: ignore[misc]
         for number, parameter in self._unguarded.items():
-            _listeners[id(parameter)] = lambda number=number: self._note_digest(number)  # type: ignore[misc]
+            self._listeners[number] = functools.partial(self._note_digest, number)
+            data_uses.listen(parameter, self._listeners[number])
         return self._cells
 
     def _note_digest(self, number: int) -> None:
         """Once for each parameter, as most uses of `.data` only read."""
-        if self._is_in_tower:
-            del _listeners[id(parameter := self._parameters[number])]
-            self._digests[number] = fingerprint(parameter.detach().cpu())
+        if self._is_in_tower and number in self._listeners:
+            del self._listeners[number]
+            self._digests[number] = fingerprint(self._parameters[number].detach().cpu())
 
     def was_changed_outside(self) -> bool:
         """Return whether a guarded parameter has changed since `accept`."""
         return bool(self._cells) and any(c.has_changed(False) and c.differs() for c in (self._cells or {}).values())
+
+    def report_unseen_writes(self) -> None:
+        """Warn of guarded parameters that differ from their copies although nothing was seen to write to them."""
+        if unseen := self._unseen():
+            warn_of_late_find(self._names()[number] for number in unseen)
+
+    def _unseen(self) -> set[int]:
+        return {n for n, cell in (self._cells or {}).items() if not cell.has_changed(False) and cell.differs()}
 
     def accept(self, only: Collection[int] | None = None) -> None:
         """Take the guarded parameters, or `only` some, as they now are for the values that towers start from."""
@@ -114,9 +97,7 @@ class ParameterWatch:
         if not self._cells:
             return {}
         if self._looks_closely:  # for views that were taken before the step
-            self._hidden_writes |= {
-                n for n, cell in self._cells.items() if not cell.has_changed(False) and cell.differs()
-            }
+            self._hidden_writes |= self._unseen()
         cells = [
             (n, c)
             for n, c in self._cells.items()
@@ -143,12 +124,21 @@ class ParameterWatch:
         """Begin to look for writes to the parameters that are not guarded."""
         if self._unguarded and not self._is_in_tower:
             self._is_in_tower, self._versions = True, list(map(_VERSION, self._unguarded.values()))
+            self._hooks = self._count_hooks() if self._looks_closely else []
+
+    def _count_hooks(self) -> list[int]:
+        return [sum(map(len, private_torch.gradient_hooks(parameter))) for parameter in self._parameters]
 
     def after_tower(self) -> None:
         """Warn of such writes, unless a tower that ran beside this one has looked."""
         if not self._is_in_tower:
             return
         versions, self._is_in_tower = list(map(_VERSION, self._unguarded.values())), False
+        if self._hooks and any(map(operator.gt, self._count_hooks(), self._hooks)):
+            raise TowerError(
+                "forward registers a lasting hook on a parameter, which every tower on a device would add once more. "
+                "Register it in the model's __init__."
+            )
         if versions != self._versions or self._digests:
             written = {n for n, now, old in zip(self._unguarded, versions, self._versions, strict=True) if now != old}
             digests, self._digests = self._digests, {}

@@ -11,9 +11,21 @@ from typing import Any, NamedTuple
 
 import torch
 
-from towerflow.forward_state.cells import OUTSIDE, Attribute, Cell, Contents, Path
+from towerflow.forward_state.cells import (
+    OUTSIDE,
+    Attribute,
+    Cell,
+    Contents,
+    Path,
+    Slots,
+    describe,
+    is_hook_flag,
+    is_hook_table,
+    warn_of_late_find,
+)
 from towerflow.forward_state.globals import warn_of_lost
 from towerflow.forward_state.metrics import Metrics, States
+from towerflow.forward_state.parameters import SPARE_BYTES
 from towerflow.forward_state.values import ATOMS, copy_state
 from towerflow.forward_state.variables import Variables
 from towerflow.forward_state.watch import Stamp, Watch, is_metric
@@ -45,7 +57,13 @@ def _holds_objects(cell: Cell) -> bool:
     """Return whether its value may have cells within it."""
     if isinstance(cell, Contents):
         return not ATOMS.issuperset(map(type, cell.live.values() if isinstance(cell.live, dict) else cell.live))
-    return isinstance(cell, Attribute) and type(cell.live) not in ATOMS
+    return isinstance(cell, Attribute | Slots) and type(cell.live) not in ATOMS
+
+
+def _of_hooks(cells: dict[Path, Any]) -> list[Path]:
+    """Return the hooks that forward registers once, and its flags for that. It does so again wherever both are gone."""
+    flags = [path for path, value in cells.items() if is_hook_flag(path[-1], value)]
+    return [*flags, *filter(is_hook_table, cells)] if flags else []
 
 
 class TowerState:
@@ -63,7 +81,7 @@ class TowerState:
         self._known: dict[Path, Cell] = {}
         self._watch: Watch | None = None  # until the first step, nothing has to be told apart
         self._modules: list[torch.nn.Module] = []
-        self._is_shown, self.is_lent, self._is_stale, self._closely = True, False, False, False
+        self.is_shown, self.is_lent, self._is_stale, self._closely = True, False, False, False
         self._stamps: list[Stamp] = []
         self._noted: set[Path] = set()
         self._assigned: dict[Path, None] = {}
@@ -84,14 +102,14 @@ class TowerState:
         """Find the cells anew. They must hold their baselines."""
         model, self._modules, self._is_stale = self._model, all_modules(self._model), False
         roots: dict[Any, Any] = dict(model.named_modules())
-        held = {n: get() for n, get in Variables(model).getters().items()} if self._follows_code else {}
+        held = {n: get() for n, get in Variables(model).getters.items()} if self._follows_code else {}
         held |= vars(model).get("_functions", {}) if self._follows_code else {}  # of `ModelDesc.wrap`
         registered = set(map(id, self._modules))
         outside = {id(m): (n, m) for n, m in held.items() if isinstance(m, torch.nn.Module) and id(m) not in registered}
         roots |= {OUTSIDE + name: module for name, module in outside.values()}
-        owned = filter(tensors.is_strided, (*model.parameters(), *model.buffers()))
+        owned = list(filter(tensors.is_strided, (*model.parameters(), *model.buffers())))
         self._taken = {tensor.untyped_storage().data_ptr() for tensor in owned if tensor.numel()}
-        watch = self._watch = Watch(roots, registered, self._taken)
+        watch = self._watch = Watch(roots, registered, self._taken, room=sum(t.nbytes for t in owned) + SPARE_BYTES)
         self._paths = {id(module): path for path, module in watch.modules.items()}
         self.metrics.take_stock({path: module for path, module in watch.modules.items() if is_metric(module)})
         self._know(list(self._known), afresh=True)
@@ -108,10 +126,19 @@ class TowerState:
             if path in self._known:
                 self._known[path].write(value)
 
+    def _in_use(self) -> list[Cell]:
+        """Return the known cells, but for those whose objects the values in the model now keep out of reach."""
+        return [cell for cell in self._known.values() if not (self._watch and self._watch.is_out_of_reach(cell))]
+
     def _take(self) -> dict[Path, Any]:
         """Return the values of all cells that towers have changed, and put the baselines back."""
         assert self._watch is not None
-        taken = _read_and_reset(self._known.values()) if self._known else {}
+        taken = {}
+        if self._known:
+            for cell in self._in_use():
+                if self._watch.give_own_copy(cell):
+                    self._know([cell.path[:-1]])
+            taken = _read_and_reset(c for c in self._in_use() if not isinstance(c, Attribute) or c.has_changed())
         if new := self._watch.changes(self._closely):
             taken |= _read_and_reset(new)
             self._known |= {cell.path: cell for cell in new}
@@ -119,7 +146,7 @@ class TowerState:
 
     def enter(self, tower: int) -> None:
         """Begin a tower's turn, or go on with it."""
-        if self._is_shown or self.is_lent:
+        if self.is_shown or self.is_lent:
             self.hide()
         if self._watch is None or self._is_stale:
             self._take_stock()
@@ -142,8 +169,8 @@ class TowerState:
 
     def show(self) -> None:
         """Leave the first tower's values in the model."""
-        if not self._is_shown and self.active is None and not self.is_lent:
-            self._is_shown = True
+        if not self.is_shown and self.active is None and not self.is_lent:
+            self.is_shown = True
             if self._known:
                 self._write(self._cells.get(self._first, {}))
                 self._stamps = [Stamp(self._shown, self._taken)]
@@ -154,13 +181,19 @@ class TowerState:
         self.show()
 
     def _shown(self) -> dict[Path, Any]:
-        return {path: cell.live for path, cell in self._known.items()}
+        return {cell.path: cell.live for cell in self._in_use()}
 
     def expect_changes(self) -> None:
         """Look closely next time, and at which modules there are, as a callback may change anything."""
-        if self._known and self._is_shown and len(self._stamps) < 2:
+        if self._known and self.is_shown and len(self._stamps) < 2:
             self._stamps.append(Stamp(self._shown, self._taken, closely=True))
         self._closely = True
+
+    def report_unseen_writes(self) -> None:
+        """Warn of changes since the last close look that no cheap look has shown."""
+        cells = self._watch.unseen() if self._watch and not self._closely else []
+        if unseen := [describe(cell.path) for cell in cells if cell.path not in self._known]:
+            warn_of_late_find(unseen)
 
     @contextlib.contextmanager
     def hearing_assignments(self) -> Iterator[None]:
@@ -177,15 +210,15 @@ class TowerState:
 
     def note_assignment(self, module: torch.nn.Module, name: str) -> None:
         """Hear that a value was assigned to a module's attribute, or written into it."""
-        if self._is_shown and (path := self._paths.get(id(module))) and name in vars(module):
+        if self.is_shown and (path := self._paths.get(id(module))) and name in vars(module):
             self._noted.add((*path, name))
 
     def hide(self) -> None:
         """Put the baselines back. What has changed since `show` was a callback's work, and so is for all towers."""
         self.end_loan()
-        if not self._is_shown:
+        if not self.is_shown:
             return
-        self._is_shown = False
+        self.is_shown = False
         if self._watch is None:
             return
         if self.metrics.found and (paths := self.metrics.follow_views()):
@@ -196,14 +229,31 @@ class TowerState:
             hit = self._noted.union(*(stamp.changed() for stamp in self._stamps))
             self._noted, self._stamps = set(), []
             changed = [cell for path in hit if (cell := self._known.get(path) or self._watch.cell_at(path))]
+            in_use = self._in_use()
             self._accept(changed)
-            for cell in self._known.values():
+            for cell in in_use:
                 if cell not in changed:
                     cell.reset()
         if others := self._watch.changes(self._closely):
             self._accept(others)
         if self._closely and all_modules(self._model) != self._modules:
             self._is_stale = True
+
+    def changing(self) -> list[Any]:
+        """Return the objects in the modules' attributes that towers change in place."""
+        modules = self._watch.modules if self._watch else {}
+        found = [vars(modules[path[:1]]).get(path[1]) for path in self._known if not is_hook_table(path)]
+        return found + self.metrics.values_in_views()
+
+    def follows(self, cell: Cell) -> bool:
+        """Return whether a cell that was found by another way is among the model's attributes."""
+        return bool(
+            self._watch and id(cell.namespace if isinstance(cell, Attribute) else cell.live) in self._watch.seen
+        )
+
+    def has_cell(self, path: Path) -> bool:
+        """Return whether the model has a place for the value at a path."""
+        return bool(self._watch and self._watch.cell_at(path))
 
     def value_at(self, path: Path) -> Any:
         """Return what the model has at a path, or None."""
@@ -238,11 +288,14 @@ class TowerState:
         finally:
             self.show()
 
-    def take_assigned(self) -> Assigned | None:
-        """Return what callbacks have changed since the last call. Call it while `hidden`."""
-        if not self._assigned and not self._assigned_metrics:
+    def take_assigned(self, is_broadcast: bool) -> Assigned | None:
+        """Return what callbacks have changed since the last call, while `hidden`. Hooks wait for a broadcast."""
+        paths = [path for path in self._assigned if is_broadcast or not is_hook_table(path)]
+        if not paths and not self._assigned_metrics:
             return None
-        paths, metrics, self._assigned, self._assigned_metrics = self._assigned, self._assigned_metrics, {}, set()
+        metrics, self._assigned_metrics = self._assigned_metrics, set()
+        self._assigned = dict.fromkeys(self._assigned.keys() - set(paths))
+        paths = [path for path in paths if not (is_hook_table(path) and path[0].startswith(OUTSIDE))]
         watch = self._take_stock() if self._is_stale or self._watch is None else self._watch
         cells = {path: cell.read() for path in sorted(paths, key=len) if (cell := watch.cell_at(path))}
         return Assigned(cells, metrics)
@@ -272,9 +325,11 @@ class TowerState:
                 return Own({}, {})
             self._write(self._cells.get(tower, {}))
             memo: dict[int, Any] = {}
-            read = {path: cell.read() for path, cell in self._known.items()}
+            read = {cell.path: cell.read() for cell in self._in_use()}
+            for path in _of_hooks(read) or [p for p in filter(is_hook_table, read) if not self._known[p].has_changed()]:
+                del read[path]
             own = Own(copy_state(read, memo), copy_state(self.metrics.by_tower.get(tower, {}), memo))
-            _read_and_reset(self._known.values())
+            _read_and_reset(self._in_use())
             return own
 
     def load(self, towers: dict[int, Own]) -> None:
@@ -301,10 +356,12 @@ class TowerState:
         if not self.is_lent:
             return {}
         self.is_lent, counted = False, self.metrics.swap_out()
-        _read_and_reset(self._known.values())
-        _read_and_reset(self._watch.changes(closely=True) if is_trial and self._watch else ())
+        _read_and_reset(self._in_use())
+        others = {cell.path: cell for cell in self._watch.changes(closely=True)} if self._watch else {}
+        dropped = others if is_trial else _of_hooks({path: cell.live for path, cell in others.items()})
+        _read_and_reset(others[path] for path in dropped)
         self.show()
-        return {path: state for path, state in counted.items() if state["_update_count"]}
+        return self.metrics.used(counted)
 
 
 class _Turn:

@@ -28,19 +28,44 @@ def _package(kind: type) -> str:
     return str(kind.__module__).partition(".")[0]
 
 
+def _slots_of(kind: type) -> list[str]:
+    members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).values())
+    return [member.__name__ for member in members if type(member) is types.MemberDescriptorType]
+
+
+def has_slots(helper: Any) -> bool:
+    """Return whether some of an object's attributes are outside its `__dict__`."""
+    return bool(_slots_of(type(helper)))
+
+
+def fields(helper: Any) -> dict[str, Any]:
+    """Return an object's attributes, with those in slots."""
+    in_slots = {name: getattr(helper, name) for name in _slots_of(type(helper)) if hasattr(helper, name)}
+    return in_slots | (vars(helper) if type(helper).__dictoffset__ else {})
+
+
+def set_fields(helper: Any, wanted: dict[str, Any]) -> None:
+    """Give an object these attributes and no others, even if it is frozen."""
+    for name in fields(helper).keys() - wanted.keys():
+        object.__delattr__(helper, name)
+    slots = _slots_of(type(helper))
+    for name, value in wanted.items():
+        object.__setattr__(helper, name, value) if name in slots else vars(helper).update({name: value})
+
+
 @functools.lru_cache(maxsize=1024)
 def _is_helper_class(kind: type) -> bool:
     if issubclass(kind, types.SimpleNamespace) or (kind.__module__, kind.__name__) == ("argparse", "Namespace"):
         return True
     bases = (base for base in kind.__mro__ if base.__module__ not in ("abc", "typing") and base is not object)
-    return bool(kind.__dictoffset__) and not any(is_library(str(base.__module__)) for base in bases)
+    return bool(kind.__dictoffset__ or _slots_of(kind)) and not any(is_library(str(base.__module__)) for base in bases)
 
 
 def is_helper(value: Any) -> bool:
     """Return whether `value` is an object that is nothing but its attributes, unlike a callback or a log's client."""
     kind: type = type(value)
     return _is_helper_class(kind) and not any(
-        _package(type(held)) in _CONCURRENT or issubclass(type(held), io.IOBase) for held in vars(value).values()
+        _package(type(held)) in _CONCURRENT or issubclass(type(held), io.IOBase) for held in fields(value).values()
     )
 
 
@@ -65,7 +90,7 @@ def copy_state(value: Any, memo: dict[int, Any] | None = None) -> Any:
             fill(twin, [copy_state(item, memo) for item in value])
     elif is_helper(value):
         memo[id(value)] = twin = copy.copy(value)
-        vars(twin).update({name: copy_state(held, memo) for name, held in vars(value).items()})
+        set_fields(twin, {name: copy_state(held, memo) for name, held in fields(value).items()})
     return memo.get(id(value), value)
 
 
@@ -120,8 +145,8 @@ def to_stored(value: Any, depth: int = 12) -> Any:
     if kind is torch.device and value.type == "cuda":
         return {_TAG: "card"}
     if hasattr(kind, "_fields") or is_helper(value):
-        fields = within(list(value) if isinstance(value, tuple) else vars(value))
-        return {_TAG: "object", "module": kind.__module__, "name": kind.__qualname__, "value": fields}
+        held = within(list(value) if isinstance(value, tuple) else fields(value))
+        return {_TAG: "object", "module": kind.__module__, "name": kind.__qualname__, "value": held}
     if kind in (list, tuple, collections.deque) or issubclass(kind, dict):
         encoding.encode(list(value) if issubclass(kind, dict) else None, "A key")
         return nested.rebuild(value, [within(item) for item in (nested.children(value) or {}).values()])
@@ -149,5 +174,5 @@ def from_stored(stored: Any, device: torch.device, from_cpu: bool) -> Any:
     if not isinstance(kind, type) or not _is_helper_class(kind):
         raise CheckpointError(f"There is no class {stored['name']} at the top level of {stored['module']}.")
     result = types.SimpleNamespace.__new__(kind) if issubclass(kind, types.SimpleNamespace) else object.__new__(kind)
-    vars(result).update(within(stored["value"]))
+    set_fields(result, within(stored["value"]))
     return result

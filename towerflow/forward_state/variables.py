@@ -17,10 +17,13 @@ from towerflow.utils import bytecode
 
 _INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
 _MOST_ITEMS = 200
+_own_packages: set[str] = set()  # in which a model or a loss is defined, and which may be installed like any other
 _Place = tuple[Callable[[], Any], Callable[[Any], None]]  # how to get and to set a variable
 
 
 def _is_users(module: str | None) -> bool:
+    if (module or "").partition(".")[0] in _own_packages:
+        return True
     file = getattr(sys.modules.get(module or ""), "__dict__", {}).get("__file__") or ""
     return not bytecode.is_library(module or "") and not file.startswith(_INSTALLED)
 
@@ -50,7 +53,9 @@ class Variables:
     """Those that the user's own code can reach from `model`, under names that are the same in every process."""
 
     def __init__(self, model: torch.nn.Module) -> None:
-        modules = all_modules(model)
+        modules, own = all_modules(model), (type(model), *vars(model).get("_functions", {}).values())
+        homes = (str(getattr(part, "__module__", "builtins")) for part in own)
+        _own_packages.update(home.partition(".")[0] for home in homes if not bytecode.is_library(home))
         self._places: dict[str, dict[int, _Place]] = collections.defaultdict(dict)
         self._closures: dict[int, str] = {}
         self._names: set[str] = set()
@@ -106,8 +111,9 @@ class Variables:
                 held += self._add(f"{prefix}.{name}", holder if is_class else vars(holder), get, put)
         return held
 
+    @functools.cached_property
     def getters(self) -> dict[str, Callable[[], Any]]:
-        """Return, for each variable, a function that returns its value, or `...` if it has none."""
+        """For each variable, a function that returns its value, or `...` if it has none."""
         return {name: next(iter(places.values()))[0] for name, places in self._places.items()}
 
     def assign(self, name: str, value: Any) -> None:

@@ -117,20 +117,20 @@ class TowerThread:
 class World:
     """The `towers` that run in one step, on all devices, of which this device has its `own`.
 
-    `threads` are the device's, and more are added to them as needed.
+    `threads` are the device's, and more are added to them as needed. A device with one tower needs no `switcher`.
     """
 
     def __init__(
         self,
         towers: Sequence[int],
         own: Sequence[int],
-        switcher: Switcher,
+        switcher: Switcher | None,
         comm: Communicator,
         threads: list[TowerThread],
         global_step: int,
     ) -> None:
         self.size, self._towers, self._own = len(towers), towers, own
-        self._switcher, self._comm, self._all_threads, self._step = switcher, comm, threads, global_step
+        self._switcher, self._comm, self._all_threads, self._step = cast(Switcher, switcher), comm, threads, global_step
         self._threads: dict[int, TowerThread] = {}  # of the towers that were started early
         self._held: dict[int, Any] = {}
         self._calls: dict[int, tuple[Call, list[torch.Tensor]]] = {}

@@ -16,7 +16,7 @@ from towerflow.device.runner import TowerRunner
 from towerflow.device.snapshot import snapshot
 from towerflow.errors import TowerError
 from towerflow.processes.error_context import error_context
-from towerflow.torch_utils import tensors
+from towerflow.torch_utils import model_tensors, tensors
 from towerflow.torch_utils.buffers import Packed
 from towerflow.utils import seeding
 from towerflow.utils.concurrency import join_briefly
@@ -113,9 +113,9 @@ class TowerThread:
             self._free_copy()
             live = self._live
             with error_context("copying the model for device 0"), live.tower_state.hidden():
-                self._copy = TowerRunner(
-                    snapshot(live.model, for_towers=True), live.device, live.settings, live.hooks, 0
-                )
+                held = [value for module in live.model.modules() for _, value in model_tensors.attributes_of(module)]
+                model = snapshot(live.model, keep_modes=True, changing=held)
+                self._copy = TowerRunner(model, live.device, live.settings, live.hooks, first=0)
             self._copy.parameter_watch.take_stock(live.parameter_watch.guarded, may_move=False)
         else:
             take_weights(self._copy, weights)

@@ -83,7 +83,7 @@ def repair_copy(optimizer: object) -> None:
     vars(optimizer).setdefault("_warned_capturable_if_run_uncaptured", True)
 
 
-class EngineHook(functools.partial[None]):
+class EngineHook(functools.partial[Any]):
     """A hook on a gradient that is towerflow's own, and so is neither copied nor sent."""
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from towerflow.forward_state import values
+from towerflow.forward_state.cells import is_hook_flag
 from towerflow.model import Attributes, changed_attributes, copy_attributes, plain_attributes
 from towerflow.torch_utils import model_tensors, tensors
 
@@ -77,6 +78,7 @@ class ModelExtras:
         """Return the model's structure, changed attributes, frozen parameters and non-persistent buffers."""
         model, now = self._model, plain_attributes(self._model)
         keys = changed_attributes(self._baseline, now).keys() | (self._restored.keys() & now.keys())
+        keys = {key for key in keys if not is_hook_flag(key[1], now[key])}
         return {
             "structure": self.structure,
             "kinds": self.kinds,

@@ -147,7 +147,8 @@ class Session(Engine):
         put_scalar = loop.monitors.put_scalar
         scalars = ScalarLog(pool, put_scalar, come_late=not placement.on_cpus and not strategy.is_asynchronous)
         shortcuts = Shortcuts(pool, config.channels_last, saved.run["channels_last"] if saved else None)
-        predictors = LivePredictors(self.model, placement.devices_here, config.precision, config.cast_inputs)
+        changing = pool.worker.runner.tower_state.changing
+        predictors = LivePredictors(self.model, placement.devices_here, config.precision, config.cast_inputs, changing)
         states = stack.enter_context(closing(TowerStates(pool, all_in_chief=strategy.is_asynchronous)))
         self.chief = Chief(pool, self.feed, scalars, shortcuts, states, predictors, signals, put_scalar, loop.warn_once)
         self.hyperparameters = HyperParameters(pool.worker, [] if self.feed.flow is None else [self.feed.flow])
