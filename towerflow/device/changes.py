@@ -178,6 +178,8 @@ class ChangeLog:
                 for parameter, flag in zip(self._runner.parameters, trainable, strict=True):
                     parameter.requires_grad_(flag)
                 self._store.set_groups(groups)
+            if changes.modules:
+                self._runner.tower_state.stand_alone()
             with self._runner.tower_state.hidden():
                 self._apply_to_model(changes)
         if changes.is_broadcast:

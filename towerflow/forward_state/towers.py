@@ -116,6 +116,9 @@ class TowerState:
         self._closely = True
         return watch
 
+    def _keep_up(self) -> Watch:
+        return self._take_stock() if self._watch is None or self._is_stale else self._watch
+
     def _know(self, paths: Iterable[Path], afresh: bool = False) -> None:
         assert self._watch is not None
         self._known = {} if afresh else self._known
@@ -148,8 +151,7 @@ class TowerState:
         """Begin a tower's turn, or go on with it."""
         if self.is_shown or self.is_lent:
             self.hide()
-        if self._watch is None or self._is_stale:
-            self._take_stock()
+        self._keep_up()
         self.active = tower
         if self._known:
             self._write(self._cells.get(tower, {}))
@@ -170,10 +172,11 @@ class TowerState:
     def show(self) -> None:
         """Leave the first tower's values in the model."""
         if not self.is_shown and self.active is None and not self.is_lent:
-            self.is_shown = True
             if self._known:
+                self._keep_up()
                 self._write(self._cells.get(self._first, {}))
                 self._stamps = [Stamp(self._shown, self._taken)]
+            self.is_shown = True
 
     def end_step(self) -> None:
         """After a device's last turn in a step, `show`, and go back to looking only as closely as is cheap."""
@@ -296,7 +299,7 @@ class TowerState:
         metrics, self._assigned_metrics = self._assigned_metrics, set()
         self._assigned = dict.fromkeys(self._assigned.keys() - set(paths))
         paths = [path for path in paths if not (is_hook_table(path) and path[0].startswith(OUTSIDE))]
-        watch = self._take_stock() if self._is_stale or self._watch is None else self._watch
+        watch = self._keep_up()
         cells = {path: cell.read() for path in sorted(paths, key=len) if (cell := watch.cell_at(path))}
         return Assigned(cells, metrics)
 
@@ -304,7 +307,7 @@ class TowerState:
         """Make the chief's changes on another device, while `hidden`. It `has_values` of some from a broadcast."""
         self.metrics.forget(assigned.metrics)
         for path, value in assigned.cells.items():
-            watch = self._take_stock() if self._watch is None or (self._is_stale and len(path) > 2) else self._watch
+            watch = self._watch if self._watch and len(path) == 2 else self._keep_up()  # it may lie in a new object
             if cell := watch.cell_at(path):
                 if not has_values(path):
                     cell.write(value)
@@ -312,6 +315,11 @@ class TowerState:
             elif not has_values(path):
                 warn_of_lost(path)
         self._assigned = {}
+
+    def stand_alone(self) -> None:
+        """Copy the towers' values, which may refer to the baselines, before the modules' attributes are replaced."""
+        if self._known:
+            self._cells = {tower: self.export(tower).cells for tower in list(self._cells)}
 
     def adopt_model(self) -> None:
         """Find the cells anew, while `hidden`, as the modules' attributes have all been replaced."""
@@ -323,6 +331,7 @@ class TowerState:
         with self.hidden():
             if not self._known and not self.metrics.found:
                 return Own({}, {})
+            self._keep_up()
             self._write(self._cells.get(tower, {}))
             memo: dict[int, Any] = {}
             read = {cell.path: cell.read() for cell in self._in_use()}
@@ -335,8 +344,7 @@ class TowerState:
     def load(self, towers: dict[int, Own]) -> None:
         """Replace these towers' states."""
         with self.hidden():
-            if self._watch is None or self._is_stale:
-                self._take_stock()
+            self._keep_up()
             for tower, own in towers.items():
                 self._know(own.cells)
                 self._cells[tower], self.metrics.by_tower[tower] = own
@@ -344,8 +352,7 @@ class TowerState:
     def lend(self, cells: dict[Path, Any]) -> None:
         """Hold these values, and empty metrics, for work whose changes no tower keeps, until `end_loan`."""
         self.hide()
-        if self._watch is None or self._is_stale:
-            self._take_stock()
+        self._keep_up()
         self._know(cells)
         self._write(cells)
         self.metrics.swap_in({})

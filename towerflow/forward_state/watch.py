@@ -202,7 +202,7 @@ class Watch:
         return found
 
     def _is_alone(self, cell: Cell, in_attribute: bool) -> bool:
-        """Return whether nothing refers to a container or an array but this watch and, if it is `in_attribute`, that."""
+        """Return whether only this watch refers to a container or an array, and its attribute if `in_attribute`."""
         found = self._namespaces.get(cell.path[:-2]) if isinstance(cell, Contents | Opaque) else None
         if found is None or (found[0].get(cell.path[-2]) is cell.live) != in_attribute:
             return False
