@@ -2,9 +2,12 @@
 
 import argparse
 import contextlib
+import functools
 import json
+import multiprocessing
 import statistics
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +25,7 @@ from towerflow.utils import linux
 
 TURNS, GATHER, SYNC_NORM = "towers take turns", "a gather", "a gather and SyncBatchNorm"
 TARGETS = {TURNS: "", GATHER: "1.15", SYNC_NORM: "1.5"}
-TOWERS, ROWS, STEPS = 4, 32, 4
+TOWERS, ROWS, WARM_UP, STEPS = 4, 32, 8, 2
 # The towers, whether they gather, and whether the encoder is checkpointed.
 MEMORY_CASES = {
     "1 tower": (1, False, False),
@@ -55,15 +58,30 @@ def start(model: tf.ModelDesc, towers: int, **settings: Any) -> contextlib.Abstr
     return trainer.start(tf.TrainConfig(model=model, extra_callbacks=[], monitors=[], **settings))
 
 
+@functools.cache
+def launched(name: str) -> tuple[Any, Callable[[], Any]]:
+    """Launch for the life of this process, and return the launch and a function that takes a step."""
+    images, launch = (
+        torch.randn(TOWERS * ROWS, 3, 32, 32),
+        start(contrastive_model(name != TURNS, name == SYNC_NORM), TOWERS),
+    )
+    step = functools.partial(launch.__enter__().step, [images])
+    for _ in range(WARM_UP):
+        step()
+    return launch, step
+
+
 def step_seconds(name: str) -> float:
-    """Launch, warm up, and return the time of a step."""
-    images = torch.randn(TOWERS * ROWS, 3, 32, 32)
-    with start(contrastive_model(name != TURNS, name == SYNC_NORM), TOWERS) as run:
-        for step in range(-2, STEPS):
-            if step == 0:
-                started = time.perf_counter()
-            run.step([images])
-        return (time.perf_counter() - started) / STEPS
+    """Return the time of a step, after one that fills the caches again."""
+    (step := launched(name)[1])()
+    started = time.perf_counter()
+    for _ in range(STEPS):
+        step()
+    return (time.perf_counter() - started) / STEPS
+
+
+def end(name: str) -> None:
+    launched(name)[0].__exit__(None, None, None)
 
 
 def measure_memory(name: str) -> None:
@@ -80,9 +98,15 @@ def measure_memory(name: str) -> None:
 
 def ranks(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     """Time four towers on one core with and without collectives, and measure the peak memory of sixteen."""
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=45)
     args = parser.parse_args(argv)
-    times = interleave(list(TARGETS), step_seconds, args.rounds, progress=True)
+    with contextlib.ExitStack() as stack:
+        pools = {name: stack.enter_context(multiprocessing.get_context("spawn").Pool(1)) for name in TARGETS}
+        times = interleave(
+            list(pools), lambda name: pools[name].apply(step_seconds, [name]), args.rounds, progress=True
+        )
+        for name, pool in pools.items():
+            pool.apply(end, [name])
     rows = [
         [name, duration(statistics.median(own)), median_and_range(ratios(own, times[TURNS])), TARGETS[name]]
         for name, own in times.items()

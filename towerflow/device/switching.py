@@ -63,7 +63,8 @@ class ModelSwitcher:
         self._shared: dict[int, torch.Tensor] | None = None  # until the first switch
         self._switches, self._trained = [get() for get, _ in _SWITCHES], list(map(_IS_TRAINED, runner.parameters))
         runner.globals.accept()
-        self._heap: linux.HeapGrowth | None = None
+        self._heap: tuple[int, int] | None = None  # as the running tower found it
+        self._has_holes = False  # in the heap, as after a checkpointed forward
 
     def _find_shared(self) -> dict[int, torch.Tensor]:
         runner = self._runner
@@ -78,9 +79,9 @@ class ModelSwitcher:
         runner = self._runner
         if self._shared is None:
             self._shared = self._find_shared()
-            self._heap = None if self._gpu else linux.HeapGrowth()
-        elif self._heap:  # as after a checkpointed forward
-            self._heap.return_holes()
+        if self._heap:
+            self._has_holes |= linux.return_holes(self._heap)
+            self._heap = None
         if (tower := runner.tower_state.active) is not None:
             runner.tower_state.leave()
         gradients = [(p, g) for p in runner.parameters if (g := p.grad) is not None] if with_gradients else []
@@ -115,6 +116,7 @@ class ModelSwitcher:
     def resume(self, held: Held | None) -> None:
         """Put back what `suspend` returned or, for None, get ready for a tower that has not started."""
         runner, shared = self._runner, self._shared or {}
+        self._heap = linux.read_heap() if not self._gpu and (held is None or self._has_holes) else None
         if held is None:
             weights = [weight for _, _, weight in runner.weight_places]
             self._set_temporaries([*self._switches[:-1], {}], weights, self._trained)

@@ -135,36 +135,30 @@ def return_freed_memory() -> None:
         libc.malloc_trim(0)
 
 
-class HeapGrowth:
-    """Notices when the heap grows by holes. Small blocks that outlive large ones keep glibc from using them again."""
-
-    def __init__(self) -> None:
-        self._counts = getattr(_glibc(), "mallinfo2", None)
-        if self._counts:
-            self._counts.restype = _HeapCounts
-            self._resident, self._in_use = self._read_resident(), self._read_in_use()
-
-    def _read_resident(self) -> int:
-        with open("/proc/self/statm", "rb", buffering=0) as file:
-            return int(file.read().split()[1]) * mmap.PAGESIZE
-
-    def _read_in_use(self) -> int:
-        counts = self._counts().each  # type: ignore[misc]
-        return counts[4] + counts[7]  # in mappings of their own, and in the heaps
-
-    def return_holes(self) -> None:
-        """Return freed memory to the kernel, if most of what the process has taken from it since is free again."""
-        if self._counts and (grown := self._read_resident() - self._resident) > _NOTABLE_BYTES:
-            earlier, self._in_use = self._in_use, self._read_in_use()
-            if grown > 4 * (self._in_use - earlier) > 0:
-                return_freed_memory()
-            self._resident = self._read_resident()
-
-
 class _HeapCounts(ctypes.Structure):
     """What mallinfo2 returns."""
 
     _fields_ = [("each", ctypes.c_size_t * 10)]
+
+
+def read_heap() -> tuple[int, int]:
+    """Return the bytes that this process has resident, and those that it has allocated, or zeros without glibc 2.33."""
+    if (mallinfo := getattr(_glibc(), "mallinfo2", None)) is None:
+        return 0, 0
+    mallinfo.restype = _HeapCounts
+    counts = mallinfo().each
+    return int(_bytes_in("/proc/self/status", "VmRSS")), counts[4] + counts[7]  # in mappings, and in the heaps
+
+
+def return_holes(before: tuple[int, int]) -> bool:
+    """If most of what the process has taken since `read_heap` is free again, hand that back and return True.
+
+    Small blocks that outlive large ones leave holes, which glibc cannot use for aligned blocks of the same size.
+    """
+    grown, kept = (now - earlier for now, earlier in zip(read_heap(), before, strict=True))
+    if has_holes := grown > max(4 * kept, _NOTABLE_BYTES):
+        return_freed_memory()
+    return has_holes
 
 
 def share_heaps_among_threads() -> None:
