@@ -130,3 +130,17 @@ def test_a_wrapper_counts_all_towers_too(make):
     for x, _ in DATA:
         expected.update(torch.tensor(x), torch.tensor(x).flip(0).square())
     assert_close(net.metric.compute(), expected.compute())
+
+
+@pytest.mark.parametrize("name", TRAINERS)
+def test_counts_from_before_the_launch_and_from_before_a_stop_in_mid_step_stay(name):
+    def loss(net, x, y):
+        if torch.equal(y, torch.tensor(DATA[8][1])):
+            raise tf.StopTraining
+        net.rows.update(len(x))
+        return net(x, y)
+
+    (net := Line()).rows = torchmetrics.SumMetric()
+    net.rows.update(1000)
+    train(model=tf.ModelDesc.wrap(net, loss, torch.optim.Adam), trainer=sync(4, 1, TRAINERS[name]), dataflow=DATA)
+    assert net.rows.compute() == 1000 + 8 * 4

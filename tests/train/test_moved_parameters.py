@@ -150,3 +150,17 @@ def test_a_lasting_hook_that_forward_registers_on_a_parameter_is_refused():
 
     with pytest.raises(tf.TowerError, match="lasting hook on a parameter"):
         train(model=Hooks())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("broadcasts", [False, True])
+def test_an_asynchronous_tower_in_flight_does_not_undo_a_callbacks_write(broadcasts):
+    def write(self):
+        if self.global_step == 2:
+            self.trainer.model.centre.data.fill_(1000)
+            if broadcasts:
+                self.trainer.broadcast()
+
+    model = Distilled(lambda teacher, student: teacher.data.add_(len(teacher.shape) == 1))
+    train(on(trigger_step=write), model=model, trainer=sync(2, 2, tf.AsyncMultiGPUTrainer), clip_grad_norm=1)
+    assert model.centre > 1000

@@ -69,16 +69,13 @@ class TowerStates:
         self._own = self._pool.create(_OnDevice, self._pool.worker, self._all_in_chief)
 
     def close(self) -> None:
-        """Stop hearing of the metrics' uses."""
-        self._patches.close()
+        """Leave the metrics merged, and stop hearing of their uses."""
+        with self._patches:
+            self.merge_metrics()
 
     def _from_all(self, method: Any) -> list[Any]:
-        is_here = self._all_in_chief or not self._pool.is_live
+        is_here = self._all_in_chief or self._pool.count == 1 or not self._pool.is_live
         return method() if is_here else [tower for device in self._pool.run(method) for tower in device]
-
-    def before_step(self) -> None:
-        """Note that the towers now use the metrics, each its own."""
-        self._is_merge_due = False
 
     def after_step(self) -> None:
         """Have the metrics merged once a callback uses one, as most steps' never do."""
@@ -89,17 +86,24 @@ class TowerStates:
                 self._patches.enter_context(metrics.before_use(self._on_use))
 
     def _on_use(self, metric: Any) -> None:
-        is_free = self._state.is_shown and not self._pool.is_calling  # the engine's own look at it is no use
+        # The engine's own look at it is no use.
+        is_free = (self._state.is_shown or self._pool.supervisor.failure) and not self._pool.is_calling
         is_due = self._is_merge_due and is_free and threading.current_thread() is self._thread
         if is_due and any(metric is own for own in self._state.metrics.found.values()):
             self.merge_metrics()
 
     def merge_metrics(self) -> None:
         """Show all towers' counts in the chief's metrics, unless they have them."""
-        if self._is_merge_due and self._pool.is_live and self._pool.supervisor.failure is None:
-            self._is_merge_due = False
-            self._pool.worker.changes.follow()
-            self._state.metrics.show_merged(self._from_all(self._own.metric_states))
+        if not self._is_merge_due:
+            return
+        self._is_merge_due, has_failed = False, self._pool.supervisor.failure is not None
+        if has_failed:
+            self._state.interrupt()
+            if self._pool.count > 1 and not self._all_in_chief:
+                logger.warning("The run was cut short, so the model's metrics lack what the workers had counted.")
+        self._pool.worker.changes.follow()
+        states = self._own.metric_states
+        self._state.metrics.show_merged(states() if has_failed else self._from_all(states))
 
     @contextlib.contextmanager
     def lent(self, counts: bool) -> Iterator[None]:
@@ -133,7 +137,8 @@ class TowerStates:
         self._is_merge_due = False
         pool.worker.changes.mark_all()
         pool.send_changes()  # first, as a change drops the towers' own values
-        towers = dict(enumerate(self._restore(tower, state, lost) for tower in state["towers"]))
+        with self._state.hidden():
+            towers = dict(enumerate(self._restore(tower, state, lost) for tower in state["towers"]))
         if self._all_in_chief:
             self._own.load(towers)
         else:

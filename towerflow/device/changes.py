@@ -99,6 +99,11 @@ class ChangeLog:
         with self._runner.tower_state.hidden():
             pass
 
+    def follow_untrained(self) -> None:
+        """Ask for a broadcast if a callback has written to an untrained parameter, of which each device has its own."""
+        if not self.needs_broadcast and self._runner.parameter_watch.was_changed_outside():
+            self.mark_all()
+
     def after_step(self) -> None:
         """Forget what the step has done to the globals, as it has done the same to each worker's."""
         if self._globals:
@@ -109,8 +114,8 @@ class ChangeLog:
         state = self._runner.tower_state
         if state.is_lent:  # in a validation, after which there is a broadcast
             return None
-        if for_workers and self._runner.parameter_watch.was_changed_outside():
-            self.mark_all()
+        if for_workers:
+            self.follow_untrained()
         assignments, self._assignments = self._assignments, []
         if is_broadcast := self.needs_broadcast:
             self.check_parameters()

@@ -1,6 +1,7 @@
 """Hearing of the uses of a parameter's `.data`, as a write through it leaves no trace in the parameter."""
 
 import contextlib
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +20,8 @@ def listen(parameter: torch.Tensor, listener: Callable[[], None]) -> None:
 
 
 def _get(parameter: torch.Tensor) -> torch.Tensor:
-    if listener := _listeners.get(id(parameter)):
+    listener = _listeners.get(id(parameter))
+    if listener and not sys._getframe(1).f_globals.get("__name__", "").startswith("torch._"):  # the compiler's
         listener()
     return _DATA.__get__(parameter)
 

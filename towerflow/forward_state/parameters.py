@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from towerflow.dataflow.datapoints import fingerprint
 from towerflow.errors import TowerError
 from towerflow.forward_state import data_uses
 from towerflow.forward_state.cells import Elements, warn_of_late_find
@@ -31,6 +30,12 @@ def choose_guarded(parameters: list[Any], trained: Collection[int]) -> list[int]
             if shapes[parameter.shape] >= 0 or (room := room - parameter.nbytes) >= 0:
                 guarded.append(number)
     return sorted(guarded)
+
+
+def _digest(parameter: torch.Tensor) -> str:
+    """Return a checksum that is taken on the parameter's own device. As text, a NaN equals itself."""
+    values = tensors.stored_values(parameter.detach())
+    return repr(values.sum(dtype=values.dtype if values.is_complex() or values.itemsize == 8 else torch.float32).item())
 
 
 class ParameterWatch:
@@ -71,7 +76,7 @@ class ParameterWatch:
         """Once for each parameter, as most uses of `.data` only read."""
         if self._is_in_tower and number in self._listeners:
             del self._listeners[number]
-            self._digests[number] = fingerprint(self._parameters[number].detach().cpu())
+            self._digests[number] = _digest(self._parameters[number])
 
     def was_changed_outside(self) -> bool:
         """Return whether a guarded parameter has changed since `accept`."""
@@ -142,7 +147,7 @@ class ParameterWatch:
         if versions != self._versions or self._digests:
             written = {n for n, now, old in zip(self._unguarded, versions, self._versions, strict=True) if now != old}
             digests, self._digests = self._digests, {}
-            written |= {n for n, old in digests.items() if fingerprint(self._parameters[n].detach().cpu()) != old}
+            written |= {n for n, old in digests.items() if _digest(self._parameters[n]) != old}
             self._report(sorted(written))
 
     def _report(self, numbers: list[int]) -> None:

@@ -89,12 +89,16 @@ class TowerState:
         self._paths: dict[int, Path] = {}  # of the modules, by id
         self._taken: set[int] = set()
 
-    def close(self) -> None:
-        """Leave the first tower's values in the model, and let go of all else."""
+    def interrupt(self) -> None:
+        """Show the first tower's values, even if a failure has cut a turn or a loan short."""
         if self.active is not None:
             self.leave()
         self.end_loan()
         self.show()
+
+    def close(self) -> None:
+        """Leave the first tower's values in the model, and let go of all else."""
+        self.interrupt()
         self._watch, self._paths, self._cells, self._known, self._stamps = None, {}, {}, {}, []
         self.metrics = Metrics(is_chief=False)
 
@@ -329,9 +333,9 @@ class TowerState:
     def export(self, tower: int) -> Own:
         """Return a copy of a tower's state."""
         with self.hidden():
+            self._keep_up()
             if not self._known and not self.metrics.found:
                 return Own({}, {})
-            self._keep_up()
             self._write(self._cells.get(tower, {}))
             memo: dict[int, Any] = {}
             read = {cell.path: cell.read() for cell in self._in_use()}

@@ -27,14 +27,15 @@ def default_group_from(find: Callable[[], Any], group: Any, name: str) -> Iterat
     if is_new := group not in world.pg_map:
         native._register_process_group(name, group)  # type: ignore[arg-type]
     world.__class__ = type(usual.__name__, (usual,), {"default_pg": own})
-    world.pg_map[group], world.pg_names[group], world.pg_backend_config[group] = (name, None), name, name
+    # It is not among `pg_names`, all of which torch ends together with the engine's own group.
+    world.pg_map[group], world.pg_backend_config[group] = (name, None), name
     try:
         yield
     finally:
         world.__class__ = usual
         if is_new:
             native._unregister_process_group(name)  # type: ignore[arg-type]
-            for table in (world.pg_map, world.pg_names, world.pg_backend_config, world.pg_group_ranks):
+            for table in (world.pg_map, world.pg_backend_config, world.pg_group_ranks):
                 table.pop(group, None)
 
 

@@ -188,7 +188,6 @@ for _method, _name in {
     **{name: name for name in ("send", "new_group", "gather_single")},
     "allgather_coalesced": "all_gather_coalesced",
     "_start_coalescing": "coalescing manager",
-    "shutdown": "destroy_process_group",
 }.items():
     setattr(TowerGroup, _method, staticmethod(functools.partial(_refuse, _name)))
 

@@ -120,6 +120,7 @@ class Asynchronous(Strategy):
 
     def _pass_changes_on(self) -> None:
         """Small changes go along with each device's next datapoint. A broadcast needs all devices at once."""
+        self.worker.changes.follow_untrained()
         if self.worker.changes.needs_broadcast:
             self._pool.send_changes()
         elif changes := self.worker.changes.collect(for_workers=self._pool.count > 1):
@@ -218,7 +219,7 @@ class Asynchronous(Strategy):
         activity = f"applying tower {batch.task.tower}'s gradient at step {request.global_step}"
         with self._pool.supervisor, self.worker.meter.during("compute"), error_context(activity):
             self._take_buffers(batch, outcome)
-            self._take_state(batch.task.tower, outcome)
+            self._take_state(batch, outcome)
             self._update(outcome.gradients, batch.loss_scale, request)
             self.worker.runner.parameter_watch.accept()
         staleness = self._updates - batch.updates
@@ -235,11 +236,12 @@ class Asynchronous(Strategy):
             for key, value in zip(newer, values, strict=True):
                 getattr(*key).data.copy_(value)
 
-    def _take_state(self, tower: int, outcome: Outcome) -> None:
+    def _take_state(self, batch: InFlightBatch, outcome: Outcome) -> None:
         runner = self.worker.runner
-        runner.tower_state.load({tower: self.worker.changes.unpack(outcome.state)})
+        runner.tower_state.load({batch.task.tower: self.worker.changes.unpack(outcome.state)})
         runner.tower_state.end_step()
-        runner.parameter_watch.put(outcome.moved)
+        if batch.has_newest_buffers:
+            runner.parameter_watch.put(outcome.moved)
         self._trained.update(outcome.moved)
 
     def _update(self, gradients: dict[int, Any], loss_scale: float, request: StepRequest) -> None:
@@ -264,6 +266,7 @@ class Asynchronous(Strategy):
     def _hold(self) -> None:
         """Runs before the devices work together, as in validation. Gradients wait, so the weights are still."""
         self._wait_for_all()
+        self.worker.changes.follow_untrained()
         for batch in self._in_flight.values():
             batch.has_newest_buffers &= not self.worker.changes.needs_broadcast
         if self._updates != self._updates_everywhere or any(self._unsent):

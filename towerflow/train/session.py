@@ -231,7 +231,6 @@ class Session(Engine):
         self.writer.wait()
         if not self.pool.supervisor.abandoned:  # by a StopTraining in mid-step
             self._trainer.read_scalars()
-            self.chief.tower_states.merge_metrics()
             self.stats.keep(self.strategy.read_meters())
             self._optimizer_state.bring_home()
 
@@ -247,7 +246,6 @@ class Session(Engine):
         known = {"learning_rate": worker.store.learning_rate} if "learning_rate" in fetches else {}
         when = chief.requests, position.global_step, position.epoch_num
         request = StepRequest(*when, loss, optimizer, fetches, known, steps_left, self.strategy.average)
-        chief.tower_states.before_step()
         results = self.strategy.run_step(request)
         worker.meter.switch("callbacks")
         chief.after_update(request)
