@@ -82,6 +82,7 @@ class Counts(Line):
         self.in_slots.total += own
         self.front, self.back = self.back, self.front
         self.front.append(own)
+        self.items = list(self.items)  # after a change in place
         self.nested["a"][0].add_(own)
         self.view += own
         self.late = getattr(self, "late", Meter())

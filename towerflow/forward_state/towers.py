@@ -129,9 +129,10 @@ class TowerState:
         self._known |= {path: cell for path in paths if path not in self._known and (cell := self._watch.cell_at(path))}
 
     def _write(self, cells: dict[Path, Any]) -> None:
-        for path, value in cells.items():
-            if path in self._known:
-                self._known[path].write(value)
+        """Attributes come first, as they decide which other cells are in use."""
+        for path in sorted(cells, key=lambda path: path[-1] is None):
+            if (cell := self._known.get(path)) and not (self._watch and self._watch.is_out_of_reach(cell)):
+                cell.write(cells[path])
 
     def _in_use(self) -> list[Cell]:
         """Return the known cells, but for those whose objects the values in the model now keep out of reach."""

@@ -212,7 +212,7 @@ class Asynchronous(Strategy):
         if not outcome.weight:
             return [outcome.result]
         by_name = dict(zip(batch.task.request.fetches, fetched[0][1], strict=True))
-        is_outdated = batch.state_version != self.worker.runner.tower_state.version
+        is_outdated = self._tower_thread and batch.state_version != self.worker.runner.tower_state.version
         if is_outdated or any(by_name.get(name, ...) is ... for name in request.fetches):
             self._queue.put_first([batch.task.datapoint])
             return []
