@@ -79,6 +79,7 @@ class TowerState:
         self.version = 0  # grows when a callback changes something that towers had their own of
         self._cells: dict[int, dict[Path, Any]] = {}  # by tower; one that lacks a cell has the baseline
         self._known: dict[Path, Cell] = {}
+        self._written: set[Path] = set()  # last time; these need a reset, even if a last reference has gone since
         self._watch: Watch | None = None  # until the first step, nothing has to be told apart
         self._modules: list[torch.nn.Module] = []
         self.is_shown, self.is_lent, self._is_stale, self._closely = True, False, False, False
@@ -130,13 +131,18 @@ class TowerState:
 
     def _write(self, cells: dict[Path, Any]) -> None:
         """Attributes come first, as they decide which other cells are in use."""
+        self._written = set()
         for path in sorted(cells, key=lambda path: path[-1] is None):
-            if (cell := self._known.get(path)) and not (self._watch and self._watch.is_out_of_reach(cell)):
+            if (cell := self._known.get(path)) and self._is_in_reach(cell):
                 cell.write(cells[path])
+                self._written.add(path)
 
     def _in_use(self) -> list[Cell]:
         """Return the known cells, but for those whose objects the values in the model now keep out of reach."""
-        return [cell for cell in self._known.values() if not (self._watch and self._watch.is_out_of_reach(cell))]
+        return [cell for path, cell in self._known.items() if path in self._written or self._is_in_reach(cell)]
+
+    def _is_in_reach(self, cell: Cell) -> bool:
+        return not (self._watch and self._watch.is_out_of_reach(cell))
 
     def _take(self) -> dict[Path, Any]:
         """Return the values of all cells that towers have changed, and put the baselines back."""
