@@ -102,8 +102,8 @@ def test_if_all_are_damaged_the_run_does_not_silently_start_again(logdir):
 
 def test_a_newer_format_asks_for_an_upgrade(logdir):
     resume(max_epoch=2)
-    checkpoint.write({"format_version": 3}, logdir / "model-10.pt")
-    with pytest.raises(tf.CheckpointError, match=r"format version 3.*Upgrade"):
+    checkpoint.write({"format_version": 4}, logdir / "model-10.pt")
+    with pytest.raises(tf.CheckpointError, match=r"format version 4.*Upgrade"):
         resume(max_epoch=3)
 
 

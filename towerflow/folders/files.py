@@ -5,6 +5,7 @@ import errno
 import os
 import re
 import secrets
+import shutil
 import sys
 import time
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import IO
 
 PARTIAL_SUFFIX = ".partial"
+_ASIDE_SUFFIX = ".being-replaced"
 # A Path keeps only one of the two slashes. A single letter is a drive, and fsspec chains schemes with "::".
 _URL = re.compile(r"\s*([a-z][\w+.-]+::)*[a-z][\w+.-]+:[/\\]", re.IGNORECASE)
 _SCHEMES = {f"{name}:" for name in ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "hdfs", "hf", "http", "https")}
@@ -35,17 +37,21 @@ def partial_for(path: Path, mark: str = "") -> Path:
 
 
 @contextlib.contextmanager
-def replacing(path: Path, durable: bool = True, contended: bool = False) -> Iterator[IO[bytes]]:
+def replacing(
+    path: Path, durable: bool = True, contended: bool = False, even_a_folder: bool = False
+) -> Iterator[IO[bytes]]:
     """Yield an open file that atomically takes the place of `path` when the block ends without an error.
 
     With `durable`, it is synced to the disk first. Pass `contended` if other processes may write `path` too.
     """
-    with replacing_by_name(path, durable, contended) as partial, open(partial, "w+b") as file:
+    with replacing_by_name(path, durable, contended, even_a_folder) as partial, open(partial, "w+b") as file:
         yield file
 
 
 @contextlib.contextmanager
-def replacing_by_name(path: Path, durable: bool = True, contended: bool = False) -> Iterator[Path]:
+def replacing_by_name(
+    path: Path, durable: bool = True, contended: bool = False, even_a_folder: bool = False
+) -> Iterator[Path]:
     """Do as `replacing` does, but yield a temporary path, for a writer that opens the file itself."""
     partial = partial_for(path, f".{secrets.token_hex(4)}" if contended else "")
     partial.unlink(missing_ok=True)  # left by a kill
@@ -54,11 +60,17 @@ def replacing_by_name(path: Path, durable: bool = True, contended: bool = False)
         if durable:
             with open(partial, "r+b") as file:
                 os.fsync(file.fileno())
-        os.replace(partial, path)
+        swap_in(partial, path) if even_a_folder else os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
-    if durable and sys.platform != "win32":
-        folder = os.open(path.parent, os.O_RDONLY)
+    if durable:
+        sync_folder(path.parent)
+
+
+def sync_folder(path: Path) -> None:
+    """Make the names in a folder durable, where the system can."""
+    if sys.platform != "win32":
+        folder = os.open(path, os.O_RDONLY)
         try:
             os.fsync(folder)
         except OSError as error:
@@ -66,6 +78,52 @@ def replacing_by_name(path: Path, durable: bool = True, contended: bool = False)
                 raise
         finally:
             os.close(folder)
+
+
+def swap_in(new: Path, path: Path) -> None:
+    """Durably rename `new` to `path`, where one of them is a folder.
+
+    No rename can replace what is there, so that is moved aside first. After a kill, `tidy` brings it back.
+    """
+    aside = path.with_name(path.name + _ASIDE_SUFFIX)
+    _settle(aside)
+    try:
+        if os.path.lexists(path):
+            os.rename(path, aside)
+        os.rename(new, path)
+        sync_folder(path.parent)
+    finally:
+        _settle(aside)
+
+
+def _settle(aside: Path) -> None:
+    """Delete what `swap_in` moved aside if its successor has arrived, or else move it back."""
+    if os.path.lexists(aside):
+        remove(aside) if os.path.lexists(path := aside.with_suffix("")) else os.rename(aside, path)
+
+
+def remove(path: Path) -> None:
+    """Delete a file or a folder, if it is there. A folder is hidden first, so that a kill never shows half of it."""
+    if path.is_dir() and not path.is_symlink():
+        with contextlib.suppress(FileNotFoundError):
+            # On NFS, a file that is still open keeps its folder until the next `tidy`.
+            shutil.rmtree(path.rename(partial_for(path, f".{secrets.token_hex(4)}")), ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def tidy(folder: Path) -> None:
+    """Undo or finish the writes that a kill interrupted in `folder`, which nothing else may be writing to."""
+    for aside in list(folder.glob(f"*{_ASIDE_SUFFIX}")):
+        _settle(aside)
+    for leftover in list(folder.glob(f".*{PARTIAL_SUFFIX}")):
+        is_folder = leftover.is_dir() and not leftover.is_symlink()
+        shutil.rmtree(leftover, ignore_errors=True) if is_folder else leftover.unlink()
+
+
+def size_of(path: Path) -> int:
+    """Return the bytes of a file, or of the files in a folder."""
+    return sum(file.stat().st_size for file in path.iterdir()) if path.is_dir() else path.stat().st_size
 
 
 def stamped(path: Path) -> Path:

@@ -42,8 +42,8 @@ class FolderLock:
 
     def remove_leftovers(self) -> None:
         """Delete the partial files that a killed run left, unless the file system has no locks to prove it dead."""
-        for leftover in self._folder.glob(f".*{files.PARTIAL_SUFFIX}") if self.works else ():
-            leftover.unlink()
+        if self.works:
+            files.tidy(self._folder)
 
     def close(self) -> None:
         """Release the lock."""

@@ -206,7 +206,7 @@ def checkpoints(runs: Sequence[Run]) -> Markup:
     for number, run in enumerate(runs):
         for file, kept_for, step in run.checkpoints():
             try:
-                size = f"{(run.folder / file).stat().st_size / 1e6:,.2f} MB"
+                size = f"{files.size_of(run.folder / file) / 1e6:,.2f} MB"
             except FileNotFoundError:
                 size = "not in the log folder"
             rows.append((_label(number, run), file, kept_for, "" if step is None else f"{step:,}", size))

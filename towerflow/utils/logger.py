@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from towerflow.errors import CheckpointError
 from towerflow.folders import files, locks
+from towerflow.folders.pointer import is_sharded
 from towerflow.utils import checks, console, torchrun_env
 
 _WEIGHT_SUFFIXES = {".pt", ".pth", ".npz", ".npy", ".safetensors"}
@@ -254,8 +255,7 @@ def _prepare(folder: Path, action: str | None) -> tuple[Path, list[Path]]:
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"The log folder {folder} is a file. Choose another path.")
     folder.mkdir(parents=True, exist_ok=True)
-    old = [entry for entry in folder.iterdir() if not entry.name.startswith(".")]
-    if not old:
+    if not _visible_in(folder):
         return folder, []
     if action == "n":
         return _prepare(files.stamped(folder), None)
@@ -263,6 +263,7 @@ def _prepare(folder: Path, action: str | None) -> tuple[Path, list[Path]]:
         raise ValueError(f"action={action!r} would empty the working directory. Log to a folder inside it.")
     with contextlib.closing(locks.FolderLock(folder)) as lock:
         lock.remove_leftovers()
+        old = _visible_in(folder)
         if action == "b":
             backup = files.stamped(folder)
             backup.mkdir()
@@ -276,6 +277,10 @@ def _prepare(folder: Path, action: str | None) -> tuple[Path, list[Path]]:
                 return folder, old
             _delete(old)
     return folder, []
+
+
+def _visible_in(folder: Path) -> list[Path]:
+    return [entry for entry in folder.iterdir() if not entry.name.startswith(".")]
 
 
 def finish_deleting(needed: Iterable[Path]) -> None:
@@ -293,7 +298,7 @@ def finish_deleting(needed: Iterable[Path]) -> None:
 
 def _delete(entries: list[Path]) -> None:
     for entry in entries:
-        if entry.is_dir() and not entry.is_symlink():
+        if entry.is_dir() and not entry.is_symlink() and not is_sharded(entry):
             shutil.rmtree(entry)
         else:
-            entry.unlink(missing_ok=True)
+            files.remove(entry)
