@@ -2,53 +2,41 @@
 
 Gradients are added along a fixed binary tree over the towers. Each device adds up the whole subtrees
 that it holds, and the owner finishes the tree, so the bits do not depend on the number of devices.
+A large gradient joins its partial sums as soon as it is there, and the first of those lies in its slot, if it has one.
 
 A parameter that has gaps, that something else has a view of, or that towers may write to, stays *apart* in its own
 memory. Its values are copied to the shared block and from it.
 """
 
+import functools
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
 
-from towerflow.comm.base import Communicator, Gradient
+from towerflow.comm.base import Communicator
 from towerflow.comm.control_channel import ControlChannel
+from towerflow.comm.summation_tree import Span, Sums, add_up, is_within, subtrees
 from towerflow.dataflow.datapoints import fingerprint
 from towerflow.torch_utils import tensors
 from towerflow.torch_utils.buffers import Buffers, packed_size
 from towerflow.utils import linux
 
-Span = tuple[int, int]
+# Handling a gradient on its own takes some Python, which is worth it only for large tensors of a large model.
+LARGE_TENSOR_BYTES = 256 << 10
+LARGE_MODEL_BYTES = 32 << 20
 
 
 class NoSharedMemory(OSError):
     """The machine could not provide a block of shared memory."""
 
 
-def subtrees(span: Span, towers: range) -> Iterator[Span]:
-    """Yield the largest subtrees of `span` that lie wholly within `towers`."""
-    start, stop = span
-    if towers.start <= start and stop <= towers.stop:
-        yield span
-    elif start < towers.stop and towers.start < stop:
-        for half in _halves(span):
-            yield from subtrees(half, towers)
-
-
-def _halves(span: Span) -> tuple[Span, Span]:
-    middle = (span[0] + span[1] + 1) // 2
-    return (span[0], middle), (middle, span[1])
-
-
-def _add_up(span: Span, sums: dict[Span, list[Gradient]], count: int) -> list[Gradient]:
-    """Add up the subtrees of `span`, which are taken out of `sums`. A tower that is missing there sat out."""
-    if span in sums:
-        return sums.pop(span)
-    if span[1] - span[0] == 1:
-        return [None] * count
-    return list(map(tensors.add, *(_add_up(half, sums, count) for half in _halves(span))))
+def large_among(parameters: Sequence[torch.Tensor]) -> set[int]:
+    """Return the indices of the parameters whose gradients are handled one by one, to save memory."""
+    sizes = {index: p.nbytes for index, p in enumerate(parameters) if tensors.is_strided(p)}
+    large = {index for index, size in sizes.items() if size >= LARGE_TENSOR_BYTES}
+    return large if sum(sizes[index] for index in large) >= LARGE_MODEL_BYTES else set()
 
 
 def allocate(control: ControlChannel, likes: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -91,6 +79,8 @@ class SharedMemory(Communicator):
         self._apart: set[int] = set()
         self._apart_anywhere: set[int] = set()
         self._private: Collection[int] = ()
+        self._large = large_among(self.parameters)
+        self._tower: int | None = None  # between `before_tower` and `after_tower`
         self._make_slots([number for number, p in enumerate(self.parameters) if p.requires_grad])
 
     def _make_slots(self, numbers: list[int]) -> None:
@@ -106,30 +96,69 @@ class SharedMemory(Communicator):
         self._make_slots(numbers)
         self._reducing, self._runs_towers = numbers, bool(towers)
         self._owned = [(index, number) for index, number in enumerate(numbers) if self.owns(number)]
-        self._partial_sums: dict[Span, list[Gradient]] = {}
-        self._owned_sums: dict[Span, list[Gradient]] = {}
+        self._one_by_one = [index for index, n in enumerate(numbers) if n in self._large] if self._large else []
+        self._partial_sums: Sums = {}
+        self._owned_sums: Sums = {}
         self._announced: dict[Span, list[Any]] = {}
 
     def before_tower(self, tower: int) -> None:
-        pass
+        self._tower = tower
+        self._taken: dict[int, torch.Tensor | None] = {}  # by index: the sums that this tower has completed
+
+    def takers(self, tower: int) -> dict[int, Callable[[], None]]:
+        """Return, by a parameter's id, what may be called in a tower's backward as soon as `.grad` is complete."""
+        if not self._one_by_one or tower != self._tower:  # a collective has started it before its turn
+            return {}
+        if self.control.size == 1 and self._completed_by[tower] == (tower, tower + 1):  # its gradient has to stay
+            return {}
+        return {id(self.parameters[self._reducing[i]]): functools.partial(self._take, i) for i in self._one_by_one}
+
+    def _take(self, index: int) -> None:
+        """Add one gradient to the partial sums that its tower completes, or else copy it to its slot if that is free.
+
+        It is only read, since it may be the memory of other gradients too.
+        """
+        assert self._tower is not None
+        tower, number, sums = self._tower, self._reducing[index], self._partial_sums
+        parameter, completed = self.parameters[number], self._completed_by[tower]
+        earlier = {span: own[index] for span, own in sums.items() if own[index] is not None}
+        gradient: Any = parameter.grad
+        if index in self._taken or not all(_is_plain(each, parameter) for each in (gradient, *earlier.values())):
+            return
+        if column := {span: [each] for span, each in earlier.items() if is_within(span, completed)}:
+            for span in column:
+                sums[span][index] = None
+            (total,) = add_up(completed, {**column, (tower, tower + 1): [gradient]}, 1)
+        elif earlier or self.owns(number):
+            return
+        else:
+            whole = next(span for span in self._spans[self.rank] if is_within(completed, span))
+            total = self._slots[whole, number].copy_(gradient)
+        self._taken[index], parameter.grad = total, None
 
     def after_tower(self, tower: int) -> None:
+        for index in self._one_by_one:
+            self._take(index)
         parameters = [self.parameters[number] for number in self._reducing]
-        self._partial_sums[tower, tower + 1] = [parameter.grad for parameter in parameters]
+        gradients = self._partial_sums[tower, tower + 1] = [parameter.grad for parameter in parameters]
+        for index, total in self._taken.items():  # in the tower's place, as nothing is left to add it to
+            gradients[index] = tensors.add(total, gradients[index])
+        self._tower, self._taken = None, {}
         for parameter in parameters:
             parameter.grad = None
         if (span := self._completed_by[tower]) in self._spans[self.rank]:
             self._send_to_owners(span)
         else:  # now, so that only a few towers' gradients are alive at once
-            self._partial_sums[span] = _add_up(span, self._partial_sums, len(parameters))
+            self._partial_sums[span] = add_up(span, self._partial_sums, len(parameters))
 
     def _send_to_owners(self, span: Span) -> None:
         numbers = self._reducing
-        gradients = _add_up(span, self._partial_sums, len(numbers))
+        gradients = add_up(span, self._partial_sums, len(numbers))
         self._announced[span] = list(map(self._announce, numbers, gradients))
         for number, gradient, sent in zip(numbers, gradients, self._announced[span], strict=True):
             if sent is True and gradient is not None and not self.owns(number):
-                self._slots[span, number].copy_(gradient)
+                if gradient is not self._slots[span, number]:
+                    self._slots[span, number].copy_(gradient)
                 self.control.meter.count_sent(gradient.nbytes)
         self._owned_sums[span] = [gradients[index] for index, _ in self._owned]
 
@@ -145,7 +174,7 @@ class SharedMemory(Communicator):
             for span in theirs.keys() - sums.keys():
                 told = announced[span] = theirs[span]
                 sums[span] = [self._slots[span, n] if told[index] is True else told[index] for index, n in owned]
-        for (_, number), gradient in zip(owned, _add_up(self._root, sums, len(owned)), strict=True):
+        for (_, number), gradient in zip(owned, add_up(self._root, sums, len(owned)), strict=True):
             self.parameters[number].grad = gradient
         self._announced = {}
         return any(isinstance(told, torch.Tensor) for span in announced.values() for told in span)
@@ -260,6 +289,11 @@ class SharedMemory(Communicator):
             n for n in moved if n not in self._apart or not tensors.same_values(self.parameters[n], self._weights[n])
         ]
         return sorted(set(itertools.chain(*self.control.gather(own))))
+
+
+def _is_plain(gradient: torch.Tensor | None, parameter: torch.Tensor) -> bool:
+    """Return whether it is a gradient that a slot holds exactly, and that a sum never writes to from the right."""
+    return type(gradient) is torch.Tensor and gradient.layout is torch.strided and gradient.dtype is parameter.dtype
 
 
 def _same_memory(one: torch.Tensor, other: torch.Tensor) -> bool:

@@ -11,6 +11,7 @@ from torch.autograd.function import BackwardCFunction
 
 from towerflow.dataflow.datapoints import copy_arrays
 from towerflow.device import gradient_hooks, outputs
+from towerflow.device.early_gradients import EarlyGradients, Takers
 from towerflow.device.hooks import Hooks
 from towerflow.device.inputs import Inputs, Stager
 from towerflow.device.messages import Fetched, Scalars, StepRequest, StepResult
@@ -142,15 +143,17 @@ class TowerRunner:
         scale: float,
         only: list[torch.nn.Parameter] | None,
         share: float | None,
+        takers: Takers | None = None,
     ) -> list[Any]:
         """Add `scale` times the loss's gradient to `.grad`, and return the values that the request fetches.
 
         `only` limits backward to some parameters. `share` is the part of `scale` that weighs this tower
-        among others, or None if it trains alone.
+        among others, or None if it trains alone. `takers` may be given their gradients during backward.
         """
         started, on_cpu = time.monotonic(), self.device_type == "cpu"
         with error_context(f"running tower {tower} at step {request.global_step}"), self.tower_state.turn(tower):
             self.parameter_watch.before_tower()
+            early = EarlyGradients(self.parameters, takers) if takers else None
             if self.hooks.listed:
                 self.seed("pre_update", request.number, tower)
                 hooked = self.hooks.before(tower, request.global_step, self.model, inputs)
@@ -175,6 +178,9 @@ class TowerRunner:
             del named  # whatever backward does not need can be freed
             if self._hooked and share:
                 with gradient_hooks.unweighted([p for p in self._hooked if p.requires_grad], share):
+                    self._backward(loss, scale, only)
+            elif early:
+                with early.taken_from(loss):
                     self._backward(loss, scale, only)
             else:
                 self._backward(loss, scale, only)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
+from towerflow.comm.shared_memory import SharedMemory
 from towerflow.device.messages import Batches, Fetched, StepRequest, StepResult
 from towerflow.device.switching import ModelSwitcher
 from towerflow.device.worker import DeviceWorker
@@ -67,8 +68,9 @@ class DeviceStep:
         scale = worker.store.loss_scale * (1 if share is None else share)
         only = worker.store.backward_inputs(request.optimizer)
         worker.meter.switch("compute")
+        takers = worker.comm.takers(tower) if isinstance(worker.comm, SharedMemory) else None
         values = self._runner.run_tower(
-            request, tower, self._inputs.pop(tower), weight, scale=scale, only=only, share=share
+            request, tower, self._inputs.pop(tower), weight, scale=scale, only=only, share=share, takers=takers
         )
         self._fetched.append((weight, values))
         if request.number == 0:  # before gradients of another shape are exchanged
