@@ -58,7 +58,7 @@ def assert_same_distribution(got, build):
         if torch.equal(expected, other[name]):
             assert torch.equal(got[name], expected), name
             continue
-        assert torch.equal(got[name] == 0, expected == 0), name
+        assert torch.equal((got[name] == 0).all(-1), (expected == 0).all(-1)), name  # padding rows
         a, b = got[name].flatten().sort().values, expected.flatten().sort().values
         distance = (torch.searchsorted(b, a) - torch.arange(len(a))).abs().max() / len(a)
         assert distance < 4 / len(a) ** 0.5, name  # Kolmogorov and Smirnov's test
@@ -236,6 +236,13 @@ def test_meta_tensors_in_containers_are_refused():
     model.masks = [torch.ones(2, device="meta")]
     with pytest.raises(ValueError, match=r"masks: .*container"):
         filled(model)
+
+
+def test_parameters_that_would_stop_sharing_memory_are_refused():
+    model = on_meta(Tied)
+    model.head.weight = nn.Parameter(model.embed.weight)
+    with pytest.raises(ValueError, match=r"head\.weight: they share memory"):
+        filled(model, provided=model.state_dict().keys())
 
 
 class Zeroed(nn.Module):

@@ -30,6 +30,7 @@ _BY_HAND = (
 )
 _ADAPTER = f"only plain LoRA, with init_lora_weights=True, False or 'gaussian', can start there. Use that, {_LOAD}"
 _NESTED = "they are inside a container. Register each as a buffer, or create them with device='cpu'."
+_ALIASED = "they share memory with other parameters. Tie them as one Parameter, or create them with device='cpu'."
 
 
 class _Slot(NamedTuple):
@@ -83,7 +84,7 @@ class MetaModel:
     def __init__(self, model: Module) -> None:
         self._model = model
         self._slots: dict[str, _Slot] = {}
-        contained = {}
+        contained: dict[int, str] = {}
         for path, module in model.named_modules():
             for table in (module._parameters, module._buffers, vars(module)):
                 for key, value in table.items():
@@ -96,10 +97,14 @@ class MetaModel:
         self._writes = {name: _version(tensor) for name, tensor in meta.items()}
         self._unfilled = dict.fromkeys(meta, _UNFILLED)  # with the reason
         self._blanks: dict[str, tuple[torch.Tensor, int]] = {}
-        self._nested = [contained[key] for key in contained.keys() - {id(tensor) for tensor in meta.values()}]
+        self._refused = {contained[key]: _NESTED for key in contained.keys() - set(map(id, meta.values()))}
+        owners: dict[torch.UntypedStorage, torch.Tensor] = {}
+        for name, tensor in meta.items():
+            if isinstance(tensor, Parameter) and owners.setdefault(tensor.untyped_storage(), tensor) is not tensor:
+                self._refused[name] = _ALIASED
 
     def __bool__(self) -> bool:
-        return bool(self._writes or self._nested)
+        return bool(self._writes or self._refused)
 
     def allocate(self, parameters: bool) -> None:
         """Give meta buffers and attributes, and parameters if asked, memory on the host. Floats start as NaN."""
@@ -149,9 +154,9 @@ class MetaModel:
 
     def check(self) -> None:
         """Raise a ValueError if a tensor has been neither initialised nor loaded."""
-        names = collections.defaultdict(list, {_NESTED: sorted(set(self._nested))} if self._nested else {})
-        for name, reason in self._unfilled.items():
-            if self._is_blank(name):
+        names = collections.defaultdict(list)
+        for name, reason in (self._unfilled | self._refused).items():
+            if name in self._refused or self._is_blank(name):
                 names[reason].append(name)
         if names:
             lines = (f"{checks.abridge(each)}: {reason}" for reason, each in names.items())
@@ -179,7 +184,7 @@ class _Replay:
         steps = [step for module in self._modules for step in _steps_of(module)]
         # Adapters come last, as they were added to a model that had been initialised.
         configs = {key: value for each in self._modules for key, value in vars(each).get("peft_config", {}).items()}
-        self._other_adapters = []
+        self._other_adapters: list[Any] = []
         for layer in (module for module in self._modules if hasattr(type(module), "adapter_layer_names")):
             starts = {name: getattr(configs.get(name), "init_lora_weights", None) for name in getattr(layer, "r", ())}
             if starts and set(starts.values()) <= {True, False, "gaussian"} and not getattr(layer, "lora_variant", 1):
@@ -228,7 +233,7 @@ class _Replay:
         """Return the tensors that construction seems to have given other values without a trace, with the reason."""
         doubts = {}
         for module in self._modules:
-            for names in _untraced_writes(type(module)):
+            for names in _untraced_writes(type(module)):  # type: ignore[arg-type]
                 inner = {id(each) for each in module.modules() if each is not module}
                 named = [child for name, child in module.named_children() if name in names]
                 for child in named or ([] if names & module._parameters.keys() else [module]):
