@@ -5,6 +5,8 @@ from safetensors.torch import save_file
 
 import towerflow as tf
 from tests.support.kit import Line, Noisy, assert_same_bits, on, train
+from towerflow.sessinit import names_loaded_by
+from towerflow.torch_utils.lazy import Lazy, Source, become
 
 
 def loaded(init, model=None):
@@ -73,3 +75,31 @@ def test_a_compiled_part_and_a_flipped_array_load(compiled_first):
     source, target = net(compiled_first), net(not compiled_first)
     tf.SmartInit({name: value.numpy()[::-1] for name, value in source.state_dict().items()}).init(target)
     assert torch.equal(target[0].weight, source[0].weight.flip(0))
+
+
+def test_only_the_built_in_initialisers_tell_what_they_load():
+    class Own(tf.DictRestore):
+        def _run_init(self, sess):
+            pass
+
+    weights = {"linear.weight": torch.ones(3, 1), "linear.bias": torch.ones(1)}
+    chain = tf.SmartInit([Own(Line().state_dict()), weights], ignore_mismatch=True)
+    assert names_loaded_by(chain, Line()) == {"linear.bias"}
+
+
+def test_lazy_parameters_are_loaded_and_no_module_keeps_a_lazy_one():
+    class Kept(Source):
+        def write(self, whole):
+            self.values = whole
+
+    class Assigning(torch.nn.Linear):
+        def _load_from_state_dict(self, state, prefix, *_):
+            self.weight = torch.nn.Parameter(state[f"{prefix}weight"])
+
+    source = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.Linear(2, 1))
+    save_file(source.state_dict(), "w.safetensors")
+    model = torch.nn.Sequential(torch.nn.Linear(3, 2), Assigning(2, 1))
+    become(model[0].weight, Lazy(kept := Kept((2, 3), torch.float32)))
+    tf.SmartInit("w.safetensors").init(model)
+    assert torch.equal(kept.values, source[0].weight) and torch.equal(model[1].weight, source[1].weight)
+    assert type(model[1].weight) is torch.nn.Parameter

@@ -74,8 +74,10 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
         command.set_defaults(run=run)
 
     for command in (inspect, export):
-        command.add_argument("checkpoint", metavar="CHECKPOINT", help="a file, or a log folder for its newest one")
-    export.add_argument("file", metavar="FILE", help="ends in .safetensors or, for torch.load, in .pt, .pth or .bin")
+        command.add_argument("checkpoint", metavar="CHECKPOINT", help="a checkpoint, weights, or a log folder")
+    export.add_argument(
+        "file", metavar="FILE", help="a .safetensors, .pt, .pth or .bin file, or a folder for from_pretrained"
+    )
     report.add_argument("logdir", metavar="LOGDIR", nargs="+", help="the log folder of a finished or running job")
     report.add_argument("-o", "--output", metavar="FILE", help="where to write the page")
     pack.add_argument("source", type=Path, help="holds train/<class>/ and val/<class>/, or <class>/; or lists images")

@@ -1,20 +1,26 @@
 """Loading weights to start a new run."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from towerflow import checkpoint
+from towerflow.checkpoint import names, pretrained_folder, safetensors_file
 from towerflow.checkpoint.file import Newest
+from towerflow.checkpoint.tensor_bytes import OpenFile, Saved
+from towerflow.checkpoint.torch_file import WEIGHT_KEYS
 from towerflow.folders import files
-from towerflow.folders.pointer import POINTER, numbered_in
+from towerflow.folders.pointer import POINTER, is_sharded, numbered_in
+from towerflow.torch_utils.lazy import Lazy, become
 from towerflow.torch_utils.model_tensors import load_state
 from towerflow.utils import checks, logger, torchrun_env
 from towerflow.utils.hook_names import check_hooks
+from towerflow.utils.nested import leaves, map_leaves
 
 __all__ = ["ChainInit", "DictRestore", "SaverRestore", "SessionInit", "SmartInit", "get_model_loader", "read_weights"]
 
@@ -59,11 +65,15 @@ class DictRestore(SessionInit):
         self.ignore_mismatch = ignore_mismatch
 
     def _run_init(self, sess: torch.nn.Module) -> None:
-        _load_by_name(sess, weights_in(self.weights), "the dict", self.ignore_mismatch)
+        _load(sess, self._plan(sess))
+
+    def _plan(self, model: torch.nn.Module) -> "_Plan":
+        saved = weights_in(self.weights)
+        return _plan_for(model, saved, unchanged_in(self.weights), "the dict", self.ignore_mismatch)
 
 
 class SaverRestore(SessionInit):
-    """Loads the weights in a file, or in a log folder's newest checkpoint.
+    """Loads the weights in a file, a sharded checkpoint, a Hugging Face folder, or a log folder's newest checkpoint.
 
     A saved `x` goes into `<prefix>.x`. `ignore` lists saved names to leave out.
     """
@@ -79,11 +89,23 @@ class SaverRestore(SessionInit):
         self.ignore = {ignore} if isinstance(ignore, str) else set(ignore)
 
     def _run_init(self, sess: torch.nn.Module) -> None:
-        saved = read_weights(self.path)
-        if unknown := sorted(self.ignore - saved.keys()):
+        _load(sess, self._plan(sess))
+
+    def _plan(self, model: torch.nn.Module) -> "_Plan":
+        content = read_file(path := find_path(self.path))
+        parts = weights_in(content), unchanged_in(content)
+        if unknown := sorted(self.ignore.difference(*parts)):
             logger.warning("ignore lists names that %s does not have: %s", self.path, checks.abridge(unknown))
-        weights = {self.prefix + name: value for name, value in saved.items() if name not in self.ignore}
-        _load_by_name(sess, weights, str(self.path), self.ignore_mismatch)
+        saved, unchanged = ({name: part[name] for name in part if name not in self.ignore} for part in parts)
+        is_pretrained = bool(pretrained_folder.weight_files(path))
+        plan = _plan_for(model, saved, unchanged, str(self.path), self.ignore_mismatch, self.prefix, is_pretrained)
+        config = content["pretrained"]["files"].get("config.json", "") if is_pretrained else ""
+        if plan.unused and re.search(r'"quantization_config":\s*{', config):
+            raise ValueError(
+                f"{self.path} is quantised, and this model has no place for {checks.abridge(plan.unused, 3)}. "
+                "Use the unquantised weights, or build the model with from_pretrained."
+            )
+        return plan
 
 
 def SmartInit(obj: Any, *, ignore_mismatch: bool = False) -> SessionInit:
@@ -117,62 +139,74 @@ def find_path(name: str | os.PathLike[str]) -> Path:
             return candidate
     if path.name == POINTER and numbered_in(path.parent):
         return path.parent
-    raise FileNotFoundError(f"There is no file {path} to load. Give a .pt, .safetensors or .npz file, or a log folder.")
+    raise FileNotFoundError(
+        f"There is no file {path} to load. Give a .pt, .safetensors or .npz file, a log folder, or the local folder "
+        "of a Hugging Face model."
+    )
 
 
 def read_weights(path: str | os.PathLike[str], model: torch.nn.Module | None = None) -> Mapping[str, Any]:
-    """Return the weights by name from the file `path`, or from the newest checkpoint if it is a log folder.
+    """Return the weights by name from any `path` that SmartInit takes, all in memory.
 
     Given a `model`, the names are matched to its own, despite prefixes from DistributedDataParallel or torch.compile.
     """
-    saved = weights_in(read_file(find_path(path)))
+    saved = in_memory(weights_in(read_file(find_path(path))))
     return saved if model is None else without_wrappers(saved, model.state_dict())
 
 
+def in_memory(weights: Any) -> Any:
+    """Return `weights` with the values of each `Lazy` in its place. Tied ones stay one tensor."""
+    lazy = {id(leaf): leaf for leaf in leaves(weights) if isinstance(leaf, Lazy)}
+    values = {key: leaf.fetch() for key, leaf in lazy.items()}
+    return map_leaves(lambda leaf: values.get(id(leaf), leaf), weights) if values else weights
+
+
 def newest_checkpoint(path: Path) -> Newest | None:
-    """Load the newest checkpoint if `path` is a log folder or its pointer file. For any other file, return None."""
-    if not path.is_dir() and path.name != POINTER:
+    """Load the newest checkpoint if `path` is a log folder or its pointer file. For any other path, return None."""
+    if is_sharded(path) or pretrained_folder.weight_files(path) or (not path.is_dir() and path.name != POINTER):
         return None
-    if newest := checkpoint.find_newest(folder := path if path.is_dir() else path.parent):
+    if newest := checkpoint.find_newest(folder := path if path.is_dir() else path.parent, lazily=True):
         return newest
-    raise FileNotFoundError(f"{folder} holds no checkpoint. Name a run's log folder, or the file of weights itself.")
+    raise FileNotFoundError(
+        f"{folder} holds no checkpoint and no model.safetensors. Name a log folder, or the file of weights itself."
+    )
 
 
 def read_file(path: Path) -> Any:
-    """Return the content of a file of weights or of a log folder's newest checkpoint, running no code from it."""
+    """Return the content of any path that SmartInit takes, running no code from it. Its tensors may be `Lazy`."""
     if newest := newest_checkpoint(path):
         return newest.state
+    if path.is_dir():
+        return checkpoint.read(path, lazily=True) if is_sharded(path) else pretrained_folder.read(path)
     try:
         if path.suffix.lower() == ".safetensors":
-            return checks.import_extra("safetensors.torch", "safetensors").load_file(path)
+            return safetensors_file.load(OpenFile(path))
         if path.suffix.lower() in (".npz", ".npy"):
             with np.load(path) as arrays:
                 return dict(arrays)
-    except ImportError:
-        raise
     except Exception as error:
         raise ValueError(
             f"{path} cannot be read as named arrays without running code from it ({error}). "
             "Check that it is whole, or save the weights with np.savez(path, **weights)."
         ) from error
-    return checkpoint.read(path, need_seal=False)
+    return checkpoint.read(path, need_seal=False, lazily=True)
 
 
 def weights_in(saved: Any) -> Mapping[str, Any]:
     """Return the weights by name in a file's content. Checkpoints keep them under a key that varies by program."""
     if not isinstance(saved, Mapping):
         raise TypeError(f"Expected a dict of weights by name, not a {type(saved).__name__}. Save a state_dict.")
-    keys = ("model", "state_dict", "model_state_dict")
-    return next((saved[key] for key in keys if isinstance(saved.get(key), Mapping)), saved)
+    return next((saved[key] for key in WEIGHT_KEYS if isinstance(saved.get(key), Mapping)), saved)
+
+
+def unchanged_in(saved: Mapping[str, Any]) -> Mapping[str, str]:
+    """Return the digests, by name, of the parameters that `ModelSaver(trained_only=True)` left out of a checkpoint."""
+    return saved.get("unchanged", {}) if "format_version" in saved else {}
 
 
 def without_wrappers(saved: Mapping[str, Any], own: Mapping[str, Any]) -> Mapping[str, Any]:
     """Return `saved` with its names matched to `own`, whatever DistributedDataParallel or torch.compile added."""
-    own_names = {name.replace("_orig_mod.", ""): name for name in own}
-    bare = {name.replace("_orig_mod.", ""): value for name, value in saved.items()}
-    if not own_names.keys() & bare.keys():
-        bare = {name.removeprefix("module."): value for name, value in bare.items()}
-    return {own_names.get(name, name): value for name, value in bare.items()}
+    return {name: saved[source] for name, source in names.without_wrappers(saved, own).items()}
 
 
 def _fits_itself(model: torch.nn.Module, name: str) -> bool:
@@ -183,16 +217,32 @@ def _fits_itself(model: torch.nn.Module, name: str) -> bool:
     return last in getattr(module, "_buffers", ()) and any(kind.startswith("torch.ao.") for kind in kinds)
 
 
-def _load_by_name(model: torch.nn.Module, saved: Mapping[str, Any], origin: str, ignore_mismatch: bool) -> None:
+class _Plan(NamedTuple):
+    """What an initialiser will do to a model. The dicts go by the model's names."""
+
+    origin: str
+    found_prefix: str
+    weights: dict[str, Any]
+    misfits: dict[str, str]
+    digests: dict[str, str]  # of the parameters that were left out as unchanged
+    unused: list[str]
+
+
+def _plan_for(
+    model: torch.nn.Module,
+    saved: Mapping[str, Any],
+    unchanged: Mapping[str, str],
+    origin: str,
+    ignore_mismatch: bool,
+    prefix: str = "",
+    is_pretrained: bool = False,
+) -> _Plan:
     own = model.state_dict()
-    saved = without_wrappers(saved, own)
-    weights = {
-        name: torch.as_tensor(value.copy() if isinstance(value, np.ndarray) else value)
-        if isinstance(own[name], torch.Tensor)
-        else value
-        for name, value in saved.items()
-        if name in own
-    }
+    sources, found_prefix = names.match([*unchanged, *saved], model, own, prefix, thorough=is_pretrained)
+    weights = {name: saved[source] for name, source in sources.items() if source in saved}
+    for name, value in weights.items():
+        if isinstance(own[name], torch.Tensor):
+            weights[name] = torch.as_tensor(value.copy() if isinstance(value, np.ndarray) else value)
     misfits = {
         name: f"{name} is {tuple(value.shape)} there and {tuple(own[name].shape)} in the model"
         for name, value in weights.items()
@@ -203,24 +253,79 @@ def _load_by_name(model: torch.nn.Module, saved: Mapping[str, Any], origin: str,
             f"Some shapes in {origin} do not fit: {checks.abridge(misfits.values())}. "
             "Use the same architecture, or SmartInit(..., ignore_mismatch=True) to skip these."
         )
+    used = set(sources.values())
     if len(weights) == len(misfits):
         raise ValueError(
-            f"No weight in {origin} matches the model. It has {checks.abridge(saved, 3)}; the model has "
-            f"{checks.abridge(own, 3)}. Rename them, or add a prefix with SaverRestore(path, prefix=...)."
+            f"No weight in {origin} matches the model. It has {checks.abridge([prefix + n for n in saved], 3)}; the "
+            f"model has {checks.abridge(own, 3)}. Rename them, or add a prefix with SaverRestore(path, prefix=...)."
         )
-    load_state(model, {name: value for name, value in weights.items() if name not in misfits}, strict=False)
-    logger.info("Loaded %d of the model's %d tensors from %s.", len(weights) - len(misfits), len(own), origin)
-    for what, names in (
-        ("Skipped for their shapes", list(misfits.values())),
-        ("In the model but not loaded", [name for name in own if name not in saved]),
-        ("Not in the model", [name for name in saved if name not in own]),
+    return _Plan(
+        origin,
+        found_prefix,
+        {name: value for name, value in weights.items() if name not in misfits},
+        misfits,
+        {name: unchanged[source] for name, source in sources.items() if source not in saved},
+        [prefix + name for name in saved if name not in used],
+    )
+
+
+def _load(model: torch.nn.Module, plan: _Plan) -> None:
+    _copy_into(model, plan.weights)
+    own = model.state_dict()
+    loaded = names.with_ties(plan.weights, model) & own.keys()
+    if plan.found_prefix:
+        logger.info("The names in %s are matched to the model's %s.", plan.origin, plan.found_prefix.rstrip("."))
+    logger.info("Loaded %d of the model's %d tensors from %s.", len(loaded), len(own), plan.origin)
+    if other := [n for n, digest in plan.digests.items() if own[n].is_meta or checkpoint.digest(own[n]) != digest]:
+        logger.warning(
+            "%s holds only what its run trained, and this model has other values than that run had for the rest: %s. "
+            "Load the weights that the run started from first, as in SmartInit([base, checkpoint]).",
+            plan.origin,
+            checks.abridge(other),
+        )
+    accounted_for = names.with_ties({*loaded, *plan.misfits, *plan.digests}, model)
+    for what, listed in (
+        ("Skipped for their shapes", list(plan.misfits.values())),
+        ("In the model but not loaded", [name for name in own if name not in accounted_for]),
+        ("Not in the model", plan.unused),
     ):
-        if names:
-            logger.warning("%s: %s", what, checks.abridge(names))
+        if listed:
+            logger.warning("%s: %s", what, checks.abridge(listed))
+
+
+def _copy_into(model: torch.nn.Module, weights: Mapping[str, Any]) -> None:
+    """Load `weights`, of which only one parameter's values are in memory at a time if they are `Lazy`."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    if any(tensor.is_meta for tensor in (*parameters.values(), *model.buffers())):  # torch would copy nothing there
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if name in weights and getattr(tensor, "is_meta", False) and not weights[name].is_meta:
+                become(tensor, torch.empty_like(tensor, device="cpu"))
+    load_state(model, {n: value if n in parameters else in_memory(value) for n, value in weights.items()}, strict=False)
+    for module in model.modules():  # one that does its own loading may have kept what it was given
+        for name, kept in list(module.named_parameters(recurse=False)):
+            if isinstance(kept, Lazy) and isinstance(kept.source, Saved):
+                setattr(module, name, torch.nn.Parameter(kept.fetch(), kept.requires_grad))
+
+
+def names_loaded_by(init: SessionInit, model: torch.nn.Module) -> set[str]:
+    """Return the names in the model's `state_dict` that `init` will load, or raise what it would. Nothing is logged.
+
+    An initialiser with code of its own is taken to load none.
+    """
+
+    def runs_as(kind: type) -> bool:
+        return all(getattr(type(init), hook) is getattr(kind, hook) for hook in ("init", *SessionInit._hook_names))
+
+    if isinstance(init, ChainInit) and runs_as(ChainInit):
+        return {name for part in init.inits for name in names_loaded_by(part, model)}
+    if isinstance(init, DictRestore | SaverRestore) and (runs_as(DictRestore) or runs_as(SaverRestore)):
+        with logger.redirected(lambda level, text: None):
+            return names.with_ties(init._plan(model).weights, model) & model.state_dict().keys()
+    return set()
 
 
 def files_read_by(init: SessionInit) -> list[Path]:
     """Return the files that `init` will read, which a launch must not delete."""
     if isinstance(init, SaverRestore):
-        return [init.path, *numbered_in(init.path).values()] if init.path.is_dir() else [init.path]
+        return [init.path, *numbered_in(init.path).values(), *pretrained_folder.weight_files(init.path)]
     return [path for part in init.inits for path in files_read_by(part)] if isinstance(init, ChainInit) else []

@@ -9,13 +9,14 @@ import torch
 FILES = ("config.json", "generation_config.json")
 
 
-def outermost(model: torch.nn.Module) -> dict[str, Any]:
-    """Return the transformers models in `model` that are not part of another, by the prefix of their names."""
+def outermost(model: torch.nn.Module, within: str = "") -> dict[str, Any]:
+    """Return the transformers models under the prefix `within` that are not part of another, by their prefixes."""
     kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
     found: dict[str, Any] = {}
     for path, module in model.named_modules() if kind else ():
-        if kind and isinstance(module, kind) and not path.startswith(tuple(found)):
-            found[f"{path}." if path else ""] = module
+        prefix = f"{path}." if path else ""
+        if kind and isinstance(module, kind) and prefix.startswith(within) and not prefix.startswith(tuple(found)):
+            found[prefix] = module
     return found
 
 

@@ -16,7 +16,7 @@ from towerflow.folders import files, locks
 from towerflow.folders.pointer import is_sharded
 from towerflow.utils import checks, console, torchrun_env
 
-_WEIGHT_SUFFIXES = {".pt", ".pth", ".npz", ".npy", ".safetensors"}
+_WEIGHT_SUFFIXES = {".pt", ".pth", ".bin", ".npz", ".npy", ".safetensors"}
 _PLAIN = logging.Formatter()
 
 
