@@ -70,7 +70,7 @@ def _match_within(saved: Iterable[str], net: Any, root: str, own: Iterable[str])
         if (bare := name.replace(COMPILED, "")).startswith(root):
             for form in {bare := bare.removeprefix(root), ADAPTED.sub("", bare)}:
                 places[form].append(name)
-    rename, base, sources = _renaming_of(net), f"{net.base_model_prefix}.", {}
+    rename, base, sources = _renaming_of(net), f"{net.base_model_prefix}.", dict[str, str]()
     for source in saved:
         bare = source.replace(COMPILED, "").removeprefix("base_model.model.")  # as a peft model saves them
         forms = (form for each in (rename(bare), bare) if each for form in (each, base + each, each.removeprefix(base)))
