@@ -10,7 +10,7 @@ from towerflow import checkpoint
 from towerflow.callbacks.base import RunContext, RunValues, innermost
 from towerflow.callbacks.saver import Folder, Saver
 from towerflow.checkpoint import encoding
-from towerflow.torch_utils import private_torch, tensors
+from towerflow.torch_utils import lazy, private_torch, tensors
 from towerflow.utils import checks, logger
 
 if TYPE_CHECKING:
@@ -52,7 +52,8 @@ class WeightEMA(Saver):
         return {name: value for name, value in state if isinstance(value, torch.Tensor)}
 
     def _after_run(self, ctx: RunContext, values: RunValues) -> None:
-        averages, targets, live = [], [], self._live()
+        pairs: dict[bool, list[tuple[torch.Tensor, torch.Tensor]]] = {False: [], True: []}
+        live = self._live()
         for name, value in live.items():
             average = self.average.get(name)
             if average is None or average.shape != value.shape:
@@ -63,27 +64,30 @@ class WeightEMA(Saver):
                 # The layout changes bits.
                 if average.stride() != tensors.dense_strides(value) or average.device != value.device:
                     average = self.average[name] = torch.empty_like(value, dtype=average.dtype).copy_(average)
-                averages.append(average)
-                targets.append(value if value.dtype == average.dtype else value.to(average.dtype))
+                is_sharded = isinstance(value, lazy.Lazy)  # and then each device converts its own piece
+                pairs[is_sharded].append((average, value if is_sharded else value.to(average.dtype)))
         if len(self.average) != len(live):
             self.average = {name: self.average[name] for name in live}
         decay = min(self.decay, (1 + self._updates) / (10 + self._updates)) if self._warmup else self.decay
-        private_torch.lerp_each(averages, targets, 1 - decay)
+        for alike in pairs.values():
+            private_torch.lerp_each([average for average, _ in alike], [value for _, value in alike], 1 - decay)
         self._updates += 1
 
     def _adopt(self, name: str, value: torch.Tensor) -> None:
         is_real_valued = value.is_floating_point() or value.is_complex()
-        has_mean = is_real_valued and tensors.is_strided(value) and tensors.is_finite(value)
+        has_mean = (
+            is_real_valued and (tensors.is_strided(value) or isinstance(value, lazy.Lazy)) and lazy.is_finite(value)
+        )
         # In half precision, such small steps would round away.
         dtype = torch.promote_types(value.dtype, torch.float32) if has_mean else value.dtype
-        self.average[name] = value.to(dtype, copy=True)
+        self.average[name] = lazy.clone(value, dtype)
         (self._copied.discard if has_mean else self._copied.add)(name)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         """Give every tower the averaged weights within the block. A checkpoint waits until the live ones are back."""
         with self.trainer.putting_off_saves():
-            kept = {name: value.clone() for name, value in self._live().items()}
+            kept = {name: lazy.clone(value) for name, value in self._live().items()}
             try:
                 self._load(self.average)
                 yield
@@ -99,17 +103,31 @@ class WeightEMA(Saver):
 
     def _trigger(self) -> None:
         if self.filename and self._writes_files() and self.average:
-            state = self.trainer.model.state_dict()
-            state.update({name: value.to(state[name].dtype) for name, value in self.average.items() if name in state})
             self._make_room_for(self.filename)
-            self._write(checkpoint.of_weights(self.global_step, encoding.plain(state, "The average")), self.filename)
+            self._write(self._take(self._snapshot), self.filename)
+
+    def _snapshot(self) -> dict[str, Any]:
+        state = self.trainer.model.state_dict()
+        for name, value in self._saved_average().items():
+            if name in state:
+                state[name] = value if value.dtype == state[name].dtype else lazy.clone(value, state[name].dtype)
+        return checkpoint.of_weights(self.global_step, encoding.plain(state, "The average"))
+
+    def _saved_average(self) -> Tensors:
+        """The average of a weight that has never changed is that weight, and so is left out where the weight is."""
+        left_out = self.trainer.train_session.model_state.left_out
+        return {name: value for name, value in self.average.items() if name not in left_out}
 
     def state_dict(self) -> Any:
         """Return the average, its number of updates, and the names of the tensors that are only copied."""
-        return {"average": self.average, "updates": self._updates, "copied": self._copied}
+        return {"average": self._saved_average(), "updates": self._updates, "copied": self._copied}
 
     def load_state_dict(self, state: Any) -> None:
-        """Restore the average onto the chief's device."""
-        device = self.trainer.placement.devices[0]
-        self.average = {name: value.to(device) for name, value in state["average"].items()}
+        """Restore the average onto the chief's device, or sharded as the weights are."""
+        device, live, self.average = self.trainer.placement.devices[0], self._live(), {}
+        for name, value in state["average"].items():
+            if isinstance(live.get(name), lazy.Lazy) and live[name].shape == value.shape:
+                self.average[name] = lazy.clone(live[name], value.dtype).copy_(value)
+            else:
+                self.average[name] = lazy.fetched(value).to(device)
         self._updates, self._copied, self._earlier = state["updates"], state["copied"], []

@@ -25,10 +25,10 @@ from towerflow.callbacks.trigger import warn_of_unseen_stat
 from towerflow.checkpoint import encoding
 from towerflow.checkpoint.file import saved_at
 from towerflow.checkpoint.history_file import HistoryFile
+from towerflow.checkpoint.snapshot import Snapshot
 from towerflow.errors import CheckpointError
 from towerflow.folders import files, locks
 from towerflow.folders.pointer import numbered_in
-from towerflow.torch_utils.tensors import is_finite
 from towerflow.utils import checks, logger
 
 if TYPE_CHECKING:
@@ -62,6 +62,7 @@ class Saver(Callback):
             self._folder = self.folder()
             self._folder.mkdir(parents=True, exist_ok=True)
             self._losses = locks.losses(self._folder)
+            trainer.train_session.snapshots.check_folder(self._folder)
         self._earlier: list[str] = []  # files of an earlier run, which are never overwritten or deleted
         self._start_afresh(trainer)
         super().setup_graph(trainer)
@@ -98,9 +99,16 @@ class Saver(Callback):
             if (path := self._folder / name).exists():
                 logger.info("An earlier run's %s is now %s.", name, path.rename(files.stamped(path)).name)
 
+    def _take(self, make: Callable[[], dict[str, Any]], is_part: bool = False) -> Snapshot:
+        """Return the state that `make` copies, ready for `_write`. If it `is_part`, its names are not the model's."""
+        return self.trainer.train_session.snapshots.take(make, self._folder, self._is_trained_only(), is_part)
+
+    def _is_trained_only(self) -> bool:
+        return any(saver.trained_only for saver in savers_among(self.trainer.callbacks))
+
     def _write(
         self,
-        state: dict[str, Any],
+        state: Snapshot | dict[str, Any],
         name: str,
         is_newest: bool = False,
         outdated: Sequence[str] = (),
@@ -111,27 +119,22 @@ class Saver(Callback):
         if not self.trainer.placement.on_cpus:  # an aborted collective leaves nonsense in the weights, and no error
             self.trainer.train_session.pool.supervisor.check()
         folder, losses = self._folder, self._losses
-        expected_finite = self.trainer.train_session.model_state.extras.finite_at_launch
+        snapshot = state if isinstance(state, Snapshot) else self._take(lambda: state, is_part=True)
 
         def write() -> None:
-            # The last update can ruin the weights before any loss shows it.
-            if ruined := [n for n, w in state["model"].items() if n in expected_finite and not is_finite(w)]:
-                raise CheckpointError(
-                    f"{folder / name} was not written: at step {state['global_step']} the weights are not finite in "
-                    f"{checks.abridge(ruined)}. Earlier checkpoints are intact. Lower the learning rate, or look "
-                    "for an operation with an infinite gradient."
-                )
+            if not snapshot.is_ready(folder / name):
+                return
             for attempts_left in reversed(range(_WRITE_ATTEMPTS)):
                 path = locks.renewed(folder) / name
                 path.parent.mkdir(parents=True, exist_ok=True)
                 try:
-                    checkpoint.write(shorten(path.parent) if shorten else state, path, point_to=is_newest)
+                    snapshot.write(shorten(path.parent) if shorten else snapshot.state, path, point_to=is_newest)
                     break
                 except CheckpointError as error:
                     if not attempts_left or not isinstance(error.__cause__, FileNotFoundError):
                         raise
             for old in outdated if locks.losses(folder) == losses else ():
-                path.with_name(old).unlink(missing_ok=True)
+                checkpoint.shards.remove(path.with_name(old))
             logger.info("Saved %s.", path)
 
         self.trainer.writer.submit(write, key=self._write_key(name), delay=delay)
@@ -148,12 +151,14 @@ class ModelSaver(Saver, SavesAttributes):
     """Writes `model-<global_step>.pt` in the background; `trainer.writer.wait()` waits for it.
 
     It keeps the newest `max_to_keep` (all, for None or 0), and one for every `keep_checkpoint_every_n_hours`.
+    With `trained_only`, this and the other savers leave out the parameters that the run has not changed. A resumed
+    run takes those from the script's model, and checks them.
     """
 
     _hook_names = ("_get_weights",)
     _saved = ("kept", "outdated", "earlier", "spared", "last_spared")
     _growing_state = ("kept", "spared")
-    _max_to_keep, _spare_every = 10, 1800.0  # for a subclass that skips `__init__`
+    _max_to_keep, _spare_every, trained_only = 10, 1800.0, False  # for a subclass that skips `__init__`
 
     def __init__(
         self,
@@ -161,13 +166,21 @@ class ModelSaver(Saver, SavesAttributes):
         keep_checkpoint_every_n_hours: float | None = 0.5,
         checkpoint_dir: Folder = None,
         var_collections: None = None,
+        *,
+        trained_only: bool = False,
     ) -> None:
         if var_collections is not None:
             raise ValueError("PyTorch has no var_collections: a checkpoint holds the whole model. Leave it out.")
         self._max_to_keep = checks.whole_number("max_to_keep", max_to_keep or 0, minimum=0)
         hours = keep_checkpoint_every_n_hours
         self._spare_every = 3600 * checks.positive_number("keep_checkpoint_every_n_hours", hours) if hours else math.inf
-        self.checkpoint_dir = checkpoint_dir
+        checks.one_of("trained_only", trained_only, (False, True))
+        if trained_only and self.saves_part:
+            raise ValueError(f"{type(self).__name__}._get_weights chooses the weights itself. Leave trained_only out.")
+        self.checkpoint_dir, self.trained_only = checkpoint_dir, trained_only
+
+    def _is_trained_only(self) -> bool:
+        return self.trained_only
 
     def _start_afresh(self, trainer: "TowerTrainer") -> None:
         self._earlier = [path.name for path in numbered_in(self._folder).values()]
@@ -232,16 +245,17 @@ class ModelSaver(Saver, SavesAttributes):
                 self._undeleted.append((old, moment))
         shorten = None
         if (weights := self._get_weights()) is None:
-            state = self.trainer.checkpoint()
+            snapshot = self._take(self.trainer.checkpoint)
             if not is_final:
                 listed = self.trainer.train_loop.callbacks.by_key.items()
                 fields = {key: growing_state(callback) for key, callback in listed if growing_state(callback)}
-                shorten = functools.partial(self._in_same_folder()[0]._history_file.abridge, state, fields)
+                shorten = functools.partial(self._in_same_folder()[0]._history_file.abridge, snapshot.state, fields)
         else:
             checks.instance(f"What {self}._get_weights returns", weights, Mapping, "a module's state_dict()")
-            state = checkpoint.of_weights(self.global_step, encoding.plain(weights, f"{self}._get_weights()"))
+            step, where = self.global_step, f"{self}._get_weights()"
+            snapshot = self._take(lambda: checkpoint.of_weights(step, encoding.plain(weights, where)), is_part=True)
         delay = _WAIT_FOR_FINAL_SECONDS if not is_final and self._final_save_is_next() else 0
-        self._write(state, name, is_newest=True, outdated=list(self._outdated), shorten=shorten, delay=delay)
+        self._write(snapshot, name, is_newest=True, outdated=list(self._outdated), shorten=shorten, delay=delay)
 
     def _final_save_is_next(self) -> bool:
         """Return whether the run is ending, with no callback left that could crash it or look for this checkpoint."""
@@ -299,7 +313,7 @@ class MinSaver(Saver):
         self._earlier = [self.filename]
         self._triggered_at: int | None = None
         self._scored: tuple[int, float] | None = None
-        self._candidate: dict[str, Any] | None = None
+        self._candidate: Snapshot | None = None
         self._thread = threading.current_thread()
         trainer.monitors.listeners.append(self._on_stat)
 
@@ -314,7 +328,7 @@ class MinSaver(Saver):
         self._scored, self._candidate = (self.global_step, score), None
         if self._is_best(score) and threading.current_thread() is self._thread:
             # Copied now, as another callback may change the weights before this one's turn.
-            self._candidate = self._snapshot()
+            self._candidate = self._take(self._snapshot)
             if is_unscheduled(self):
                 self._triggered_at = self.global_step
             self._judge()
@@ -349,7 +363,7 @@ class MinSaver(Saver):
         if step == self.global_step and self._is_best(score):
             self._make_room_for(self.filename)
             self.best = score
-            self._write(self._candidate or self._snapshot(), self.filename)
+            self._write(self._candidate or self._take(self._snapshot), self.filename)
         self._candidate = None
 
     def _after_train(self) -> None:

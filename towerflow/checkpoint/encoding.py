@@ -1,18 +1,34 @@
 """Turning state into what `torch.load(weights_only=True)` opens, and back."""
 
 import collections
+import contextlib
+import contextvars
 import pathlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from towerflow.errors import CheckpointError
+from towerflow.torch_utils.lazy import Lazy
 
 _TAG = "__towerflow__"
 _AS_IS = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size)
 _HUGE = 2**2000  # torch's safe unpickler reads integers of up to 255 bytes
+
+
+_keeps_lazy = contextvars.ContextVar("keeps_lazy", default=False)
+
+
+@contextlib.contextmanager
+def keeping_lazy() -> Iterator[None]:
+    """Within the block, `encode`, `plain` and `decode` leave lazy tensors as they are, for the caller to deal with."""
+    token = _keeps_lazy.set(True)
+    try:
+        yield
+    finally:
+        _keeps_lazy.reset(token)
 
 
 def encode(value: Any, where: str) -> Any:
@@ -36,6 +52,11 @@ class _Encoder:
         return {_TAG: kind, "value": value, **more} if self._tagged else value
 
     def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+        if isinstance(tensor, Lazy):
+            place = tensor.source, tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+            if self._tagged or place not in self._copies:
+                self._copies[place] = tensor if _keeps_lazy.get() else tensor.fetch().cpu().contiguous()
+            return self._copies[place]
         if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
             return tensor.detach().to("cpu", copy=True)
         key = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
@@ -108,7 +129,8 @@ def decode(value: Any) -> Any:
         return result
     if type(value) in (list, tuple):
         return type(value)(decode(item) for item in value)
-    return value.clone() if isinstance(value, torch.Tensor) else value
+    is_kept = isinstance(value, Lazy) and _keeps_lazy.get()
+    return value.clone() if isinstance(value, torch.Tensor) and not is_kept else value
 
 
 def _untag(kind: str, value: Any, details: dict[str, Any]) -> Any:

@@ -49,7 +49,8 @@ class HistoryFile:
         with explaining_failure(folder / FILENAME):
             link = {**self._append(series, folder / FILENAME), "fields": dict(fields)}
         ends = {name: items[-max(int(len(items) * room / size), 1) :] for name, items in series.items()}
-        return _with_series(state, fields, ends) | {"format_version": 2, "history_file": link}
+        version = max(state["format_version"], 2)
+        return _with_series(state, fields, ends) | {"format_version": version, "history_file": link}
 
     def _append(self, series: Series, path: Path) -> dict[str, Any]:
         with open(path, "a+b") as file:

@@ -77,7 +77,7 @@ class Chief:
     def describe_drift(self) -> str | None:
         """Return a message if the devices no longer have the same weights."""
         pool, worker = self.pool, self.pool.worker
-        if not pool.is_live or pool.count == 1 or worker.changes.needs_broadcast:
+        if not pool.is_live or pool.count == 1 or worker.changes.needs_broadcast or worker.runner.settings.is_sharded:
             return None
         names = worker.runner.parameter_names()
         if not (drifted := [names[number] for number in pool.run(worker.comm.drifted)[0]]):

@@ -26,7 +26,9 @@ class Shortcuts:
         self._reason = "the config says so" if asked is False else "it was off when the checkpoint was written"
         self._moved: layout.Strides = []
         self._shapes: set[torch.Size] = set()
-        if asked is None and not layout.has_convolutions(self._model):
+        if self._worker.runner.settings.is_sharded:
+            self._turn_off("the weights are sharded")
+        elif asked is None and not layout.has_convolutions(self._model):
             self._turn_off("the model has no 2-D convolution")
         elif asked is None and (hazard := layout.known_hazard(self._model)):
             self._turn_off(hazard)

@@ -34,7 +34,7 @@ class WorkerPool:
         self._wait_for_devices: Callable[[], None] | None = None
 
     @contextlib.contextmanager
-    def running(self, model: ModelDesc, strategy: object, settings: Settings) -> Iterator[None]:
+    def running(self, model: ModelDesc, strategy: Any, settings: Settings) -> Iterator[None]:
         """Start the workers and give each a copy of the model and of the strategy. Leaving the block ends them."""
         with self.supervisor.running(), using_device(self.placement, 0, settings), layout.borrowed(model):
             self._start(model, strategy, settings)
@@ -50,11 +50,11 @@ class WorkerPool:
                 self.worker.disconnect()
                 self._service.objects.clear()
 
-    def _start(self, model: ModelDesc, strategy: object, settings: Settings) -> None:
+    def _start(self, model: ModelDesc, strategy: Any, settings: Settings) -> None:
         channels = [process.channel for process in self.supervisor.workers]
         serialized = pack_model(WithUserGlobals((model, strategy))) if channels else None  # before `optimizer()` runs
         with warning_of_views_left_behind(model):
-            self.worker = DeviceWorker(0, channels, self.placement, model, settings)
+            self.worker = strategy.make_worker(0, channels, self.placement, model, settings)
         self._service = Service(self.worker, strategy)
         self._note_handles()
         with self.supervisor:
@@ -103,9 +103,13 @@ class WorkerPool:
         """Apply what callbacks have changed in the chief now, and not with the next call."""
         self.run(self._service.do_nothing)
 
+    def ask(self, method: Callable[..., T], *arguments: Any, each: Sequence[Any] | None = None) -> list[T]:
+        """Do as `run` does, but send no changes along, so that asking disturbs nothing."""
+        return self._call(None, method, arguments, each)
+
     def read_meters(self) -> list[dict[str, Any]]:
-        """Return each device's meter reading. No changes go along, so that asking disturbs nothing."""
-        return self._call(None, self.worker.meter.read)
+        """Return each device's meter reading."""
+        return self.ask(self.worker.meter.read)
 
     def start_on(self, rank: int, method: Callable[..., Any], *arguments: Any) -> None:
         """Start a call on one worker process. The caller reads the result from that worker's channel."""

@@ -38,6 +38,8 @@ class Supervisor:
         self.workers: list[process.Child | RemoteWorker] = []
         self.failure: str | None = None
         self.abandoned = False  # whether the chief has left in mid-work, as after a StopTraining
+        self.on_share: Callable[[Any], None] = lambda detail: None  # hears that a device has written part of a save
+        self.before_stopping: Callable[[], None] = lambda: None  # runs if a failure leaves every process alive
         self._comm: Communicator | None = None  # until the devices are connected
         self._chief = threading.current_thread()
         self._tower_thread: threading.Thread | None = None
@@ -85,6 +87,16 @@ class Supervisor:
                 worker.stop()
         join_briefly([self._watchdog] if self._watchdog.ident else [])
 
+    @property
+    def is_at_work(self) -> bool:
+        """Whether the chief is in the middle of work that the devices share."""
+        return self._working_since is not None
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the workers have been stopped."""
+        return self._over.is_set()
+
     def check(self) -> None:
         """Raise a TowerError if the run has failed."""
         if self.failure is not None:
@@ -103,6 +115,8 @@ class Supervisor:
             self._over.wait(5)  # for the lost process's watcher to give the cause
             self.fail(f"The link between the devices failed: {error}")
             raise TowerError(self.failure) from None
+        if self.failure is None:
+            self.before_stopping()
         if isinstance(error, TowerError):
             self.fail(str(error))
             if self.failure != str(error):
@@ -141,7 +155,11 @@ class Supervisor:
             self._on_signal(detail)
         elif kind == "progress":
             self._progress_count += 1
+        elif kind == "share":
+            self.on_share(detail)
         else:
+            if kind == "failed":
+                self.before_stopping()
             self.fail(detail)
 
     def _watch_for_stalls(self) -> None:

@@ -45,7 +45,8 @@ class _Bucket:
 
 
 @contextlib.contextmanager
-def _collective() -> Iterator[None]:
+def collective() -> Iterator[None]:
+    """Treat a failure of torch.distributed within the block as the loss of a peer."""
     with error_context(""):
         try:
             yield
@@ -128,7 +129,7 @@ class Distributed(Communicator):
         with _environment(self._rendezvous.interface_variables() | _NO_WATCHDOG):
             # In a thread, because no signal ends this wait if a peer dies before it arrives.
             (thread := threading.Thread(target=join, daemon=True)).start()
-            with _collective():
+            with collective():
                 joined.result()
             thread.join()
 
@@ -173,17 +174,17 @@ class Distributed(Communicator):
         if bucket.owner is None or (bucket.flat.is_cuda and not self._nccl):  # gloo cannot `reduce` on GPUs
             return self._start_all_reduce(bucket.flat)
         self.control.meter.count_sent(0 if bucket.owner == self.rank else bucket.flat.nbytes)
-        with _collective():
+        with collective():
             return dist.reduce(bucket.flat, bucket.owner, group=self._world, async_op=True)
 
     def _start_all_reduce(self, flat: torch.Tensor) -> Any:
         self.control.meter.count_sent(2 * flat.nbytes * (self.control.size - 1) / self.control.size)
-        with _collective():
+        with collective():
             return dist.all_reduce(flat, group=self._world, async_op=True)
 
     def _start_broadcast(self, flat: torch.Tensor, source: int) -> Any:
         self.control.meter.count_sent(flat.nbytes * (self.control.size - 1) if source == self.rank else 0)
-        with _collective():
+        with collective():
             as_bytes = flat.view(torch.uint8)  # which every back end takes
             return dist.broadcast(as_bytes, source, group=self._world, async_op=True)
 
@@ -246,7 +247,7 @@ class Distributed(Communicator):
         return [flat.as_strided(view.shape, view.stride(), view.storage_offset()) for view in bucket.views]
 
     def _wait(self, works: list[Any]) -> None:
-        with _collective():
+        with collective():
             for work in works:
                 while not self._nccl and not _ends_soon(work):
                     if self._aborting:
@@ -350,7 +351,7 @@ class Distributed(Communicator):
         if self._nccl:
             _reveal_group()
             self._world = self._last_wait = None
-            with _collective():
+            with collective():
                 dist.destroy_process_group()
 
     def abort(self) -> None:

@@ -44,12 +44,13 @@ class Evaluator:
     def run_round(self, names: Sequence[str], number: int, dealt: dict[int, Any] | None) -> dict[int, list[Any] | None]:
         """Return, for each lane that has a batch left, the values of `names`, or None if the batch has no rows."""
         results = {}
-        for lane in self._lanes:
-            batch_number = number * len(self._ranks) + lane
-            activity = f"running {self._name} on validation batch {batch_number}, on device {self._worker.rank}"
-            with error_context(activity), torch.no_grad():
-                if (batch := next(self._passes[lane], None) if dealt is None else dealt.get(lane)) is not None:
-                    results[lane] = self._forward(batch, batch_number, names)
+        with self._worker.runner.in_use():
+            for lane in self._lanes:
+                batch_number = number * len(self._ranks) + lane
+                activity = f"running {self._name} on validation batch {batch_number}, on device {self._worker.rank}"
+                with error_context(activity), torch.no_grad():
+                    if (batch := next(self._passes[lane], None) if dealt is None else dealt.get(lane)) is not None:
+                        results[lane] = self._forward(batch, batch_number, names)
         return results
 
     def _forward(self, batch: Any, number: int, names: Sequence[str]) -> list[Any] | None:

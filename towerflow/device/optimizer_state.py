@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 
-from towerflow.checkpoint import encoding
 from towerflow.torch_utils import tensors
 
 
@@ -18,9 +17,9 @@ def join_shares(shares: list[list[dict[str, Any]] | None]) -> list[dict[str, Any
 
 
 def load(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
-    """Load a copy of a `state_dict`. The groups stay the same objects, as a callback may be holding on to them."""
+    """Load a `state_dict`, which is not copied. The groups stay the same objects, as a callback may hold them."""
     held = list(optimizer.param_groups)
-    optimizer.load_state_dict(encoding.plain(state, "The optimizer's state"))
+    optimizer.load_state_dict(state)
     for index, group in enumerate(held):
         group.update(optimizer.param_groups[index])
         optimizer.param_groups[index] = group

@@ -55,7 +55,12 @@ class ParameterStore:
             private_torch.repair_copy(optimizer)
         self.groups()  # which raises for a tensor that is not the model's
         self._all = list(self.optimizers.values())
-        self._steps = {id(optimizer): fused.choose_step(optimizer, runner.device) for optimizer in self._all}
+        self._updated: list[Any] = runner.parameters  # the tensors that the optimizers step on, by number
+        self._received: dict[int, dict[Any, Any]] = {}  # state that is being loaded, by the optimizer's index
+        self._choose_steps(runner.device)
+
+    def _choose_steps(self, device: torch.device) -> None:
+        self._steps = {id(optimizer): fused.choose_step(optimizer, device) for optimizer in self._all}
 
     def numbers_of(self, parameters: list[torch.Tensor]) -> list[int]:
         """Return the numbers of these parameters."""
@@ -134,9 +139,7 @@ class ParameterStore:
         names, states = self.runner.parameter_names(), []
         for optimizer in self._all:
             reason = fused.why_not(optimizer, self.runner.device_type, self._steps[id(optimizer)])
-            if not reason and (
-                odd := [n for n in self._held_by([optimizer]) if not fused.fits(self.runner.parameters[n])]
-            ):
+            if not reason and (odd := [n for n in self._held_by([optimizer]) if not fused.fits(self._updated[n])]):
                 reason = f"{names[odd[0]]} is not a dense float32 or float64 tensor"
             states.append(
                 f"off for {type(optimizer).__name__}: {reason}" if reason else f"on for {type(optimizer).__name__}"
@@ -169,25 +172,31 @@ class ParameterStore:
         if settings.precision == "fp16" and not self._unscale(comm):
             return
         if self.has_before_update and is_owner:
-            runner.model.before_update()
+            self._before_update()
             self.note_rate()
             self._conform_gradients()
         if settings.clip_grad_norm is not None or settings.keeps_gradients or self._updates % _NORM_EVERY == 0:
             self._measure_and_clip(chosen, comm)
         self._updates += 1
         if settings.keeps_gradients:
-            self._kept_gradients = {n: p.grad.clone() for n, p in enumerate(runner.parameters) if p.grad is not None}
+            self._kept_gradients = {n: p.grad.clone() for n, p in enumerate(self._updated) if p.grad is not None}
         for optimizer in chosen if is_owner else ():
-            if sparse:
-                optimizer.step()
-            else:
-                self._steps[id(optimizer)](optimizer, runner.device_type)  # with a fused kernel where there is one
+            self._step(optimizer, sparse)
             if comm and (self.has_before_update or type(optimizer) not in _PER_TENSOR):
                 comm.reclaim_parameters()
 
+    def _before_update(self) -> None:
+        self.runner.model.before_update()
+
+    def _step(self, optimizer: optim.Optimizer, sparse: bool) -> None:
+        if sparse:
+            optimizer.step()
+        else:
+            self._steps[id(optimizer)](optimizer, self.runner.device_type)  # with a fused kernel where there is one
+
     def _conform_gradients(self) -> None:
         """Fused kernels would misread a gradient that was assigned with other strides than its parameter's."""
-        for parameter in self.runner.parameters:
+        for parameter in self._updated:
             if parameter.grad is not None:
                 parameter.grad = tensors.laid_out_as(parameter, parameter.grad)
 
@@ -207,7 +216,7 @@ class ParameterStore:
         self.rate_used = rate.clone() if isinstance(rate, torch.Tensor) else rate
 
     def _measure_and_clip(self, chosen: list[optim.Optimizer], comm: Communicator | None) -> None:
-        held = [self.runner.parameters[number] for number in self._held_by(chosen)]
+        held = [self._updated[number] for number in self._held_by(chosen)]
         before = after = self._norm(held, comm)
         if (limit := self.runner.settings.clip_grad_norm) is not None:
             factor = (limit / (before + 1e-6)).clamp(max=1)
@@ -217,8 +226,8 @@ class ParameterStore:
 
     def _unscale(self, comm: Communicator | None) -> bool:
         """Return whether the gradients are finite. If not, the step is skipped and the scale halves."""
-        _scale(self.runner.parameters, 1 / self.loss_scale)
-        finite = math.isfinite(self._norm(self.runner.parameters, comm))
+        _scale(self._updated, 1 / self.loss_scale)
+        finite = math.isfinite(self._norm(self._updated, comm))
         self.steps_since_overflow = self.steps_since_overflow + 1 if finite else 0
         if not finite:
             self.loss_scale /= 2
@@ -256,7 +265,40 @@ class ParameterStore:
     def load_state(self, wholes: list[dict[str, Any]], comm: Communicator) -> None:
         """Load what this device owns of each optimizer's whole `state_dict`."""
         for optimizer, whole in zip(self._all, wholes, strict=True):
-            optimizer_state.load(optimizer, self._owned(optimizer, whole, comm))
+            optimizer_state.load(
+                optimizer, encoding.plain(self._owned(optimizer, whole, comm), "The optimizer's state")
+            )
+        self.conform_state()
+
+    def drop_state(self) -> None:
+        """Free the state of torch's own optimizers, which a checkpoint's is about to replace."""
+        for optimizer in self._all:
+            if type(optimizer) in _PER_TENSOR:
+                optimizer.state.clear()
+
+    def shares_of(self, index: int, key: Any, entry: Any, comm: Communicator) -> list[Any]:
+        """Return what each device needs, or None, of one entry in the "state" of an optimizer's `state_dict`."""
+        number = self._number_at(index, key) if comm.owners else None
+        ranks = range(comm.control.size)
+        return [entry if number is None or comm.owners[number] == rank else None for rank in ranks]  # type: ignore[index]
+
+    def _number_at(self, index: int, key: Any) -> int | None:
+        held = [parameter for group in self._all[index].param_groups for parameter in group["params"]]
+        return self._numbers[id(held[key])] if isinstance(key, int) and key < len(held) else None
+
+    def receive_state(self, entries: list[tuple[int, Any, Any]] | None) -> None:
+        """Copy such entries for `load_received`, each given with its optimizer's index and key. None begins anew."""
+        if entries is None:
+            self._received = {}
+        for index, key, entry in entries or ():
+            if entry is not None:
+                self._received.setdefault(index, {})[key] = encoding.plain(entry, "The optimizer's state")
+
+    def load_received(self, outlines: list[dict[str, Any]]) -> None:
+        """Load each optimizer's `state_dict`, of which `outlines` lack the entries that have been received."""
+        for index, (optimizer, outline) in enumerate(zip(self._all, outlines, strict=True)):
+            received = {"state": self._received.pop(index, {})} if "state" in outline else {}
+            optimizer_state.load(optimizer, outline | received)
         self.conform_state()
 
     def _owned(self, optimizer: optim.Optimizer, whole: dict[str, Any], comm: Communicator) -> dict[str, Any]:

@@ -121,6 +121,10 @@ class TowerRunner:
             raise ValueError(f"batch_weight returned {weight}. Return a count, or 0 to sit the step out.")
         return weight
 
+    def in_use(self) -> contextlib.AbstractContextManager[None]:
+        """Return the context in which `forward` may be called. Every device enters it, even with nothing to run."""
+        return _NO_CONTEXT
+
     def forward(self, inputs: Inputs, model: torch.nn.Module | None = None) -> Mapping[str, Any]:
         """Upload the inputs, and return the outputs by name. `model` takes the place of the compiled model."""
         call = self._call if model is None else model

@@ -24,7 +24,7 @@ class Service:
 
     def __init__(self, worker: DeviceWorker, strategy: object) -> None:
         self._worker = worker
-        self.objects: list[object] = [self, strategy, worker, worker.runner, worker.store, worker.meter]
+        self.objects: list[object] = [self, strategy, *worker.parts()]
 
     def call(self, changes: Changes | None, handle: int, method: str, arguments: Sequence[Any]) -> Any:
         """Apply the changes that came with a call, then make the call and return its result."""
@@ -56,7 +56,7 @@ def serve(channel: Channel) -> None:
     with using_device(placement, rank, settings):
         with error_context(f"building the model and its optimizer on device {rank}"):
             model, strategy = serialized.open()
-            worker = DeviceWorker(rank, [channel], placement, model, settings)
+            worker = strategy.make_worker(rank, [channel], placement, model, settings)
         del serialized
         service = Service(worker, strategy)
         process.set_activity("working")

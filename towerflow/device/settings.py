@@ -33,6 +33,7 @@ class Settings(NamedTuple):
     towers: int
     runs_in_lockstep: bool
     is_asynchronous: bool
+    is_sharded: bool = False
 
 
 def autocast(device: torch.device, precision: str) -> Any:

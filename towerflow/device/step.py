@@ -15,6 +15,8 @@ from towerflow.torch_utils.buffers import Added, Values, as_buffers
 class DeviceStep:
     """Making one reads the towers' datapoints and weighs them. `towers` are those that have something to run."""
 
+    switcher = ModelSwitcher  # for towers that share the device and meet at a collective
+
     def __init__(self, worker: DeviceWorker, request: StepRequest, batches: Batches) -> None:
         self._worker, self._runner, self.request = worker, worker.runner, request
         worker.meter.switch("data")
@@ -82,7 +84,7 @@ class DeviceStep:
         """Do as `run_tower` does, as one rank among the running towers. A collective starts later ones early."""
         if self._world is None:
             worker, running = self._worker, [t for t, weight in enumerate(self.gather_batch_weights()) if weight]
-            switcher = ModelSwitcher(self._runner, self._starting) if len(self.towers) > 1 else None
+            switcher = self.switcher(self._runner, self._starting) if len(self.towers) > 1 else None
             self._world = World(
                 running, self.towers, switcher, worker.comm, worker.tower_threads, self.request.global_step
             )

@@ -43,13 +43,20 @@ class DeviceWorker:
         self.rank, self.placement, self.towers = rank, placement, placement.towers_of(rank)
         self.meter = Meter(placement.devices[rank])
         self.control = ControlChannel(rank, len(placement.devices), channels, self.meter)
-        self.runner = TowerRunner(model, placement.devices[rank], settings, Hooks(), self.towers[0])
-        self.store = ParameterStore(self.runner, self.meter)
+        self._build(model, settings)
         self.changes = ChangeLog(self.store, sends=rank == 0 and self.control.size > 1)
         self.comm = Communicator(self.control, placement, self.runner.parameters)
         self.tower_threads: list[TowerThread] = []  # for towers that meet at collectives
         self._reader: Reader | None = None
         self._last_read: tuple[int, list[Any]] | None = None
+
+    def _build(self, model: ModelDesc, settings: Settings) -> None:
+        self.runner = TowerRunner(model, self.placement.devices[self.rank], settings, Hooks(), self.towers[0])
+        self.store = ParameterStore(self.runner, self.meter)
+
+    def parts(self) -> list[object]:
+        """Return the objects whose methods the chief may call on every device."""
+        return [self, self.runner, self.store, self.meter]
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

@@ -1,12 +1,17 @@
 """The interface of a strategy, which says how the towers' work is combined."""
 
+import contextlib
 from typing import Any
+
+import torch
 
 from towerflow.chief.chief import Chief
 from towerflow.comm.base import CommPlan
 from towerflow.comm.distributed import Distributed
 from towerflow.device.messages import Batches, StepRequest, StepResult
 from towerflow.device.worker import DeviceWorker
+from towerflow.placement import Placement
+from towerflow.sharded.saving import ShardSaver
 
 
 class Strategy:
@@ -23,6 +28,8 @@ class Strategy:
     has_common_gradient = True  # whether there is one gradient that a user's own loop can ask for
     runs_in_lockstep = False  # whether `step` runs its towers as ranks, and leaves CUDA graphs' gradients alone
     is_asynchronous = False  # if so, the chief reads all the data, and scalars come with each gradient
+    is_sharded = False  # whether the devices divide the weights among them
+    shard_saver: ShardSaver | None = None  # which then has them write their shares of a checkpoint
 
     @property
     def name(self) -> str:
@@ -32,6 +39,14 @@ class Strategy:
     def describe(self) -> str:
         """Return the algorithm in words, for reports. A resumed run warns if it has changed."""
         return self.name
+
+    def borrowing(self, model: torch.nn.Module, placement: Placement) -> contextlib.AbstractContextManager[None]:
+        """Return the context, in the chief, within which the devices are started with the model and ended again."""
+        return contextlib.nullcontext()
+
+    def make_worker(self, *arguments: Any) -> DeviceWorker:
+        """Return one device's worker, given the arguments of `DeviceWorker`."""
+        return DeviceWorker(*arguments)
 
     def choose_comm(self, worker: DeviceWorker) -> CommPlan:
         """Return how to connect the devices. `worker` is the chief's."""
@@ -72,6 +87,10 @@ class Strategy:
 
     def after_load(self, weights: bool, optimizer: bool) -> None:
         """Act after `trainer.load_state_dict` has replaced the weights, or it or a resume the optimizer's state."""
+
+    def whole_model(self) -> contextlib.AbstractContextManager[None]:
+        """Return the context in which the chief's model has whole, ordinary parameters."""
+        return contextlib.nullcontext()
 
     def read_meters(self) -> list[dict[str, Any]]:
         """Return each device's entry of `trainer.get_stats`."""

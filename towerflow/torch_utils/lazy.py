@@ -4,7 +4,6 @@ A `Lazy` has the shape, type and device of the real tensor. Each operation on it
 duration, and one that writes sends them back. Code that was written for whole tensors thus works a tensor at a time.
 """
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,6 +37,19 @@ class Source:
     def write(self, whole: torch.Tensor) -> None:
         """Replace the values with those of `whole`, which is contiguous and may be on the host."""
         raise RuntimeError("This tensor stands for values in a file, which cannot be changed. Use a clone() of it.")
+
+    @property
+    def version(self) -> int | None:
+        """A number that grows whenever the values may have changed, or None if there is none."""
+        return None
+
+    def clone(self, dtype: torch.dtype) -> torch.Tensor:
+        """Return a copy of the tensor in this type, which may be lazy too."""
+        return self.read().to(self.device, dtype)
+
+    def is_finite(self) -> bool:
+        """Return whether the values hold no infinity and no NaN."""
+        return tensors.is_finite(self.read())
 
     def do_in_place(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         """Carry out an operation that writes to this tensor without fetching it, if possible. Return whether it was."""
@@ -172,31 +184,37 @@ def fetched(value: Any) -> Any:
     return value.fetch() if isinstance(value, Lazy) else value
 
 
+def clone(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """Return a copy of `tensor`, in `dtype` if given. That of a sharded tensor is sharded, and lasts for the run."""
+    is_whole = isinstance(tensor, Lazy) and tensor.is_whole
+    return tensor.source.clone(dtype or tensor.dtype) if is_whole else tensor.to(dtype or tensor.dtype, copy=True)  # type: ignore[attr-defined]
+
+
+def is_finite(tensor: torch.Tensor) -> bool:
+    """Return whether `tensor` holds no infinity and no NaN, without fetching it if that can be helped."""
+    return tensor.source.is_finite() if isinstance(tensor, Lazy) and tensor.is_whole else tensors.is_finite(tensor)
+
+
 def become(tensor: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     """Make `tensor` what `other` is, in place, even if one is meta or lazy. Return what `tensor` was, in `other`.
 
     A parameter stays the object that optimizers and users hold, with its attributes, hooks and `requires_grad`.
     """
-    hooks = copy.copy(tensor._backward_hooks), copy.copy(tensor._post_accumulate_grad_hooks)  # type: ignore[attr-defined]
+    hooks = {name: getattr(tensor, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")}
     is_parameter, requires_grad, is_lazy = isinstance(tensor, Parameter), tensor.requires_grad, isinstance(other, Lazy)
     kind = vars(tensor).pop("_own_class", type(tensor))
     sources = [vars(each).pop("source") if isinstance(each, Lazy) else None for each in (tensor, other)]
     other.__class__ = Lazy if sources[0] else torch.Tensor
-    tensor.__class__ = Lazy if is_lazy else torch.Tensor if kind is Lazy else kind
+    tensor.__class__ = Lazy if is_lazy else kind if kind is not Lazy else Parameter if is_parameter else torch.Tensor
     torch._C._swap_tensor_impl(tensor, other)  # type: ignore[attr-defined]
     vars(tensor).pop("_is_param", None)
     if is_lazy:
         vars(tensor).update(source=sources[1], _own_class=kind, _is_param=is_parameter)
     if sources[0]:
         vars(other).update(source=sources[0])
-    tensor._backward_hooks = tensor._post_accumulate_grad_hooks = None  # type: ignore[attr-defined, assignment]
-    if any(hooks):
-        tensor.requires_grad_()
-        for register, table in zip(
-            (tensor.register_hook, tensor.register_post_accumulate_grad_hook), hooks, strict=True
-        ):
-            for hook in (table or {}).values():
-                register(hook)
+    for name, table in hooks.items():
+        if table is not None:  # assigning it connects it to the new autograd state
+            setattr(tensor.requires_grad_(), name, table)
     tensor.requires_grad_(requires_grad)
     other.grad = None
     return other.requires_grad_(False)

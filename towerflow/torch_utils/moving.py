@@ -11,6 +11,7 @@ from torch.nn import Module, Parameter
 from torch.utils.weak import WeakIdKeyDictionary
 
 from towerflow.torch_utils import model_tensors, tensors
+from towerflow.torch_utils.lazy import Lazy
 from towerflow.utils import checks, logger
 from towerflow.utils.nested import is_opaque, leaves, map_leaves
 
@@ -22,11 +23,20 @@ def move(model: Module, device: torch.device, staying: Collection[int] = ()) -> 
 
     An attribute goes along if it is a view of a parameter, or is on a GPU and its id is not among the `staying`.
     """
-    if device.type != "meta" and any(tensor.device != device for tensor in (*model.parameters(), *model.buffers())):
+    if device.type == "meta" or any(isinstance(parameter, Lazy) for parameter in model.parameters()):
+        return  # the parameters of a sharded model have no memory to move
+    if any(tensor.device != device for tensor in (*model.parameters(), *model.buffers())):
         if device.type != "cpu":
             _check_views_can_follow(model)
         _replace(model, _copies_on(device, model, staying))
     model.to(device)
+
+
+def move_buffers(model: Module, device: torch.device) -> None:
+    """Move only the buffers to `device`. One that several modules hold stays one."""
+    moved = {id(buffer): buffer.to(device) for buffer in model.buffers() if not buffer.is_meta}
+    for module in model.modules():
+        module._buffers.update({name: moved.get(id(buffer), buffer) for name, buffer in module._buffers.items()})
 
 
 @contextlib.contextmanager

@@ -20,6 +20,7 @@ from towerflow.train.trainers import (
     SyncMultiGPUTrainer,
     SyncMultiGPUTrainerParameterServer,
     SyncMultiGPUTrainerReplicated,
+    SyncMultiGPUTrainerSharded,
 )
 
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "SyncMultiGPUTrainer",
     "SyncMultiGPUTrainerParameterServer",
     "SyncMultiGPUTrainerReplicated",
+    "SyncMultiGPUTrainerSharded",
     "TowerError",
     "TowerHook",
     "TowerTrainer",

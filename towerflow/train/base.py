@@ -290,6 +290,18 @@ class TowerTrainer(Trainer):
         """Return the live model in eval mode, for any thread. `device` counts among the trainer's; -1 is the CPU."""
         return self.train_session.chief.predictors.make(input_names, output_names, device)
 
+    @contextlib.contextmanager
+    def whole_model(self) -> Iterator[ModelDesc]:
+        """Yield the model with whole, ordinary weights, also under the sharded trainer. Changes reach every device."""
+        session = self.train_session
+        if not session.pool.is_live:
+            session.check_has_weights()
+            yield self.model
+            return
+        with self.putting_off_saves(), session.strategy.whole_model():
+            yield self.model
+            self.broadcast()
+
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the weights and of the optimizer's whole state, on the CPU."""
         if self._latest_session is None or (state := self._latest_session.state_dict()) is None:

@@ -27,9 +27,11 @@ from towerflow.processes import process
 from towerflow.processes.channel import Channel, PeerLost
 from towerflow.processes.serialization import Serialized
 from towerflow.processes.user_globals import WithUserGlobals
+from towerflow.sharded.lending import emptied
 from towerflow.torch_utils.process_settings import adopt_process_settings, process_settings
 from towerflow.train.base import TowerTrainer
 from towerflow.train.components import load_weights
+from towerflow.train.meta_model import MetaModel
 from towerflow.train.model_state import ModelExtras
 from towerflow.train.modes import start_training
 from towerflow.train.session import Session, SessionResult
@@ -40,7 +42,7 @@ class _Result(NamedTuple):
     """What rank 0 sends back."""
 
     session: SessionResult
-    weights: dict[str, Any]
+    weights: dict[str, Any] | None  # None if they are only in sharded checkpoints
     buffer_names: list[str]
     extras: Any  # encoded, or None if the run had finished already
     was_stopped: bool
@@ -141,7 +143,9 @@ def _lead(
         if not trainer.stop_signals.received:
             raise
     result, names = session.result(), [name for name, _ in config.model.named_buffers()]
-    weights = result.state["model"] if result.state else encoding.plain(config.model.state_dict(), "The model")
+    weights = result.state["model"] if result.state else None
+    if weights is None and session.has_weights:
+        weights = encoding.plain(config.model.state_dict(), "The model")
     extras = encoding.encode(session.model_state.extras.state_dict(), "The model") if session.has_devices else None
     return _Result(result, weights, names, extras, bool(trainer.stop_signals.received))
 
@@ -160,6 +164,10 @@ def _hear_signals(channel: Channel, trainer: TowerTrainer) -> None:
 
 
 def _adopt_model(model: torch.nn.Module, result: _Result) -> None:
+    if result.weights is None:
+        emptied.add(model)
+        return
+    MetaModel(model).allocate(parameters=True)
     if differing := load_weights(model, result.weights, result.buffer_names):
         logger.warning("The model changed on the cluster, so it differs from the caller's in %s.", differing)
     if result.extras:

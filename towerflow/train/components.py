@@ -1,6 +1,8 @@
 """The components of a run's state that torch's own objects hold: weights, optimizers, schedulers and generators."""
 
-from collections.abc import Callable
+import contextlib
+import copy
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -11,9 +13,11 @@ from towerflow.device import optimizer_state
 from towerflow.device.runner import TowerRunner
 from towerflow.errors import CheckpointError
 from towerflow.forward_state.values import copy_state
-from towerflow.torch_utils import model_tensors
+from towerflow.torch_utils import lazy, model_tensors
 from towerflow.train.model_state import ModelExtras, fit_shapes
-from towerflow.utils import checks, seeding
+from towerflow.utils import checks, nested, seeding
+
+_NUMBERS_IN_A_MESSAGE = 1 << 20
 
 
 class ModelChanged(CheckpointError):
@@ -27,10 +31,23 @@ class ModelState:
         self._model, self._device, self.extras = runner.model, runner.device, ModelExtras(runner.model, resuming)
         self._without_towers = runner.tower_state.hidden  # what they have changed is saved apart
         self._must_reload = True
+        self.left_out: Collection[str] = ()  # of the state that is being taken
+
+    @contextlib.contextmanager
+    def leaving_out(self, names: Collection[str]) -> Iterator[None]:
+        """Within the block, `weights` does not copy the weights with these names."""
+        self.left_out = names
+        try:
+            yield
+        finally:
+            self.left_out = ()
 
     def weights(self) -> dict[str, Any]:
         """Return a copy of the model's `state_dict`, on the CPU."""
-        return encoding.plain(self._model.state_dict(), "The model's state")
+        weights = self._model.state_dict()
+        for name in self.left_out:
+            del weights[name]
+        return encoding.plain(weights, "The model's state")
 
     def state_dict(self) -> dict[str, Any]:
         """Return the model's part of a checkpoint."""
@@ -39,14 +56,18 @@ class ModelState:
             extras = copy_state(self.extras.state_dict())
         return {"model": self.weights(), "run": {"buffer_names": names, "model_extras": extras}}
 
-    def load_early(self, weights: dict[str, Any], hooks_may_change_them: bool) -> None:
+    def load_early(self, saved: dict[str, Any], hooks_may_change_them: bool) -> None:
         """Load the weights before the first hook. That is the only load, unless a hook may change or complete them."""
-        self._must_reload = bool(load_weights(self._model, weights)) or hooks_may_change_them
+        self._must_reload = bool(self._load(saved, None)) or hooks_may_change_them
+
+    def _load(self, saved: dict[str, Any], buffer_names: list[str] | None) -> list[str]:
+        differing = load_weights(self._model, saved["model"], buffer_names)
+        return [name for name in differing if name not in saved.get("unchanged", ())]
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """Load the extras, and the weights again if `load_early` was not enough."""
         run = saved["run"]
-        if self._must_reload and (differing := load_weights(self._model, saved["model"], run["buffer_names"])):
+        if self._must_reload and (differing := self._load(saved, run["buffer_names"])):
             raise ModelChanged(f"the model changed during the run ({checks.abridge(differing)})")
         with self._without_towers(changes_for_all=True):
             self.extras.load_state_dict(run["model_extras"], self._device, from_cpu=run["gpu_random"] is None)
@@ -55,6 +76,9 @@ class ModelState:
 def load_weights(model: torch.nn.Module, saved: dict[str, Any], buffer_names: list[str] | None = None) -> list[str]:
     """Load saved weights, adding any of `buffer_names`. Return the names that only one of the two has."""
     fit_shapes(model, saved, list(dict(model.named_buffers())) if buffer_names is None else buffer_names)
+    named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
+    copied, saved = {name for name, _ in named}, copy.copy(saved)
+    saved.update({name: lazy.fetched(saved[name]) for name in saved.keys() - copied})  # a module may keep those
     missing, unexpected = model_tensors.load_state(model, saved, strict=False)
     return [*missing, *unexpected]
 
@@ -68,7 +92,8 @@ class OptimizerState:
 
     def _wholes(self) -> list[dict[str, Any]]:
         export, comm = self._store.export_state, self._pool.worker.comm
-        return optimizer_state.join_shares(self._pool.run(export, comm) if self._pool.is_live else [export(comm)])
+        is_spread = self._pool.is_live and not self._store.runner.settings.is_sharded  # or else the chief sees it all
+        return optimizer_state.join_shares(self._pool.run(export, comm) if is_spread else [export(comm)])
 
     def gather(self) -> dict[Any, Any]:
         """Return the optimizer's `state_dict` or, for a dict of optimizers, a dict of them."""
@@ -76,9 +101,23 @@ class OptimizerState:
         return wholes[0] if names == [None] else dict(zip(names, wholes, strict=True))
 
     def scatter(self, state: dict[Any, Any]) -> None:
-        """Give every device its share of what `gather` returned."""
-        wholes = [state if name is None else state[name] for name in self._store.optimizers]
-        self._pool.run(self._store.load_state, wholes, self._pool.worker.comm)
+        """Give every device its share of what `gather` returned, a little at a time, so that none holds it twice."""
+        pool, store = self._pool, self._store
+        wholes = [state if name is None else state[name] for name in store.optimizers]
+        pool.run(store.receive_state, None)
+        entries = ((index, *item) for index, whole in enumerate(wholes) for item in whole.get("state", {}).items())
+        batch, size = [], 0
+        for index, key, entry in entries:
+            entry = encoding.plain(entry, "The optimizer's state")
+            batch.append([(index, key, share) for share in store.shares_of(index, key, entry, pool.worker.comm)])
+            size += sum(leaf.numel() for leaf in nested.leaves(entry) if isinstance(leaf, torch.Tensor))
+            if size > _NUMBERS_IN_A_MESSAGE:
+                pool.run(store.receive_state, each=list(zip(*batch, strict=True)))
+                batch, size = [], 0
+        if batch:
+            pool.run(store.receive_state, each=list(zip(*batch, strict=True)))
+        outlines = [{**whole, "state": {}} if "state" in whole else whole for whole in wholes]
+        pool.run(store.load_received, encoding.plain(outlines, "The optimizer's state"))
 
     def bring_home(self) -> None:
         """Leave the whole state in the chief's own optimizers, which outlive the devices."""
@@ -105,6 +144,7 @@ class OptimizerState:
         )
         store.restore_rate(run.get("rate_used"))
         self._chief.mark_model_changed()
+        self._pool.run(store.drop_state)
         self._load({"optimizer": saved["optimizer"]})
         if run["arithmetic"]["precision"] == store.runner.settings.precision:
             self._pool.run(store.set_loss_scale, *run["loss_scale"])

@@ -9,7 +9,7 @@ import torch
 from towerflow.forward_state import values
 from towerflow.forward_state.cells import is_hook_flag
 from towerflow.model import Attributes, changed_attributes, copy_attributes, plain_attributes
-from towerflow.torch_utils import model_tensors, tensors
+from towerflow.torch_utils import lazy, model_tensors, tensors
 
 # A model that is resumed in the process where it was trained no longer shows how it began.
 _at_launch: "weakref.WeakKeyDictionary[torch.nn.Module, Attributes]" = weakref.WeakKeyDictionary()
@@ -61,10 +61,15 @@ class ModelExtras:
         self._baseline = _at_launch[model]
         self._restored: Attributes = {}
         self.structure, self.kinds = _structure_of(model), _kinds_of(model)
-        # Other buffers may hold an infinity on purpose.
+        self.finite_at_launch: set[str] = set()
+        self.note_finite()
+
+    def note_finite(self) -> None:
+        """Add the weights that are finite now to `finite_at_launch`. Most buffers may hold an infinity on purpose."""
+        model, known = self._model, self.finite_at_launch
         statistics = ((name, b) for name, b in model.named_buffers() if name.endswith(("running_mean", "running_var")))
         watched = (*model.named_parameters(), *statistics)
-        self.finite_at_launch = {name for name, value in watched if value.is_meta or tensors.is_finite(value)}
+        known |= {name for name, value in watched if name not in known and (value.is_meta or lazy.is_finite(value))}
 
     def _views(self) -> set[tuple[str, str]]:
         """Return the attributes and buffers that share memory with another of the model's tensors."""

@@ -59,7 +59,8 @@ def check_model(model: torch.nn.Module, strategy: Strategy) -> None:
 
 
 def _run_together(placement: Placement, strategy: Strategy) -> bool:
-    return strategy.runs_in_lockstep and placement.has_distinct_gpus and len(placement.devices) == placement.towers
+    has_own_gpus = placement.has_distinct_gpus and len(placement.devices) == placement.towers
+    return strategy.runs_in_lockstep and has_own_gpus and not strategy.is_sharded
 
 
 def make_feed(config: TrainConfig, placement: Placement, strategy: Strategy, seed: int) -> Feed:
@@ -81,11 +82,12 @@ def device_settings(
     mode = config.compile
     # A CUDA graph's replay overwrites the gradients of the last, so no other tower's may still be needed.
     if isinstance(mode, str) and COMPILE_MODES[mode] != mode and not _run_together(placement, strategy):
-        need = "CUDA graphs need a GPU for each tower and a synchronous trainer"
+        need = "CUDA graphs need a GPU for each tower and a synchronous trainer without sharding"
         logger.info("%s, so compile=%r runs as %r.", need, mode, COMPILE_MODES[mode])
         mode = COMPILE_MODES[mode]
     fields = config.precision, config.clip_grad_norm, mode, config.gpu_memory_fraction, config.cast_inputs
-    return Settings(seed, *fields, own_loop, placement.towers, strategy.runs_in_lockstep, strategy.is_asynchronous)
+    kind = strategy.runs_in_lockstep, strategy.is_asynchronous, strategy.is_sharded
+    return Settings(seed, *fields, own_loop, placement.towers, *kind)
 
 
 def log_plan(model: torch.nn.Module, placement: Placement, seed: int, fixed_steps: int | None) -> None:

@@ -68,6 +68,7 @@ class SavedRun:
 
     def __init__(self, path: Path, state: dict[str, Any]) -> None:
         self.path, self.state, self.run = path, state, encoding.decode(state["run"])
+        self.left_out: dict[str, str] = state.get("unchanged", {})  # the digests of parameters that it does not hold
 
     @classmethod
     def find(cls, folders: list[Path], savers: list[ModelSaver]) -> "SavedRun | None":
@@ -77,11 +78,12 @@ class SavedRun:
         # A subclass with its own trigger may have written anything.
         plain = [saver.folder() for saver in savers if not saver.saves_part and saver.has_plain_trigger]
         candidates = plain if any(map(numbered_in, plain)) else folders
-        newest = checkpoint.find_newest(max(candidates, key=lambda folder: max(numbered_in(folder), default=-1)))
+        furthest = max(candidates, key=lambda folder: max(numbered_in(folder), default=-1))
+        newest = checkpoint.find_newest(furthest, lazily=True)
         return cls(newest.path, history_file.complete(newest.state, newest.path)) if newest else None
 
     def release(self) -> None:
-        """Free the copy of the weights."""
+        """Let go of the file."""
         self.state = self.run = {}
 
     def refusal(self, change: object, fix: str) -> CheckpointError:

@@ -31,11 +31,13 @@ from towerflow.predict import LivePredictors
 from towerflow.strategies.base import Strategy
 from towerflow.torch_utils import model_tensors
 from towerflow.train import preparation
-from towerflow.train.components import Generators, ModelChanged, ModelState, OptimizerState, Schedulers, load_weights
+from towerflow.train.components import Generators, ModelChanged, ModelState, OptimizerState, Schedulers
 from towerflow.train.hyperparameters import HyperParameters
 from towerflow.train.loop import Engine, Loop, Position
 from towerflow.train.modes import start_training
 from towerflow.train.resume import RunDescription, SavedRun
+from towerflow.train.snapshots import Snapshots
+from towerflow.train.starting_weights import StartingWeights
 from towerflow.train.state import RunState
 from towerflow.train.stats import RunStats
 from towerflow.utils import logger, notices, seeding
@@ -90,20 +92,21 @@ class Session(Engine):
             self._plan(world, saved, stack)
             if saved:
                 saved.check_before_devices(self._identity(), self.model)
-                if config.session_init:
-                    logger.info("The starting weights are not loaded, as the run continues from %s.", saved.path)
-                if saved.is_finished(config.max_epoch):
-                    self._show_finished(saved)
-                    yield
-                    return
+            start = StartingWeights(config, saved, self.seed, self._savers, self.strategy.is_sharded)
+            if saved and saved.is_finished(config.max_epoch):
+                self._show_finished(saved, start)
+                yield
+                return
             preparation.log_plan(self.model, self.placement, self.seed, self.fixed_steps)
-            self._start_devices(world, saved, own_loop, stack)
-            self._register_state(resuming=saved is not None)
+            with start.filling():
+                self._start_devices(world, saved, own_loop, stack)
+            self._register_state(start, resuming=saved is not None)
             self._set_up_callbacks()
+            start.load()
             if saved:
                 self._begin_resuming(saved)
-            elif config.session_init:
-                config.session_init.init(self.model)
+            if start.meta:
+                self.model_state.extras.note_finite()
             with self._trainer.looping(functools.partial(self._restore, saved) if saved else None):
                 if saved:
                     saved.release()
@@ -143,6 +146,7 @@ class Session(Engine):
         pool = self.pool = WorkerPool(placement, supervisor)
         stack.enter_context(notices.for_one_run())
         stack.enter_context(self._tower_hooks.for_one_launch())
+        stack.enter_context(strategy.borrowing(self.model, placement))
         stack.enter_context(pool.running(self.model, strategy, settings))
         put_scalar = loop.monitors.put_scalar
         scalars = ScalarLog(pool, put_scalar, come_late=not placement.on_cpus and not strategy.is_asynchronous)
@@ -166,11 +170,12 @@ class Session(Engine):
         groups = (group for each in pool.worker.store.optimizers.values() for group in each.param_groups)
         start_training(self.model, (parameter for group in groups for parameter in group["params"]))
 
-    def _register_state(self, resuming: bool) -> None:
+    def _register_state(self, start: StartingWeights, resuming: bool) -> None:
         """Name each component and its place in a checkpoint. Callbacks come before the model, which they may change."""
         state = self._state = RunState()
         callbacks, device = self.loop.callbacks.by_key, self.placement.devices[0]
         self.model_state = ModelState(self.pool.worker.runner, resuming)
+        self.snapshots = Snapshots(self.model, self.model_state, start, self.strategy.shard_saver)
         self._optimizer_state = OptimizerState(self.chief, self._trainer.load_state_dict)
         state.register(self.loop)
         for component in (self.description, self.chief, self.chief.scalars, self.hyperparameters):
@@ -200,7 +205,7 @@ class Session(Engine):
         """Load what `before_train` should already see. The weights' names are checked later, by `_restore`."""
         saved.check_optimizer_and_warn(self.description.state_dict(), self.config.seed, self.loop.callbacks.keys)
         hooks_may_change_them = any(map(may_change_model_at_start, self.loop.callbacks.listed))
-        self.model_state.load_early(saved.state["model"], hooks_may_change_them)
+        self.model_state.load_early(saved.state, hooks_may_change_them)
         if saved.state["data"]:
             self.feed.load_state_dict(encoding.decode(saved.state["data"]))
         self.chief.load_state_dict(saved.run)
@@ -214,11 +219,11 @@ class Session(Engine):
             raise saved.refusal(change, fix) from None
         self._trainer.broadcast()
 
-    def _show_finished(self, saved: SavedRun) -> None:
+    def _show_finished(self, saved: SavedRun, start: StartingWeights) -> None:
         """Leave the model and the trainer as the finished run did."""
         more = "Ask for more epochs to go on, or use another log folder to start anew."
         logger.info("%s has reached epoch %d already. %s", saved.path, saved.run["epoch_num"], more)
-        load_weights(self.model, saved.state["model"])
+        start.load_finished(saved)
         self.loop.stand_at(Position(saved.run["epoch_num"], saved.state["global_step"]), saved.run["history"])
         self.stats.keep([Meter().read() for _ in self.placement.devices])
         for key, callback in self.loop.callbacks.by_key.items():
@@ -267,10 +272,24 @@ class Session(Engine):
         self._check_devices()
         return self._state.save()
 
+    @property
+    def has_weights(self) -> bool:
+        """Whether the model has any, which after a sharded run it may not."""
+        return not any(parameter.is_meta for parameter in self.model.parameters())
+
+    def check_has_weights(self) -> None:
+        """Raise unless the model has weights."""
+        if not self.has_weights:
+            raise RuntimeError(
+                "The sharded run has ended, and its weights are only in its checkpoints. Load one with read_weights or "
+                "SmartInit, or use the weights in a callback's _after_train."
+            )
+
     def state_dict(self) -> dict[str, Any] | None:
         """Return a copy of the weights and of the optimizer's whole state, or None if nothing was trained."""
         if not self.has_devices:
             return copy.deepcopy(self._state_from_cluster)
+        self.check_has_weights()
         self._check_devices()
         return {"model": self.model_state.weights(), "optimizer": self._optimizer_state.gather()}
 
@@ -300,9 +319,8 @@ class Session(Engine):
     def result(self) -> SessionResult:
         """Return how the session stands at its end on a cluster, for the caller's session to `adopt`."""
         loop, history = self.loop, self.loop.monitors.state_dict()
-        return SessionResult(
-            self.state_dict(), loop.position, loop.steps_per_epoch, history, self.seed, self.placement, self.stats
-        )
+        state = self.state_dict() if self.has_weights else None
+        return SessionResult(state, loop.position, loop.steps_per_epoch, history, self.seed, self.placement, self.stats)
 
     def adopt(self, result: SessionResult) -> None:
         """Copy the final state, position and stats of the session that ran on the cluster."""

@@ -1,9 +1,12 @@
 """A run's whole state. Each component saves and loads its own part, at its own place in the checkpoint."""
 
+import contextlib
 import functools
 import operator
 from typing import Any, Protocol
 
+from towerflow.callbacks.base import innermost
+from towerflow.callbacks.ema import WeightEMA
 from towerflow.checkpoint import encoding
 from towerflow.checkpoint.file import FORMAT_VERSION
 
@@ -49,8 +52,12 @@ class RunState:
 
     def load(self, checkpoint: dict[str, Any]) -> None:
         """Give each component its part of a checkpoint. One that has no part there, as it is new, is left as it is."""
-        tagged = checkpoint.keys() & {"run", "trainer", "callbacks"}
-        saved = checkpoint | {key: encoding.decode(checkpoint[key]) for key in tagged}
+        saved = checkpoint | {key: encoding.decode(checkpoint[key]) for key in checkpoint.keys() & {"run", "trainer"}}
         for component, path, restore in self._components:
             if restore and (len(path) < 2 or path[1] in saved.get(path[0], ())):
-                component.load_state_dict(functools.reduce(operator.getitem, path, saved))
+                part = functools.reduce(operator.getitem, path, saved)
+                if path[:1] == ("callbacks",):  # one at a time, as each may hold a copy of the weights
+                    is_ema = isinstance(innermost(component), WeightEMA)  # type: ignore[arg-type]
+                    with encoding.keeping_lazy() if is_ema else contextlib.nullcontext():
+                        part = encoding.decode(part)
+                component.load_state_dict(part)

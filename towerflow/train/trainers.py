@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from towerflow.cluster.base import Cluster
+from towerflow.sharded.units import Wanted, as_predicate
 from towerflow.sharing import (
     EncodedGradientsAccumulator,
     GradientsAccumulator,
@@ -103,6 +104,32 @@ class SyncMultiGPUTrainerParameterServer(TowerTrainer):
 
     def make_strategy(self) -> Strategy:
         return ParameterServer(self.towers, self._may_share_memory)
+
+
+class SyncMultiGPUTrainerSharded(TowerTrainer):
+    """Trains synchronously, with the weights, the gradients and the optimizer's state divided among the devices.
+
+    The weights of a unit are whole only while it runs. `units` is module classes or a function of a module; by default
+    they are the model's repeated blocks. With `offload`, the shards stay on the host. The model may be on `meta`.
+    """
+
+    def __init__(
+        self,
+        gpus: int | Sequence[int],
+        *,
+        units: Wanted = None,
+        offload: bool = False,
+        **keywords: "Unpack[TrainerKeywords]",
+    ) -> None:
+        super().__init__(gpus, **keywords)
+        as_predicate(units)
+        checks.one_of("offload", offload, (False, True))
+        self.units, self.offload = units, offload
+
+    def make_strategy(self) -> Strategy:
+        from towerflow.strategies.sharded import FullySharded  # torch takes a second to import its part
+
+        return FullySharded(self.units, self.offload)
 
 
 class AsyncMultiGPUTrainer(TowerTrainer):

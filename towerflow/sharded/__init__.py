@@ -1,0 +1,1 @@
+"""Dividing a model's weights, gradients and optimizer state among the devices."""

@@ -1,0 +1,137 @@
+"""The modules that `fully_shard` is applied to.
+
+A `Holder` has a flat stand-in for each parameter of one unit. `fully_shard` gathers and frees those, and reduces their
+gradients. While they are whole, the holder puts views of them into the user's modules, which thus keep their classes,
+their hooks and, between calls, their own parameters.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from towerflow.forward_state import data_uses
+from towerflow.sharded.comm import Request, ShardComm
+from towerflow.sharded.shards import Key
+from towerflow.torch_utils import private_torch, tensors
+
+
+class Weight:
+    """One parameter of the model. `lazy` is the user's object, and `whole` takes its places while it is gathered."""
+
+    def __init__(self, number: int, lazy: nn.Parameter, on_gradient: Callable[["Weight", Any], None]) -> None:
+        self.number, self.lazy, self._on_gradient = number, lazy, on_gradient
+        self.places: list[tuple[nn.Module, str]] = []
+        self.sharded: Any = None  # the stand-in, as `fully_shard` keeps it
+        self.flat: Any = None  # the stand-in as it is gathered; in between, its memory is freed
+        self.whole: Any = None
+        self.is_placed = self.has_gradient = False
+        self.written: torch.Tensor | None = None  # what the running tower has made of it
+        self._before: torch.Tensor | None = None
+        self._version, self._listener = 0, self._note_values
+
+    def _view(self) -> torch.Tensor:
+        return _DATA.__get__(self.flat)[: self.lazy.numel()].view(self.lazy.shape)
+
+    def place(self, flat: torch.Tensor) -> None:
+        """Give the user's modules the values that have been gathered in `flat`."""
+        self.flat = flat
+        if self.whole is None:
+            self.whole = nn.Parameter(self._view(), flat.requires_grad)
+            vars(self.whole).update({k: v for k, v in vars(self.lazy).items() if k not in _OF_LAZY})
+            data_uses.listen(self.whole, self._listener)
+            if flat.requires_grad:
+                self.whole.register_post_accumulate_grad_hook(private_torch.EngineHook(self._on_gradient, self))
+        elif self.whole.data_ptr() != flat.data_ptr():
+            _DATA.__set__(self.whole, self._view())
+        if self.written is not None:
+            self._view().copy_(self.written)
+        self.whole.requires_grad_(self.lazy.requires_grad)
+        self.is_placed, self._version = True, self.whole._version
+        self._swap(self.lazy, self.whole)
+
+    def withdraw(self) -> None:
+        """Put the user's own parameter back."""
+        if self.is_placed:
+            self.is_placed = False
+            self.lazy.requires_grad_(self.whole.requires_grad)
+            self._swap(self.whole, self.lazy)
+
+    def _swap(self, old: torch.Tensor, new: Any) -> None:
+        for module, name in self.places:
+            if module._parameters.get(name) is old:  # and not another, as in `functional_call`
+                module._parameters[name] = new
+                if isinstance(module, nn.RNNBase) and name in module._flat_weights_names:
+                    index = module._flat_weights_names.index(name)
+                    module._flat_weights[index], module._flat_weight_refs[index] = new, weakref.ref(new)
+
+    def _note_values(self) -> None:
+        if self._before is None and self.is_placed:
+            self._before = self.whole.detach().clone()
+
+    def look_for_write(self) -> None:
+        """Keep what `forward` has written to the gathered copy, which is about to be freed."""
+        before, self._before = self._before, None
+        if self.whole._version != self._version or (before is not None and not tensors.same_values(before, self.whole)):
+            if self.whole.shape != self.lazy.shape:
+                raise ValueError("forward resizes a parameter, which is sharded. Give it its shape before the launch.")
+            self.written, self._version = self.whole.detach().clone(), self.whole._version
+
+    def write(self, values: torch.Tensor) -> None:
+        """Change the weight for the rest of the running tower."""
+        self.written = values
+        if self.is_placed:
+            _DATA.__get__(self.whole).copy_(values)
+
+
+_DATA: Any = torch.Tensor.data  # which `data_uses` does not hear
+_OF_LAZY = ("source", "_own_class", "_is_param")
+
+
+class Holder(nn.Module):
+    """Holds `weights` of one type, whose stand-ins have these `lengths`. It becomes an `FSDPModule`."""
+
+    def __init__(self, weights: Sequence[Weight], lengths: Sequence[int]) -> None:
+        super().__init__()
+        self.weights = {str(weight.number): weight for weight in weights}
+        for (name, weight), length in zip(self.weights.items(), lengths, strict=True):
+            flat = torch.empty(length, dtype=weight.lazy.dtype, device="meta")
+            self._parameters[name] = nn.Parameter(flat, flat.is_floating_point() or flat.is_complex())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """`fully_shard` assigns a parameter whenever it has gathered it, and before it frees it."""
+        if name not in vars(self).get("weights", ()):
+            return super().__setattr__(name, value)
+        self._parameters[name] = value
+        if isinstance(value, DTensor):
+            self.weights[name].withdraw()
+        else:
+            self.weights[name].place(value)
+
+    def forward(self, job: Callable[[Any], Any], watched: Any) -> Any:
+        """Return `job(watched)`. `fully_shard` hooks backward to the tensors in `watched` and in the result."""
+        return job(watched)
+
+
+class Collective:
+    """A holder's gather or reduction, in the form that `fully_shard` takes in place of its own."""
+
+    def __init__(self, comm: ShardComm, kind: str, weights: Sequence[Weight]) -> None:
+        self._comm, self._kind, self._weights = comm, kind, weights
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        """Return a buffer for the collective."""
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, **_: Any) -> None:
+        weights, run = self._weights, self._comm.reduce_pieces if self._kind == "reduce" else self._comm.gather_pieces
+        if self._kind == "reduce":  # which leaves out the parameters without a gradient
+            weights = [weight for weight in weights if weight.has_gradient]
+            for weight in weights:
+                weight.has_gradient = False
+        request = Request(self._kind, tuple(Key("weight", weight.number) for weight in weights))
+        self._comm.request(request, functools.partial(run, output_tensor, input_tensor))

@@ -1,0 +1,68 @@
+"""Taking the weights out of the user's model for a sharded run, and giving them back."""
+
+import weakref
+
+import torch
+
+from towerflow.sharded.whole import ChiefAccess
+from towerflow.torch_utils import lazy, tensors
+from towerflow.torch_utils.moving import move_buffers
+from towerflow.utils import logger
+
+_MOST_SPARE_BYTES = 256 << 20
+# Models that have been trained, and whose weights are now only in checkpoints.
+emptied: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()
+
+
+class Loan:
+    """Moves a model's parameters to the meta device, so that workers get no copy of them, and keeps their values.
+
+    A model that came whole gets its trained weights back. One with any parameter on the meta device stays there.
+    """
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model, self._parameters = model, list(model.parameters())
+        self._layouts = [(p.device, tensors.dense_strides(p)) for p in self._parameters]
+        self._home = next((t.device for t in (*self._parameters, *model.buffers()) if not t.is_meta), None)
+        self.came_whole, self.has_trained = not any(p.is_meta for p in self._parameters), False
+        self._values: dict[int, torch.Tensor] = {}
+        for number, parameter in enumerate(self._parameters):
+            parameter.grad = None
+            if not parameter.is_meta:
+                empty = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
+                self._values[number] = lazy.become(parameter, empty)
+
+    def deal(self, access: ChiefAccess) -> None:
+        """Send the values to the devices. Unless that would cost much, keep them in case the first step is refused."""
+        is_spare = sum(value.nbytes for value in self._values.values()) <= _MOST_SPARE_BYTES
+        for number in list(self._values):
+            source = access.sources[number]
+            source.write(self._values[number])
+            if not is_spare and self._values[number].device == source.device:
+                del self._values[number]
+
+    def after_step(self) -> None:
+        """Let go of the starting weights."""
+        if not self.has_trained:
+            self._values, self.has_trained = {}, True
+
+    def bring_home(self, access: ChiefAccess) -> None:
+        """Gather the weights, and the copies of them that callbacks still hold."""
+        for number, (source, (device, strides)) in enumerate(zip(access.sources, self._layouts, strict=True)):
+            source.kept = self._values[number] = tensors.restrided(source.read(), strides, device)
+        for source in list(access.copies):
+            source.kept = source.read()
+
+    def end(self) -> None:
+        """Put into the model whatever values there are."""
+        has_all = len(self._values) == len(self._parameters)
+        for number, value in self._values.items():
+            lazy.become(self._parameters[number], value.detach())
+        move_buffers(self._model, self._home or torch.device("cpu"))
+        if not has_all and (self.has_trained or self.came_whole):
+            emptied.add(self._model)
+        if self.came_whole and not has_all:
+            logger.warning(
+                "The weights were lost with the devices, so the model is on the meta device. Resume the run."
+            )
+        self._values = {}

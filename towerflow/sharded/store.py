@@ -1,0 +1,201 @@
+"""The update under sharding: each device's optimizer steps on its pieces of the weights.
+
+Between updates the optimizer holds the user's own parameters, and its `state` shows whole, lazy tensors.
+"""
+
+import collections
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import optim
+
+from towerflow.comm.base import Communicator
+from towerflow.device.parameters import ParameterStore
+from towerflow.meter import Meter
+from towerflow.sharded import elementwise
+from towerflow.sharded.runner import ShardedRunner
+from towerflow.sharded.shards import Key, Sharded, source_of
+from towerflow.torch_utils import lazy, private_torch
+from towerflow.utils import nested
+
+_COUNTERS = ("mu_product", "eta", "mu")  # with the step, these are scalars even for a parameter that is one too
+
+
+class _WholeState(Mapping[Any, Any]):
+    """An optimizer's `state` as callbacks and checkpoints see it."""
+
+    def __init__(self, runner: ShardedRunner, index: int) -> None:
+        self._shards, self._index = runner.shards, index
+        self._parameters, self._numbers = runner.parameters, {id(p): n for n, p in enumerate(runner.parameters)}
+
+    def __iter__(self) -> Iterator[Any]:
+        state = self._shards.states[self._index] if self._shards.states else {}
+        return (self._parameters[n] for n, piece in enumerate(self._shards.weights) if piece in state)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __contains__(self, parameter: object) -> bool:
+        return any(parameter is own for own in self)
+
+    def __getitem__(self, parameter: Any) -> dict[str, Any]:
+        shards, number = self._shards, self._numbers[id(parameter)]
+        return {
+            name: lazy.Lazy(Sharded(shards, Key("state", number, (self._index, name)), parameter.shape, value.dtype))
+            if _is_piece(value)
+            else value
+            for name, value in shards.states[self._index].get(shards.weights[number], {}).items()
+        }
+
+    def clear(self) -> None:
+        """Refuse, as it would reach only the chief."""
+        raise RuntimeError(_USE_THE_TRAINER)
+
+
+_USE_THE_TRAINER = (
+    "A sharded optimizer's state can be replaced only through trainer.load_state_dict({'optimizer': ...})."
+)
+
+
+def _is_piece(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.ndim > 0
+
+
+class ShardedStore(ParameterStore):
+    """The optimizers of one device. They are built on the user's parameters, and so see the whole shapes."""
+
+    runner: ShardedRunner
+
+    def __init__(self, runner: ShardedRunner, meter: Meter) -> None:
+        super().__init__(runner, meter)
+        self._shards = runner.shards
+        for optimizer in self._all:
+            elementwise.check(optimizer)
+
+    def connect(self, comm: Communicator) -> None:
+        """Take over the pieces of the weights, and cut up any state that the optimizers were born with."""
+        shards, self._comm, self._updated = self._shards, comm, self._shards.weights
+        self._numbers |= {id(piece): number for number, piece in enumerate(shards.weights)}
+        self._views = [_WholeState(self.runner, index) for index in range(len(self._all))]
+        for optimizer, view in zip(self._all, self._views, strict=True):
+            shards.states.append(collections.defaultdict(dict))
+            own = shards.states[-1]
+            while optimizer.state:
+                parameter, entry = optimizer.state.popitem()
+                if id(parameter) not in self._numbers:
+                    elementwise.refuse(optimizer, "it keeps state that belongs to no parameter")
+                piece = shards.weights[number := self._numbers[id(parameter)]]
+                cut = self._cut(optimizer, number, entry)[shards.rank]
+                own[piece] = {k: v.to(piece.device, copy=True) if _is_piece(v) else v for k, v in cut.items()}
+            optimizer.state = view  # type: ignore[assignment]
+        with self._on_pieces():
+            self._choose_steps(shards.weights[0].device)
+
+    def disconnect(self) -> None:
+        """Let go of the pieces."""
+        self._updated, self._kept_gradients = self.runner.parameters, {}
+        self._numbers = {id(parameter): number for number, parameter in enumerate(self._updated)}
+
+    @contextlib.contextmanager
+    def _on_pieces(self) -> Iterator[None]:
+        """Within the block, the optimizers hold this device's pieces and their state."""
+        if any(optimizer.state is not view for optimizer, view in zip(self._all, self._views, strict=True)):
+            raise RuntimeError(_USE_THE_TRAINER)
+        self._hold(self._shards.weights, self._shards.states)
+        try:
+            yield
+        finally:
+            self._shards.states[:] = [optimizer.state for optimizer in self._all]
+            self._hold(self.runner.parameters, self._views)
+
+    def _hold(self, parameters: list[Any], states: list[Any]) -> None:
+        for optimizer, state in zip(self._all, states, strict=True):
+            optimizer.state = state
+            for group in optimizer.param_groups:
+                group["params"][:] = [parameters[number] for number in self.numbers_of(group["params"])]
+
+    def _step(self, optimizer: optim.Optimizer, sparse: bool) -> None:
+        is_known, shards = elementwise.is_known(optimizer), self._shards
+        shards.before_change()
+        with self._on_pieces(), contextlib.nullcontext() if is_known else elementwise.watched(optimizer):
+            super()._step(optimizer, sparse)
+        held = (n for n in self._held_by([optimizer]) if not is_known or shards.weights[n].grad is not None)
+        shards.versions.update(Key("weight", number) for number in held)
+        for piece, entry in () if is_known else shards.states[self._all.index(optimizer)].items():
+            values = entry.values() if id(piece) in self._numbers else [nested.leaves(entry)]
+            if any(_is_piece(leaf) and leaf is not value for value in values for leaf in nested.leaves(value)):
+                elementwise.refuse(optimizer, "its state is not a dict of tensors for each parameter")
+
+    def _before_update(self) -> None:
+        shards, parameters = self._shards, self.runner.parameters
+        for number, (parameter, piece) in enumerate(zip(parameters, shards.weights, strict=True)):
+            if piece.grad is not None:
+                parameter.grad = lazy.Lazy(Sharded(shards, Key("gradient", number), parameter.shape, parameter.dtype))
+        with self.runner.in_step_with_all():
+            super()._before_update()
+            assigned: dict[int, torch.Tensor | None] = {}
+            for number, parameter in enumerate(parameters):
+                gradient, parameter.grad = parameter.grad, None
+                if gradient is None:
+                    assigned[number] = None
+                elif (source := source_of(gradient)) is None or source.key != Key("gradient", number):
+                    own = shards.padded(lazy.fetched(gradient).to_dense())[shards.rank]
+                    assigned[number] = own.to(shards.weights[number].device, copy=True)
+        for number, gradient in assigned.items():
+            shards.weights[number].grad = gradient
+
+    def _norm(self, parameters: list[Any], comm: Communicator | None) -> torch.Tensor:
+        norms = private_torch.norm_of_each([p.grad for p in parameters if p.grad is not None])
+        own = torch.stack([norm.float() for norm in norms]) if norms else torch.zeros(1, dtype=torch.float32)
+        square = own.square().sum().reshape(1).to(self.runner.device)
+        self._comm.all_reduce([square])
+        return square.sqrt()[0].to(self._shards.weights[0].device)
+
+    def kept_gradients(self, comm: Communicator) -> dict[int, torch.Tensor]:
+        wholes = {}
+        for number, piece in self._kept_gradients.items():
+            parameter, pieces = self.runner.parameters[number], comm.all_gather([piece])
+            if comm.rank == 0:
+                wholes[number] = torch.cat(pieces)[: parameter.numel()].view(parameter.shape)
+        return wholes
+
+    def describe_kernels(self) -> str:
+        with self._on_pieces():
+            return super().describe_kernels()
+
+    def conform_state(self) -> None:
+        """Pieces are flat and never move."""
+
+    def shares_of(self, index: int, key: Any, entry: Any, comm: Communicator) -> list[Any]:
+        number = self._number_at(index, key)
+        return [entry] * self._shards.size if number is None else self._cut(self._all[index], number, entry)
+
+    def _cut(self, optimizer: optim.Optimizer, number: int, entry: dict[str, Any]) -> list[dict[str, Any]]:
+        """Return each device's part of one parameter's whole state."""
+        shape, shares = self.runner.parameters[number].shape, [dict(entry) for _ in range(self._shards.size)]
+        for name, value in entry.items():
+            is_scalar = getattr(value, "ndim", 0) == 0 and (len(shape) > 0 or "step" in name or name in _COUNTERS)
+            if isinstance(value, torch.Tensor) and not is_scalar:
+                if value.shape != shape:
+                    elementwise.refuse(optimizer, f"its {name} does not have its parameter's shape, {tuple(shape)}")
+                for share, piece in zip(shares, self._shards.padded(lazy.fetched(value).to_dense()), strict=True):
+                    share[name] = piece
+        return shares
+
+    def drop_state(self) -> None:
+        self._shards.before_change()
+        with self._on_pieces():
+            super().drop_state()
+
+    def load_received(self, outlines: list[dict[str, Any]]) -> None:
+        with self._on_pieces():
+            super().load_received(outlines)
+            super().conform_state()
+
+    def bring_home(self) -> None:
+        """In the chief, make the optimizers' state whole, so that it outlives the devices."""
+        for optimizer in self._all:
+            state = {p: {name: lazy.fetched(v) for name, v in entry.items()} for p, entry in optimizer.state.items()}
+            optimizer.state = collections.defaultdict(dict, state)

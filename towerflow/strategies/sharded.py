@@ -1,0 +1,143 @@
+"""Synchronous training with the weights, the gradients and the optimizer's state divided among the devices."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.distributed import fsdp
+
+from towerflow.chief.chief import Chief
+from towerflow.comm.base import CommPlan
+from towerflow.device.messages import Batches, StepRequest, StepResult
+from towerflow.device.step import DeviceStep
+from towerflow.device.switching import ModelSwitcher
+from towerflow.device.worker import DeviceWorker
+from towerflow.errors import TowerError
+from towerflow.placement import Placement
+from towerflow.processes.error_context import error_context
+from towerflow.sharded import units
+from towerflow.sharded.comm import ShardComm
+from towerflow.sharded.lending import Loan
+from towerflow.sharded.saving import ShardSaver
+from towerflow.sharded.shards import Key
+from towerflow.sharded.whole import ChiefAccess
+from towerflow.sharded.worker import ShardedWorker
+from towerflow.strategies.base import Strategy
+from towerflow.utils import linux, logger
+
+_NEEDS_OWN_DEVICES = (
+    "under the sharded trainer, towers that share a device cannot meet, as each would free the weights that another "
+    "is using. Use as many devices as towers, or use SyncMultiGPUTrainer."
+)
+
+
+class _NoSwitching(ModelSwitcher):
+    """Refuses to interrupt a tower."""
+
+    def suspend(self, with_gradients: bool = True) -> Any:
+        raise TowerError(f"forward calls a collective, such as all_gather or gather_rows, but {_NEEDS_OWN_DEVICES}")
+
+
+class _Step(DeviceStep):
+    """A step in which towers that share a device only take turns."""
+
+    switcher = _NoSwitching
+
+
+class FullySharded(Strategy):
+    """The synchronous step on `fully_shard`. `gathered_bytes` is about what a device needs for the units in use."""
+
+    name = "synchronous"
+    runs_in_lockstep = is_sharded = True
+    worker: ShardedWorker
+
+    def __init__(self, wanted: units.Wanted, offload: bool) -> None:
+        self._wanted, self._offload = wanted, offload
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_units": self._units, "_offload": self._offload}
+
+    @contextlib.contextmanager
+    def borrowing(self, model: torch.nn.Module, placement: Placement) -> Iterator[None]:
+        if not hasattr(fsdp.FSDPModule, "set_custom_all_gather"):
+            raise ImportError(f"The sharded trainer needs torch 2.9 or later, not {torch.__version__}. Upgrade torch.")
+        if placement.towers > len(placement.devices) and any(
+            type(m) is torch.nn.SyncBatchNorm for m in model.modules()
+        ):
+            raise ValueError(f"The model has SyncBatchNorm, but {_NEEDS_OWN_DEVICES}")
+        if self._offload and placement.on_cpus:
+            logger.info("offload=True has no effect: the devices are CPUs, so the shards are on the host anyway.")
+            self._offload = False
+        units.check_model(model)
+        self._units, parameters = units.choose(model, self._wanted), list(model.parameters())
+        root, *others = (sum(parameters[number].nbytes for number in own) for own in self._units.values())
+        self.gathered_bytes = 3 * root + 5 * max(others, default=0)
+        logger.info(
+            "The model is sharded in %d unit(s) of up to %.3g MB, beside %.3g MB that are whole throughout a tower.",
+            *(len(others), max(others, default=0) / 1e6, root / 1e6),
+        )
+        self._loan = Loan(model)
+        try:
+            yield
+        finally:
+            self._loan.end()
+
+    def make_worker(self, *arguments: Any) -> DeviceWorker:
+        return ShardedWorker(self._units, *arguments)
+
+    def choose_comm(self, worker: DeviceWorker) -> CommPlan:
+        return CommPlan(ShardComm)
+
+    def setup(self, worker: DeviceWorker) -> None:
+        with error_context(f"sharding the model on device {worker.rank}"):
+            self.worker.shard(self._offload)
+
+    def start(self, chief: Chief) -> None:
+        worker = self.worker
+        self._access = worker.shards.access = ChiefAccess(chief.pool, worker.shards, worker.runner.parameters)
+        self.shard_saver = ShardSaver(chief.pool, worker.writer)
+        chief.pool.before_each_run(self._access.shard_again)
+        self._loan.deal(self._access)
+
+    def run_step(self, request: StepRequest) -> list[StepResult]:
+        self._access.free_unused()
+        results = super().run_step(request)
+        self._loan.after_step()
+        return results
+
+    def step(self, request: StepRequest, batches: Batches) -> StepResult:
+        worker, step = self.worker, _Step(self.worker, request, batches)
+        runner, batch_weights = worker.runner, step.gather_batch_weights()
+        if not any(batch_weights):
+            step.reseed()
+            return step.finish()
+        first = next(tower for tower, weight in enumerate(batch_weights) if weight)
+        written: dict[int, torch.Tensor] = {}  # what that tower's forward has left in parameters
+        with error_context(f"updating the weights at step {request.global_step}"):
+            with runner.in_use():
+                for tower in step.take_turns():
+                    step.run_as_rank(tower, 1 / sum(batch_weights)) if len(batch_weights) > 1 else step.run_tower(tower)
+                    written = runner.take_written() if tower == first else written
+            runner.gatherer.collect_gradients()
+            for number, whole in worker.control.broadcast(written, worker.placement.rank_of(first)).items():
+                worker.shards.put(Key("weight", number), worker.shards.padded(whole)[worker.rank])
+            step.end_turns()
+            worker.meter.switch("compute")
+            worker.store.update(request.optimizer, worker.comm, sparse=False)
+            return step.finish()
+
+    def whole_model(self) -> contextlib.AbstractContextManager[None]:
+        return self._access.whole_model()
+
+    def close(self) -> None:
+        """Bring a model that came whole back to the chief, with the optimizer's state if the machine has room."""
+        if not hasattr(self, "_access") or not self._loan.came_whole or self.chief.pool.supervisor.failure:
+            return
+        shards = self.worker.shards
+        entries = (entry for state in shards.states for entry in state.values())
+        size = shards.size * sum(getattr(value, "nbytes", 0) for entry in entries for value in entry.values())
+        with contextlib.suppress(TowerError):  # the log has it
+            self._loan.bring_home(self._access)
+            if not linux.is_linux() or size < linux.available_memory() / 2:
+                self.worker.store.bring_home()
