@@ -24,6 +24,7 @@ class Meter:
         self._gpu = device if device is not None and device.type == "cuda" else None
         self._phase: str | None = None
         self._since = 0.0
+        self._stream: Any = None  # the towers', as `fully_shard` exchanges in others, whose events are in no order
         self._peak = (-math.inf, 0.0)  # when it was read, and the bytes
         self._marks: collections.deque[tuple[str, Any]] = collections.deque()
         self.seconds = dict.fromkeys(PHASES, 0.0)
@@ -68,7 +69,9 @@ class Meter:
 
     def _mark(self, phase: str) -> None:
         event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self._gpu))
+        if self._stream is None or phase == "data":
+            self._stream = torch.cuda.current_stream(self._gpu)
+        event.record(self._stream)
         self._marks.append((phase, event))
         if len(self._marks) > _MOST_UNREAD_MARKS:
             self._read_marks()
