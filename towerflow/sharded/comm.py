@@ -17,6 +17,9 @@ from towerflow.comm.base import TowerMessages
 from towerflow.comm.distributed import Distributed, collective
 
 _DONE, _MEET = "done", "meet"
+# torch has renamed these, and warns of the old names.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 class Request(NamedTuple):
@@ -81,8 +84,9 @@ class ShardComm(Distributed):
         """Fill the flat tensor `wholes` with every device's `own`, which may be its part of that."""
         self.control.meter.count_sent(own.nbytes * (self.control.size - 1))
         if self._nccl:
+            as_bytes = wholes.view(torch.uint8), own.view(torch.uint8)  # as NCCL lacks some types
             with collective():
-                self._wait([dist.all_gather_into_tensor(wholes, own, group=self._world, async_op=True)])
+                self._wait([_all_gather(*as_bytes, group=self._world, async_op=True)])
         else:  # gloo's all_gather works on a copy
             rows = wholes.view(self.control.size, -1).view(torch.uint8)
             wholes.view(self.control.size, -1)[self.rank].copy_(own)
@@ -94,7 +98,8 @@ class ShardComm(Distributed):
         self.control.meter.count_sent(own.nbytes * (self.control.size - 1))
         with collective():
             if self._nccl:
-                self._wait([dist.reduce_scatter_tensor(own, wholes, group=self._world, async_op=True)])
+                as_real = (torch.view_as_real(each) if each.is_complex() else each for each in (own, wholes))
+                self._wait([_reduce_scatter(*as_real, group=self._world, async_op=True)])
             elif wholes.is_cuda:
                 self._wait([dist.all_reduce(wholes, group=self._world, async_op=True)])
                 own.copy_(wholes.view(self.control.size, -1)[self.rank])
