@@ -1,5 +1,6 @@
 import math
 import random
+import shutil
 import sys
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 import finetune_lm
+import towerflow as tf
 from tests.support.kit import stats_in
 
 WORDS = ["<end>", "a", *(f"w{number}" for number in range(20))]
@@ -22,6 +24,20 @@ def write_tokenizer(folder):
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>")
     tokenizer.save_pretrained(folder)
     return tokenizer
+
+
+def write_gpt2(folder):
+    import transformers
+
+    sizes = {"n_positions": 12, "n_embd": 32, "n_layer": 1, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}
+    transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=len(WORDS), **sizes)).save_pretrained(folder)
+    return write_tokenizer(folder)
+
+
+def plain_loss(net, pieces):
+    rows = [torch.tensor([piece.tolist()]) for piece in pieces]
+    total = sum(net(input_ids=row, labels=row).loss.item() * (row.numel() - 1) for row in rows)
+    return total / sum(row.numel() - 1 for row in rows)
 
 
 def test_help(capsys):
@@ -69,9 +85,7 @@ def test_an_error_names_the_fix(content, flags, fix, monkeypatch, capsys):
 def test_the_loss_falls_and_is_the_mean_over_the_held_out_tokens():
     import transformers
 
-    tokenizer = write_tokenizer("tiny")
-    sizes = {"n_positions": 12, "n_embd": 32, "n_layer": 1, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}
-    transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=len(WORDS), **sizes)).save_pretrained("tiny")
+    tokenizer = write_gpt2("tiny")
     rng = random.Random(0)
     lines = [WORDS[rng.randrange(2, len(WORDS)) :] for _ in range(120)]  # counting up, from anywhere
     texts = [" ".join(line) for line in lines]
@@ -87,18 +101,56 @@ def test_the_loss_falls_and_is_the_mean_over_the_held_out_tokens():
     training, held = finetune_lm.hold_out(pieces, 0.1)
     assert sorted(map(id, training + held)) == sorted(map(id, pieces))
 
-    def plain_loss(folder):
-        net = transformers.AutoModelForCausalLM.from_pretrained(folder)
-        rows = [torch.tensor([piece.tolist()]) for piece in held]
-        total = sum(net(row, labels=row).loss.item() * (row.numel() - 1) for row in rows)
-        return total / sum(row.numel() - 1 for row in rows)
-
+    load = transformers.AutoModelForCausalLM.from_pretrained
     before, _, after = (row for row in stats_in("log") if "val-loss" in row)
-    assert before["val-loss"] == pytest.approx(plain_loss("tiny"), rel=1e-5)
-    assert after["val-loss"] == pytest.approx(plain_loss("log/model"), rel=1e-5)
+    assert before["val-loss"] == pytest.approx(plain_loss(load("tiny"), held), rel=1e-5)
+    assert after["val-loss"] == pytest.approx(plain_loss(load("log/model"), held), rel=1e-5)
     assert after["val-perplexity"] == pytest.approx(math.exp(after["val-loss"]))
     assert after["val-loss"] < before["val-loss"] / 3
     assert transformers.AutoTokenizer.from_pretrained("log/model").encode("w3", add_special_tokens=False) == [5]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", ["", "--lora"], ids=["whole", "lora"])
+def test_both_trainers_reach_the_same_loss_and_leave_a_folder_that_gives_it(lora):
+    import peft
+    import transformers
+
+    texts = [" ".join(WORDS[first:]) for first in range(2, len(WORDS))]
+    Path("text.txt").write_text("\n\n".join(texts))
+    _, held = finetune_lm.hold_out(finetune_lm.cut_into_pieces(texts, write_gpt2("tiny"), 12), 0.1)
+    flags = f"--data text.txt --model tiny --length 12 --lr 0.01 --epochs 1 --devices 1 {lora}".split()
+    for trainer in finetune_lm.TRAINERS:
+        finetune_lm.main([*flags, "--trainer", trainer, "--logdir", trainer])
+    before, after = (row["val-loss"] for row in stats_in("sync"))
+    assert [row["val-loss"] for row in stats_in("sharded")] == pytest.approx([before, after], rel=1e-5)
+    assert after < before - 0.01
+
+    if lora:
+        assert all("lora_" in name for name in tf.read_weights("sharded"))
+        shutil.rmtree("sharded/model")  # a run that has finished writes it again
+        finetune_lm.main([*flags, "--trainer", "sharded", "--logdir", "sharded"])
+    kind = peft.AutoPeftModelForCausalLM if lora else transformers.AutoModelForCausalLM
+    for folder in ("sync/model", "sharded/model"):
+        assert plain_loss(kind.from_pretrained(folder), held) == pytest.approx(after, rel=1e-5)
+        assert transformers.AutoTokenizer.from_pretrained(folder).encode("w3", add_special_tokens=False) == [5]
+
+
+@pytest.mark.parametrize(("flags", "is_same"), [("", True), ("--trainer sharded", True), ("--lora --lr 5e-5", False)])
+def test_the_default_log_folder_keeps_its_released_name(flags, is_same, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    Path("text.txt").write_text("text")
+    with pytest.raises(SystemExit, match="pip install transformers"):
+        finetune_lm.main(["--data", "text.txt", *flags.split()])
+    assert Path("train_log/distilgpt2-text-d347b4c2").is_dir() == is_same
+
+
+@pytest.mark.parametrize(
+    ("flags", "rank", "rate"), [("", None, 5e-5), ("--lora", 8, 1e-3), ("--lr 5e-5 --lora 4", 4, 5e-5)]
+)
+def test_adapters_have_a_higher_default_rate(flags, rank, rate):
+    args = finetune_lm.parse_arguments(["--data", __file__, *flags.split()])
+    assert (args.lora, args.lr) == (rank, rate)
 
 
 @pytest.mark.slow
@@ -111,3 +163,6 @@ def test_a_model_that_sees_ahead_is_refused():
     transformers.BertForMaskedLM(config).save_pretrained("bert")
     with pytest.raises(ValueError, match="a causal one"):
         finetune_lm.load("bert", 8)
+    Path("text.txt").write_text("a w1\n\n" * 4)
+    with pytest.raises(SystemExit, match="a causal one"):
+        finetune_lm.main(["--data", "text.txt", "--model", "bert", "--trainer", "sharded", "--devices", "1"])
