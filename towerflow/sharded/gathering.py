@@ -106,8 +106,12 @@ class Gatherer:
             if (module := unit.module) is not None and module not in self._hooked:
                 own = self._hooked[module] = vars(module).get(_CALL)
                 vars(module)[_CALL] = functools.partial(self._run, unit, own or unit.compiled or module._call_impl)
+        return self._under_top(lambda: self._run(self._root, call))
+
+    def _under_top(self, call: Callable[[], Any]) -> Any:
+        """`fully_shard` moves the inputs of the outermost holder to the GPU, so that must be one without any."""
         results = []
-        self._top(lambda _: results.append(self._run(self._root, call)), None)
+        self._top(lambda _: results.append(call()), None)
         return results.pop()
 
     def _run(self, unit: Unit, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -130,7 +134,7 @@ class Gatherer:
             job = functools.partial(holder, job)
         unit.is_running = True
         try:
-            result = job((args, kwargs) if is_recomputed else self._token)
+            result = self._under_top(lambda: job((args, kwargs))) if is_recomputed else job(self._token)
         finally:
             unit.is_running = False
         if not is_recomputed and result.requires_grad:
