@@ -123,6 +123,8 @@ class ShardedRunner(TowerRunner):
         try:
             with self._comm.serving():
                 yield
+            if self.device_type == "cuda" and self.shards.weights[0].is_cpu:  # they may still be being uploaded
+                torch.cuda.synchronize(self.device)
         finally:
             self.shards.access = outer
 
