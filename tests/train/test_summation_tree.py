@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import towerflow as tf
-from tests.support.kit import assert_same_bits, seeded, sync
+from tests.support.kit import TWO, assert_same_bits, seeded, sync
 from towerflow.comm import shared_memory
 
 # Each step's towers, with 1 for those that run. Their shares of the loss are powers of two, and so are exact.
@@ -120,7 +120,7 @@ def all_are_large(monkeypatch):
     monkeypatch.setattr(shared_memory, "LARGE_MODEL_BYTES", 0)
 
 
-@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("devices", [1, TWO, pytest.param(3, marks=pytest.mark.slow)])
 def test_the_bits_are_the_trees_whatever_the_model_does(devices):
     ways = [*PLAIN, *WITH_PYTHON, *AS_RANKS]
     assert_same_bits(trained(seeded(Large), ways, devices), by_hand(seeded(Net), ways))

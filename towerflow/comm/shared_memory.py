@@ -17,15 +17,15 @@ import torch
 
 from towerflow.comm.base import Communicator
 from towerflow.comm.control_channel import ControlChannel
-from towerflow.comm.summation_tree import Span, Sums, add_up, is_within, subtrees
+from towerflow.comm.summation_tree import Span, Sums, add_up, bytes_held, is_within, subtrees
 from towerflow.dataflow.datapoints import fingerprint
 from towerflow.torch_utils import tensors
 from towerflow.torch_utils.buffers import Buffers, packed_size
 from towerflow.utils import linux
 
-# Handling a gradient on its own takes some Python, which is worth it only for large tensors of a large model.
+# Handling a gradient on its own takes Python and page faults, which pay only for large tensors of a large model.
 LARGE_TENSOR_BYTES = 256 << 10
-LARGE_MODEL_BYTES = 32 << 20
+LARGE_MODEL_BYTES = 128 << 20
 
 
 class NoSharedMemory(OSError):
@@ -80,13 +80,29 @@ class SharedMemory(Communicator):
         self._apart_anywhere: set[int] = set()
         self._private: Collection[int] = ()
         self._large = large_among(self.parameters)
+        self._at_peak = self._find_peak() if self._large else set()
         self._tower: int | None = None  # between `before_tower` and `after_tower`
         self._make_slots([number for number, p in enumerate(self.parameters) if p.requires_grad])
 
+    def _find_peak(self) -> set[int]:
+        """Return the towers whose whole gradient, beside the partial sums, would raise this device's peak."""
+        own, sizes = self.placement.towers_of(self.rank), {n: self.parameters[n].nbytes for n in self._large}
+        whole, owned = sum(sizes.values()), sum(size for number, size in sizes.items() if self.owns(number))
+        held = {tower: bytes_held(self._root, own, tower, whole, owned) for tower in own}
+        least = max(at_once for at_once, _ in held.values())
+        return {tower for tower, (_, otherwise) in held.items() if otherwise > least}
+
     def _make_slots(self, numbers: list[int]) -> None:
         new = [number for number in numbers if number not in self._slotted and number not in self.irregular]
+        # An owner's own sum lies in a slot too, or it would be strewn among the holes that the others' have left in
+        # the heap. Not so a sole owner's, whose update may be a user's code that keeps the gradient.
+        also_owned = self._large if len(set(self.owners)) > 1 else ()
         keys = [
-            (span, n) for rank, spans in enumerate(self._spans) for span in spans for n in new if self.owners[n] != rank
+            (span, n)
+            for rank, spans in enumerate(self._spans)
+            for span in spans
+            for n in new
+            if self.owners[n] != rank or (n in also_owned and span[1] - span[0] > 1)
         ]
         if keys:
             self._slots.update(zip(keys, allocate(self.control, [self.parameters[n] for _, n in keys]), strict=True))
@@ -107,9 +123,7 @@ class SharedMemory(Communicator):
 
     def takers(self, tower: int) -> dict[int, Callable[[], None]]:
         """Return, by a parameter's id, what may be called in a tower's backward as soon as `.grad` is complete."""
-        if not self._one_by_one or tower != self._tower:  # a collective has started it before its turn
-            return {}
-        if self.control.size == 1 and self._completed_by[tower] == (tower, tower + 1):  # its gradient has to stay
+        if tower not in self._at_peak or tower != self._tower:  # a collective may start it before its turn
             return {}
         return {id(self.parameters[self._reducing[i]]): functools.partial(self._take, i) for i in self._one_by_one}
 
@@ -129,10 +143,10 @@ class SharedMemory(Communicator):
             for span in column:
                 sums[span][index] = None
             (total,) = add_up(completed, {**column, (tower, tower + 1): [gradient]}, 1)
-        elif earlier or self.owns(number):
-            return
         else:
             whole = next(span for span in self._spans[self.rank] if is_within(completed, span))
+            if earlier or (whole, number) not in self._slots:
+                return
             total = self._slots[whole, number].copy_(gradient)
         self._taken[index], parameter.grad = total, None
 

@@ -36,3 +36,14 @@ def add_up(span: Span, sums: Sums, count: int) -> list[Gradient]:
 def is_within(inner: Span, outer: Span) -> bool:
     """Return whether `inner` is `outer` or one of its subtrees."""
     return outer[0] <= inner[0] and inner[1] <= outer[1]
+
+
+def bytes_held(root: Span, towers: range, tower: int, whole: int, owned: int) -> tuple[int, int]:
+    """Return what a device holds outside its slots during a tower: if each gradient is taken at once, and if not.
+
+    `whole` is the size of a tower's gradient, of which the device owns `owned`. The rest of a first sum is in a slot.
+    """
+    sent = sum(stop <= tower for _, stop in subtrees(root, towers))
+    waiting = len(list(subtrees(root, range(towers.start, tower)))) - sent
+    at_once = (sent + 1) * owned + max(waiting - 1, 0) * whole
+    return at_once, at_once + whole - (0 if waiting else owned)
