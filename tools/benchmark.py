@@ -24,6 +24,7 @@ STANDALONE_ROWS = {
     "trainers": ("trainers:trainers", "accuracy and traffic under each trainer, or speed with a slow device"),
     "scaling": ("scaling:scaling", "an estimate of how each trainer scales to a cluster"),
     "ranks": ("ranks:ranks", "the time and memory of towers that meet at collectives"),
+    "memory": ("memory:memory", "bytes a parameter under each trainer, in training and at resuming"),
     "gpu": ("gpu:gpu", "ResNet-50 on one GPU, beside a hand-tuned loop and Lightning"),
 }
 

@@ -3,10 +3,8 @@
 import traceback
 from types import TracebackType
 
-import torch
-
 from towerflow.errors import CheckpointError, StopTraining, TowerError
-from towerflow.processes import process
+from towerflow.processes import memory_advice, process
 from towerflow.processes.channel import PeerLost
 
 _PASSES_THROUGH = (TowerError, CheckpointError, StopTraining, PeerLost)
@@ -26,19 +24,13 @@ class error_context:
         if isinstance(error, Exception) and not isinstance(error, _PASSES_THROUGH):
             original = "".join(traceback.format_exception(error))
             summary = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
-            raise TowerError(f"Failed while {self._activity}. {summary}{advice_on(error)}\n\n{original}") from error
+            advice = memory_advice.advice_on(error, self._activity or self._outer) or advice_on(error)
+            raise TowerError(f"Failed while {self._activity}. {summary}{advice}\n\n{original}") from error
 
 
 def advice_on(error: Exception) -> str:
     """Return a line of advice to append to the message of a well-known `error`, or else an empty string."""
     text = str(error)
-    if isinstance(error, (MemoryError, torch.OutOfMemoryError)) or any(
-        phrase in text for phrase in ("out of memory", "can't allocate memory")
-    ):
-        return (
-            "\nThe device is out of memory. Use more towers: with split_batch=True they share the same batch "
-            "and take turns, so each needs less."
-        )
     if "more than 1 value per channel" in text:
         return "\nBatchNorm sees only its own tower's rows. Use SyncBatchNorm, fewer towers, or a larger batch."
     if "Default process group has not been initialized" in text:

@@ -18,6 +18,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from towerflow.errors import TowerError
+from towerflow.processes import memory_advice
 from towerflow.processes.channel import Channel, PeerLost
 from towerflow.processes.serialization import Allocate
 from towerflow.utils import linux, logger
@@ -68,7 +69,8 @@ def describe_failure(name: str, error: BaseException) -> str:
     """Return the message for an `error` that has ended the process called `name`."""
     if isinstance(error, TowerError):
         return str(error)
-    return f"{name} failed:\n{''.join(traceback.format_exception(error))}"
+    advice = memory_advice.advice_on(error, _own_activity) if _own_activity == "working" else ""  # in a worker
+    return f"{name} failed:{advice}\n{''.join(traceback.format_exception(error))}"
 
 
 def set_activity(activity: str) -> str:
@@ -229,7 +231,9 @@ class Child(WatchedProcess):
         cause = f"was killed by {names.get(-code, -code)}" if code < 0 else f"exited with status {code}"
         message = f"{self.name} {cause}" + (f" while {self.activity}." if self.activity else ".")
         if code == -signal.SIGKILL:
-            message += " If the kernel ran out of memory, use more towers with less data each, or fewer devices."
+            # What the child held is gone, and this process's own peak stands in for it.
+            advice = memory_advice.remedy(self.activity, linux.peak_memory())
+            message += f" The machine may have run out of memory. {advice} Fewer processes need less, too."
         return f"{message}\n{self._read_notes(_ACTIVITY_BYTES)}".strip()
 
     def _read_notes(self, start: int, size: int = 1 << 16) -> str:
