@@ -138,7 +138,8 @@ def borrowed(model: nn.Module) -> Iterator[None]:
         groups = model_tensors.overlapping(model_tensors.tensors_of(model)) if went_elsewhere else []
         came_back_together = went_elsewhere & {id(tensor) for group in groups for tensor in group}
         for parameter, device, shape, strides, address in origins:
-            if parameter.shape != shape or id(parameter) in came_back_together:  # one may be resized in training
+            # One may be resized in training, and a sharded run gives its weights back later.
+            if parameter.shape != shape or id(parameter) in came_back_together or device.type == "meta":
                 continue
             if parameter.data_ptr() != address:  # shared memory, say, which must not outlive the run
                 parameter.data = tensors.restrided(parameter, strides, device)

@@ -36,12 +36,18 @@ class ShardComm(Distributed):
     serve: Callable[[Request], None]
 
     def mesh(self) -> DeviceMesh:
-        """Return the devices as `fully_shard` takes them."""
+        """Return the devices as `fully_shard` takes them, with a group that knows only its rank and size.
+
+        So it can start no collective that the others do not expect, and does not keep the real group alive.
+        """
         dist.GroupMember.WORLD = self._world
         try:
-            return DeviceMesh.from_group(self._world, self.device.type)
+            mesh: Any = DeviceMesh.from_group(self._world, self.device.type)
         finally:
             dist.GroupMember.WORLD = None
+        group = dist.ProcessGroup(self.rank, self.control.size)  # type: ignore[call-overload]
+        vars(mesh).update(get_group=lambda *_, **__: group, _pg_registry={})
+        return mesh
 
     @contextlib.contextmanager
     def serving(self) -> Iterator[None]:

@@ -32,6 +32,7 @@ class Weight:
         self.is_placed = self.has_gradient = False
         self.written: torch.Tensor | None = None  # what the running tower has made of it
         self._before: torch.Tensor | None = None
+        self._hook: Any = None
         self._version, self._listener = 0, self._note_values
 
     def _view(self) -> torch.Tensor:
@@ -45,7 +46,8 @@ class Weight:
             vars(self.whole).update({k: v for k, v in vars(self.lazy).items() if k not in _OF_LAZY})
             data_uses.listen(self.whole, self._listener)
             if flat.requires_grad:
-                self.whole.register_post_accumulate_grad_hook(private_torch.EngineHook(self._on_gradient, self))
+                hook = private_torch.EngineHook(self._on_gradient, self)
+                self._hook = self.whole.register_post_accumulate_grad_hook(hook)
         elif self.whole.data_ptr() != flat.data_ptr():
             _DATA.__set__(self.whole, self._view())
         if self.written is not None:
@@ -80,6 +82,15 @@ class Weight:
             if self.whole.shape != self.lazy.shape:
                 raise ValueError("forward resizes a parameter, which is sharded. Give it its shape before the launch.")
             self.written, self._version = self.whole.detach().clone(), self.whole._version
+
+    def close(self) -> None:
+        """Free the memory now. The garbage collector cannot see the cycle through the hook."""
+        if self._hook:
+            self._hook.remove()
+        if self.sharded is not None:
+            self.sharded.grad, storage = None, self.sharded._local_tensor.untyped_storage()
+            if storage.resizable():
+                storage.resize_(0)
 
     def write(self, values: torch.Tensor) -> None:
         """Change the weight for the rest of the running tower."""

@@ -14,6 +14,10 @@ _MOST_SPARE_BYTES = 256 << 20
 emptied: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()
 
 
+def _blank(like: torch.Tensor) -> torch.Tensor:
+    return torch.empty(like.shape, dtype=like.dtype, device="meta")
+
+
 class Loan:
     """Moves a model's parameters to the meta device, so that workers get no copy of them, and keeps their values.
 
@@ -29,8 +33,7 @@ class Loan:
         for number, parameter in enumerate(self._parameters):
             parameter.grad = None
             if not parameter.is_meta:
-                empty = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
-                self._values[number] = lazy.become(parameter, empty)
+                self._values[number] = lazy.become(parameter, _blank(parameter))
 
     def deal(self, access: ChiefAccess) -> None:
         """Send the values to the devices. Unless that would cost much, keep them in case the first step is refused."""
@@ -56,8 +59,8 @@ class Loan:
     def end(self) -> None:
         """Put into the model whatever values there are."""
         has_all = len(self._values) == len(self._parameters)
-        for number, value in self._values.items():
-            lazy.become(self._parameters[number], value.detach())
+        for number, parameter in enumerate(self._parameters):
+            lazy.become(parameter, self._values[number].detach() if number in self._values else _blank(parameter))
         move_buffers(self._model, self._home or torch.device("cpu"))
         if not has_all and (self.has_trained or self.came_whole):
             emptied.add(self._model)

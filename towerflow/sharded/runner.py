@@ -110,6 +110,8 @@ class ShardedRunner(TowerRunner):
 
     def disconnect(self) -> None:
         """Let go of the weights and of the process group, though the user still holds the trainer."""
+        for weight in self.gatherer.weights:
+            weight.close()
         for name in ("gatherer", "_comm", "_together", "_in_tower", "_after_update"):
             vars(self).pop(name, None)
 

@@ -20,7 +20,7 @@ from towerflow.sharded.shards import Key, Sharded, source_of
 from towerflow.torch_utils import lazy, private_torch
 from towerflow.utils import nested
 
-_COUNTERS = ("mu_product", "eta", "mu")  # with the step, these are scalars even for a parameter that is one too
+_COUNTERS = ("step", "mu_product", "eta", "mu")  # these are scalars even for a parameter that is one too
 
 
 class _WholeState(Mapping[Any, Any]):
@@ -176,7 +176,7 @@ class ShardedStore(ParameterStore):
         """Return each device's part of one parameter's whole state."""
         shape, shares = self.runner.parameters[number].shape, [dict(entry) for _ in range(self._shards.size)]
         for name, value in entry.items():
-            is_scalar = getattr(value, "ndim", 0) == 0 and (len(shape) > 0 or "step" in name or name in _COUNTERS)
+            is_scalar = getattr(value, "ndim", 0) == 0 and (len(shape) > 0 or name in _COUNTERS)
             if isinstance(value, torch.Tensor) and not is_scalar:
                 if value.shape != shape:
                     elementwise.refuse(optimizer, f"its {name} does not have its parameter's shape, {tuple(shape)}")

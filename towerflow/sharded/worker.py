@@ -4,8 +4,6 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
 from towerflow.device.hooks import Hooks
 from towerflow.device.settings import Settings
 from towerflow.device.worker import DeviceWorker
@@ -17,7 +15,6 @@ from towerflow.sharded.saving import ShareWriter
 from towerflow.sharded.shards import Shards
 from towerflow.sharded.store import ShardedStore
 from towerflow.sharded.units import Units
-from towerflow.torch_utils import lazy
 
 _GONE = (
     "This tensor was sharded, and its run has ended. Read it in a callback, such as in _after_train, or load the "
@@ -61,9 +58,6 @@ class ShardedWorker(DeviceWorker):
             self.writer.wait()  # a checkpoint from before a failure is still good
 
     def disconnect(self) -> None:
-        """Also leave the parameters on the meta device, as they came."""
-        for parameter in self.runner.parameters:
-            lazy.become(parameter, torch.empty(parameter.shape, dtype=parameter.dtype, device="meta"))
         self.shards.close(_GONE)
         self.runner.disconnect()
         self.store.disconnect()
