@@ -106,6 +106,8 @@ def load(name: str, length: int, on_meta: bool = False) -> tuple[Any, Any]:
                 net.generation_config = transformers.GenerationConfig.from_pretrained(name)
         else:
             net = transformers.AutoModelForCausalLM.from_pretrained(name)
+        if hasattr(net, "peft_config"):  # It would be frozen, and --lora would replace it.
+            raise ValueError("It is an adapter. Make a model of it with peft's merge_and_unload.")
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         if not tokenizer("a", add_special_tokens=False)["input_ids"]:
             raise ValueError("It has no tokenizer files.")

@@ -128,6 +128,8 @@ def test_both_trainers_reach_the_same_loss_and_leave_a_folder_that_gives_it(lora
 
     if lora:
         assert all("lora_" in name for name in tf.read_weights("sharded"))
+        with pytest.raises(ValueError, match="merge_and_unload"):
+            finetune_lm.load("sync/model", 12)
         shutil.rmtree("sharded/model")  # a run that has finished writes it again
         finetune_lm.main([*flags, "--trainer", "sharded", "--logdir", "sharded"])
     kind = peft.AutoPeftModelForCausalLM if lora else transformers.AutoModelForCausalLM
