@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from tests.gpu.kit import only_simulated
-from tests.support.simulated_gpu import nccl, stream
+from tests.support.simulated_gpu import nccl, order, stream
 
 pytestmark = [pytest.mark.gpu, only_simulated]
 
@@ -40,6 +40,29 @@ def test_waits_are_noticed(wait, monkeypatch):
     monkeypatch.setattr(stream.queue, "forbids_waiting", True)
     with pytest.raises(RuntimeError, match="synchronizing"):
         wait(torch.ones(1, device="cuda"))
+
+
+def test_freed_memory_cannot_be_used_and_comes_back_without_its_values():
+    view, held = torch.ones(4, device="cuda")[2:], torch.cuda.memory_allocated()
+    view.untyped_storage().resize_(0)
+    assert torch.cuda.memory_allocated() == held - 16
+    with pytest.raises(RuntimeError, match="was freed"):
+        view.sum()
+    view.untyped_storage().resize_(16)
+    assert view.isnan().all()
+
+
+def test_a_stream_must_wait_for_another_whose_memory_it_reads_or_reuses():
+    side = torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        ones = torch.ones(2, device="cuda")
+    with pytest.raises(order.Race, match="sum reads"):
+        ones.sum()
+    torch.cuda.current_stream().wait_stream(side)
+    assert ones.sum().is_cuda
+    del ones
+    with torch.cuda.stream(side), pytest.raises(order.Race, match="reuse freed memory"):
+        torch.ones(2, device="cuda")
 
 
 def test_foreach_over_mixed_types_launches_a_kernel_for_each_tensor():

@@ -1,7 +1,8 @@
 """Two CUDA devices for a machine that has none. Tensors have CUDA's type, the host's memory and the CPU's kernels.
 
-`memory` makes such tensors, `kernels` runs operations on them, `stream` knows when the host waits, `nccl` is a process
-group, and `runtime` puts them all into torch. That cannot be undone, so the GPU tests have a process of their own.
+`memory` makes such tensors, `kernels` runs operations on them, `stream` knows when the host waits, `order` finds races
+between streams, `nccl` is a process group, and `runtime` puts them all into torch. That cannot be undone, so the GPU
+tests have a process of their own.
 """
 
 import os

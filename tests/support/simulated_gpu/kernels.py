@@ -1,27 +1,36 @@
 """Running an operation on CUDA tensors with the CPU's kernel, under CUDA's rules."""
 
+import functools
+import os
 import threading
 
 import torch
+from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.simulated_gpu import memory
 from tests.support.simulated_gpu.stream import queue
 
-CARDS = 2
-generators = tuple(torch.Generator() for _ in range(CARDS))
+CARDS_VARIABLE = "TOWERFLOW_TEST_SIMULATED_CARDS"  # a test may set it to 3, for its workers too
+generators = tuple(torch.Generator() for _ in range(3))
 _drawing = threading.RLock()
 
 _ONLY_DESCRIBE = {"_unsafe_view", "set_", "is_set_to"}
+_ONLY_ALLOCATE = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+_MAY_COPY = {"to", "contiguous", "reshape", "flatten"}
 _COPIES = {"copy_", "_to_copy", "_foreach_copy_"}
 _FILLS = {"fill_", "full", "full_like"}
 _TAKE_HOST_INDICES = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _READ_VALUES = {"_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select", "_unique2", "bincount"}
 
 
+def count_cards():
+    return int(os.environ.get(CARDS_VARIABLE, 2))
+
+
 def index_of(device=None):
     index = device if device is None or isinstance(device, int) else torch.device(device).index
-    if index is not None and index >= CARDS:
+    if index is not None and index >= count_cards():
         raise RuntimeError("CUDA error: invalid device ordinal")
     return torch._C._accelerator_getDeviceIndex() if index is None else index
 
@@ -38,6 +47,10 @@ def _map_tensors(function, value):
     if isinstance(value, torch.Tensor):
         return function(value)
     return type(value)(_map_tensors(function, item) for item in value) if type(value) in (list, tuple) else value
+
+
+def _is_wrapper(kind):
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def _place_of(tensor):
@@ -128,8 +141,18 @@ def _run_on_host(operator, args, kwargs, device):
     return _map_tensors(lift, operator(*args, **kwargs))
 
 
+@functools.cache
+def _written_arguments(operator):
+    arguments = enumerate(operator._schema.arguments)
+    return [(place, each.name) for place, each in arguments if each.alias_info and each.alias_info.is_write]
+
+
 def _run_on_card(operator, name, args, kwargs, tensors):
     _count_launches(name, args)
+    written = (args[place] if place < len(args) else kwargs.get(key) for place, key in _written_arguments(operator))
+    targets = set(map(id, _tensors_in(written)))
+    for tensor in () if name in _ONLY_ALLOCATE else tensors:
+        memory.use(tensor, name, id(tensor) in targets)
     if name == "_pack_padded_sequence":  # the lengths and the batch sizes are on the host
         data, sizes = operator(memory.on_host(args[0]), *args[1:])
         return memory.on_card(data, args[0].device), sizes
@@ -137,6 +160,8 @@ def _run_on_card(operator, name, args, kwargs, tensors):
     device = kwargs.get("device") or next(tensor.device for tensor in tensors if tensor.is_cuda)
     device = torch.device("cuda", index_of(device)) if device.type == "cuda" else device
     result = _run_on_host(operator, args, kwargs, device)
+    for tensor in () if targets or name in _ONLY_ALLOCATE else _tensors_in([result]):
+        memory.use(tensor, name, all(tensor is not given for given in tensors))
     if name in _FILLS and not torch.is_tensor(args[1]):
         torch.empty(2, dtype=result.dtype).fill_(args[1])  # CUDA refuses an overflow; the CPU only from two elements
     non_blocking = kwargs.get("non_blocking", args[2] if name in _COPIES and len(args) > 2 else False)
@@ -156,12 +181,22 @@ class Kernels(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), operator._opname
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):  # as when DTensor works out shapes
+            return operator(*args, **kwargs)
+        if any(map(_is_wrapper, types)):  # which comes back with plain tensors
+            return NotImplemented
         if name == "is_pinned":
             return memory.is_pinned(args[0])
         if name == "_pin_memory":
             return memory.pin(args[0].clone())
         if name == "record_stream":
             return None
+        if name == "all_gather_copy_in":  # it is written in Python, and returns a view of an argument
+            with self:
+                return _fsdp_collectives.all_gather_copy_in_cuda(*args)
+        if name in _MAY_COPY:  # autograd takes them apart, but not within a wrapper's dispatch
+            with self:
+                return operator.decompose(*args, **kwargs)
         if operator.is_view or name in _ONLY_DESCRIBE:
             return operator(*args, **kwargs)
         pins, tensors = kwargs.pop("pin_memory", None), list(_tensors_in((*args, *kwargs.values())))

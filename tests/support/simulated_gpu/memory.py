@@ -5,6 +5,8 @@ import weakref
 
 import torch
 
+from tests.support.simulated_gpu import order
+
 CARD_BYTES = 16 << 30
 allocated, peak, limit = collections.Counter(), collections.Counter(), {}  # by the card's index
 
@@ -14,11 +16,40 @@ def storage_on(device, host):
     if allocated[index] + size > limit.get(index, CARD_BYTES):
         raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes on GPU {index}.")
     storage = torch._C._construct_storage_from_data_pointer(host.data_ptr(), device, size)
-    storage.host = host
+    storage.host, storage.block = host, order.Block()
     allocated[index] += size
     peak[index] = max(peak[index], allocated[index])
-    weakref.finalize(host, allocated.subtract, {index: size}).atexit = False
+    weakref.finalize(host, _free, storage.block, index, size).atexit = False
     return storage
+
+
+def _free(block, index, size):
+    block.free()
+    allocated[index] -= size
+
+
+def resize(storage, size):
+    """All the storage's tensors get the new memory. What the old does not cover is NaN in every type."""
+    kept = storage.host[: min(size, storage.nbytes())]
+    host = torch.UntypedStorage(size).fill_(255)
+    host[: kept.nbytes()].copy_(kept)
+    new = storage_on(storage.device, host)
+    storage._swap_data_ptr_(torch._C._construct_storage_from_data_pointer(0, storage.device, 0))
+    storage._swap_data_ptr_(new)
+    vars(storage).update(vars(new))
+    return storage
+
+
+def use(tensor, name, is_write):
+    """Raise if the current stream must not touch this tensor now."""
+    if tensor.is_cuda and tensor.numel():
+        if not (storage := tensor.untyped_storage()).nbytes():
+            raise RuntimeError(f"CUDA error: {name} has accessed memory that was freed")
+        storage.block.use(name, is_write)
+
+
+def record_stream(tensor, stream):
+    tensor.untyped_storage().block.recorded.add(stream.clock)
 
 
 def on_card(tensor, device):

@@ -1,6 +1,5 @@
 """Putting the simulated devices into torch and NVML."""
 
-import contextlib
 import ctypes
 import functools
 import threading
@@ -12,9 +11,9 @@ import pynvml
 import torch
 import torch._dynamo  # a dispatch mode imports it on first use, which must not happen in two threads
 
-from tests.support.simulated_gpu import kernels, memory, nccl
-from tests.support.simulated_gpu.kernels import CARDS, generators, index_of
-from tests.support.simulated_gpu.stream import Event, Stream, queue
+from tests.support.simulated_gpu import kernels, memory, nccl, order
+from tests.support.simulated_gpu.kernels import count_cards, generators, index_of
+from tests.support.simulated_gpu.stream import Event, Stream, current_stream, on_stream, queue
 
 _HAS_PRIMARY_CONTEXT = 4  # its place in the virtual table of at::CUDAHooksInterface
 
@@ -25,8 +24,10 @@ def install():
     torch._C._ensureCUDADeviceGuardSet()
     vars(torch.cuda).update(_CUDA)
     vars(pynvml).update(_NVML)
-    torch.accelerator.current_stream = lambda device=None: Stream()
-    torch.Tensor.record_stream = _nothing
+    torch.accelerator.current_stream = torch.compiler.disable(current_stream)  # compiled code calls it
+    torch.Tensor.record_stream = memory.record_stream
+    torch.UntypedStorage.resize_ = _resizing_on_cards(torch.UntypedStorage.resize_)
+    torch.UntypedStorage.resizable = lambda own: own.is_cuda or torch._C.StorageBase.resizable(own)
     torch.UntypedStorage.clone = _cloning_on_cards(torch.UntypedStorage.clone)
     torch.backends.cudnn.enabled = False
     # Or the profiler would time each operation with a real event.
@@ -72,6 +73,10 @@ def _cloning_on_cards(clone):
     return lambda own: memory.storage_on(own.device, clone(own.host)) if own.is_cuda else clone(own)
 
 
+def _resizing_on_cards(resize):
+    return lambda own, size: (memory.resize if own.is_cuda else resize)(own, size)
+
+
 def _nothing(*args, **kwargs):
     pass
 
@@ -109,17 +114,17 @@ _CUDA = {
     "_lazy_init": _nothing,
     "is_available": lambda: True,
     "is_bf16_supported": lambda including_emulation=True: True,
-    "device_count": lambda: CARDS,
+    "device_count": count_cards,
     "get_device_properties": _properties,
     "current_device": index_of,
     "set_device": _set_device,
     "device": _OnDevice,
     "Stream": Stream,
     "Event": Event,
-    "current_stream": lambda device=None: Stream(),
-    "stream": contextlib.nullcontext,
+    "current_stream": current_stream,
+    "stream": on_stream,
     "is_current_stream_capturing": lambda: False,
-    "synchronize": lambda device=None: queue.wait("synchronize"),
+    "synchronize": lambda device=None: queue.wait("synchronize", reached=order.latest),
     "set_sync_debug_mode": lambda mode: setattr(queue, "forbids_waiting", mode == "error"),
     "_sleep": queue.keep_busy,
     "default_generators": generators,
@@ -137,8 +142,8 @@ _CUDA = {
 _NVML = {
     "nvmlInit": _nothing,
     "nvmlShutdown": _nothing,
-    "nvmlDeviceGetCount": lambda: CARDS,
-    "nvmlDeviceGetHandleByIndex": lambda index: CARDS - 1 - index,
+    "nvmlDeviceGetCount": count_cards,
+    "nvmlDeviceGetHandleByIndex": lambda index: count_cards() - 1 - index,
     "nvmlDeviceGetUUID": lambda card: f"GPU-{_properties(card).uuid}",
     "nvmlDeviceGetUtilizationRates": lambda card: types.SimpleNamespace(
         gpu=100 * (card == 0 and time.perf_counter() < queue.idle_from + 0.2)
