@@ -19,7 +19,7 @@ from towerflow.comm.distributed import Distributed, collective
 _DONE, _MEET = "done", "meet"
 # torch has renamed these, and warns of the old names.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+_reduce_scatter: Any = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 class Request(NamedTuple):
