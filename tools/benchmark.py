@@ -25,6 +25,7 @@ STANDALONE_ROWS = {
     "scaling": ("scaling:scaling", "an estimate of how each trainer scales to a cluster"),
     "ranks": ("ranks:ranks", "the time and memory of towers that meet at collectives"),
     "memory": ("memory:memory", "bytes a parameter under each trainer, in training and at resuming"),
+    "sharded": ("sharded:sharded", "the sharded trainer's memory, and its step beside plain fully_shard"),
     "gpu": ("gpu:gpu", "ResNet-50 on one GPU, beside a hand-tuned loop and Lightning"),
 }
 

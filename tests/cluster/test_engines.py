@@ -45,6 +45,14 @@ def test_four_towers_on_two_workers_give_the_local_weights_though_a_worker_is_lo
     assert_close(trainer.model, train(model=seeded(Noisy), trainer=sync(4), max_epoch=4).model, 1e-4)
 
 
+def test_a_sharded_run_from_the_meta_device_gives_the_local_weights(engine, logdir):
+    with torch.device("meta"):
+        model, local = Noisy(), Noisy()
+    train(tf.ModelSaver(), model=model, trainer=on_cluster(engine.cluster(2), tf.SyncMultiGPUTrainerSharded))
+    assert model.linear.weight.is_meta and len(list(logdir.glob("model-*.pt/*.safetensors"))) == 2
+    assert_close(tf.read_weights(logdir), train(model=local, trainer=sync(4)).model, 1e-4)
+
+
 def test_an_error_in_rank_1_comes_back_with_its_traceback_and_leaves_no_process(engine):
     (trainer := on_cluster(engine.cluster(2), tf.ParameterAveragingTrainer)).add_hook(FailsInTower(3, step=3))
     trainer.add_hook(NotesItsProcess())

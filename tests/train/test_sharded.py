@@ -220,3 +220,17 @@ def test_a_loop_of_ones_own_gets_whole_gradients():
     with sharded(2, 2).start(tf.TrainConfig(model=model, steps_per_epoch=5)) as run:
         run.step([x, y])
         assert_close(run.gradients(), {n: p.grad for n, p in plain.named_parameters() if p.grad is not None})
+
+
+def test_a_weight_that_is_kept_beyond_its_unit_raises_where_torch_would_crash():
+    model, kept = seeded(Deep), []
+    model.blocks[1].linear.register_forward_hook(lambda module, *_: kept.append(module.weight.detach()))
+    model.head.register_forward_hook(lambda module, inputs, output: output + kept.pop().sum())
+    with pytest.raises(tf.TowerError, match="Keep a clone"):
+        train(model=model, trainer=sharded(2), dataflow=token_flow())
+
+
+def test_a_view_from_before_the_launch_is_reported(logdir):
+    stale = (model := seeded(Deep)).blocks[2].norm.weight.detach()
+    train(model=model, trainer=sharded(2), dataflow=token_flow())
+    assert (stale == 1).all() and "starting values of blocks.2.norm.weight, as" in (logdir / "log.log").read_text()

@@ -122,9 +122,9 @@ class Saver(Callback):
         snapshot = state if isinstance(state, Snapshot) else self._take(lambda: state, is_part=True)
 
         def write() -> None:
-            if not snapshot.is_ready(folder / name):
-                return
             for attempts_left in reversed(range(_WRITE_ATTEMPTS)):
+                if not snapshot.is_ready(folder / name):
+                    return
                 path = locks.renewed(folder) / name
                 path.parent.mkdir(parents=True, exist_ok=True)
                 try:

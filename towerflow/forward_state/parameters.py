@@ -15,6 +15,10 @@ from towerflow.torch_utils import model_tensors, private_torch, tensors
 from towerflow.utils import checks, notices
 
 SPARE_BYTES = 16 << 20
+LASTING_HOOK = (
+    "forward registers a lasting hook on a parameter, which every tower on a device would add once more. "
+    "Register it in the model's __init__."
+)
 _VERSION = operator.attrgetter("_version")
 
 
@@ -140,10 +144,7 @@ class ParameterWatch:
             return
         versions, self._is_in_tower = list(map(_VERSION, self._unguarded.values())), False
         if self._hooks and any(map(operator.gt, self._count_hooks(), self._hooks)):
-            raise TowerError(
-                "forward registers a lasting hook on a parameter, which every tower on a device would add once more. "
-                "Register it in the model's __init__."
-            )
+            raise TowerError(LASTING_HOOK)
         if versions != self._versions or self._digests:
             written = {n for n, now, old in zip(self._unguarded, versions, self._versions, strict=True) if now != old}
             digests, self._digests = self._digests, {}

@@ -36,6 +36,11 @@ class Unit:
         self.compiled: Callable[..., Any] | None = None
         self.is_running = self.is_pinned = False
 
+    def guard(self, is_on: bool) -> None:
+        """Do as `Weight.guard` does, for all of its weights."""
+        for weight in self.weights:
+            weight.guard(is_on)
+
 
 class Gatherer:
     """Gathers and frees the weights of one device's model. `compile` is applied to the innermost units."""
@@ -127,19 +132,24 @@ class Gatherer:
 
         def run(token: torch.Tensor) -> torch.Tensor:
             results.append(self._after_forward(unit, call(*args, **kwargs)))
-            return token.clone()
+            if (end := token.clone()).requires_grad:
+                end.register_hook(lambda _: unit.guard(False))  # before the hook that gathers
+            return end
 
         job: Any = run_again if is_recomputed else run
         for holder in unit.holders:
             job = functools.partial(holder, job)
         unit.is_running = True
+        unit.guard(False)
         try:
             result = self._under_top(lambda: job((args, kwargs))) if is_recomputed else job(self._token)
         finally:
             unit.is_running = False
-        if not is_recomputed and result.requires_grad:
-            self._tokens.append(result)
-        return result if is_recomputed else results.pop()
+        if is_recomputed:
+            return result
+        unit.guard(True)
+        self._tokens += [result] if result.requires_grad else []
+        return results.pop()
 
     def _after_forward(self, unit: Unit, result: Any) -> Any:
         """Copy any view of the weights that would outlive them, and prepare for a gradient taken within forward."""
@@ -168,6 +178,7 @@ class Gatherer:
                 "That needs more memory."
             )
             self._set_pinned(unit, True)
+            unit.guard(False)
             for holder in unit.holders:
                 holder.unshard()
 
@@ -218,6 +229,10 @@ class Gatherer:
             weight.has_gradient = False
         return found
 
+    def has_new_hooks(self) -> bool:
+        """Return whether `forward` has left a hook on a gathered weight's gradient."""
+        return any(weight.whole is not None and weight.whole._backward_hooks for weight in self.weights)
+
     @torch.no_grad()
     def add_gradient(self, number: int, piece: torch.Tensor) -> None:
         """Add to this device's piece of a gradient, beside what `fully_shard` adds."""
@@ -242,6 +257,7 @@ class Gatherer:
                 self._set_pinned(unit, False)
             for holder in unit.holders:
                 holder.reshard()
+            unit.guard(True)
         self.withdraw()
 
     def withdraw(self) -> None:

@@ -19,6 +19,14 @@ from towerflow.sharded.comm import Request, ShardComm
 from towerflow.sharded.shards import Key
 from towerflow.torch_utils import private_torch, tensors
 
+_C: Any = torch._C
+_DATA: Any = torch.Tensor.data  # which `data_uses` does not hear
+_OF_LAZY = ("source", "_own_class", "_is_param")
+_FREED = (
+    "A sharded weight, or a view of one, was kept beyond the call of its unit, where its memory is freed. "
+    "Keep a clone() of it."
+)
+
 
 class Weight:
     """One parameter of the model. `lazy` is the user's object, and `whole` takes its places while it is gathered."""
@@ -63,6 +71,14 @@ class Weight:
             self.lazy.requires_grad_(self.whole.requires_grad)
             self._swap(self.whole, self.lazy)
 
+    def guard(self, is_on: bool) -> None:
+        """Have any use of the freed memory raise an error, where torch would crash. It must be off for a gather."""
+        if self.flat is not None and not self.is_placed:
+            storage = self.flat.untyped_storage()._cdata
+            _C._set_storage_data_ptr_access_error_msg(
+                storage, _FREED
+            ) if is_on else _C._clear_storage_data_ptr_access_error_msg(storage)
+
     def _swap(self, old: torch.Tensor, new: Any) -> None:
         for module, name in self.places:
             if module._parameters.get(name) is old:  # and not another, as in `functional_call`
@@ -77,6 +93,8 @@ class Weight:
 
     def look_for_write(self) -> None:
         """Keep what `forward` has written to the gathered copy, which is about to be freed."""
+        if not self.flat.untyped_storage().resizable():
+            raise ValueError("forward calls numpy() on a sharded weight, which pins its memory. Call clone() first.")
         before, self._before = self._before, None
         if self.whole._version != self._version or (before is not None and not tensors.same_values(before, self.whole)):
             if self.whole.shape != self.lazy.shape:
@@ -97,10 +115,6 @@ class Weight:
         self.written = values
         if self.is_placed:
             _DATA.__get__(self.whole).copy_(values)
-
-
-_DATA: Any = torch.Tensor.data  # which `data_uses` does not hear
-_OF_LAZY = ("source", "_own_class", "_is_param")
 
 
 class Holder(nn.Module):

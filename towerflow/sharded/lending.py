@@ -7,7 +7,7 @@ import torch
 from towerflow.sharded.whole import ChiefAccess
 from towerflow.torch_utils import lazy, tensors
 from towerflow.torch_utils.moving import move_buffers
-from towerflow.utils import logger
+from towerflow.utils import checks, logger
 
 _MOST_SPARE_BYTES = 256 << 20
 # Models that have been trained, and whose weights are now only in checkpoints.
@@ -30,6 +30,7 @@ class Loan:
         self._home = next((t.device for t in (*self._parameters, *model.buffers()) if not t.is_meta), None)
         self.came_whole, self.has_trained = not any(p.is_meta for p in self._parameters), False
         self._values: dict[int, torch.Tensor] = {}
+        self._memory: dict[int, weakref.ref[torch.UntypedStorage]] = {}
         for number, parameter in enumerate(self._parameters):
             parameter.grad = None
             if not parameter.is_meta:
@@ -39,6 +40,7 @@ class Loan:
         """Send the values to the devices. Unless that would cost much, keep them in case the first step is refused."""
         is_spare = sum(value.nbytes for value in self._values.values()) <= _MOST_SPARE_BYTES
         for number in list(self._values):
+            self._memory[number] = weakref.ref(self._values[number].untyped_storage())
             source = access.sources[number]
             source.write(self._values[number])
             if not is_spare and self._values[number].device == source.device:
@@ -48,6 +50,16 @@ class Loan:
         """Let go of the starting weights."""
         if not self.has_trained:
             self._values, self.has_trained = {}, True
+            names = [name for name, _ in self._model.named_parameters()]
+            held = (
+                n for n, memory in self._memory.items() if memory() is not None and self._parameters[n].requires_grad
+            )
+            if viewed := [names[number] for number in held]:
+                logger.warning(
+                    "Something shares memory with the starting values of %s, as a state_dict() does. It will not "
+                    "follow the sharded weights. If it should, take it in a callback's _setup_graph.",
+                    checks.abridge(viewed),
+                )
 
     def bring_home(self, access: ChiefAccess) -> None:
         """Gather the weights, and the copies of them that callbacks still hold."""

@@ -12,7 +12,8 @@ from towerflow.device.inputs import Inputs
 from towerflow.device.messages import StepRequest
 from towerflow.device.runner import TowerRunner
 from towerflow.device.settings import Settings
-from towerflow.forward_state.parameters import ParameterWatch
+from towerflow.errors import TowerError
+from towerflow.forward_state.parameters import LASTING_HOOK, ParameterWatch
 from towerflow.model import ModelDesc
 from towerflow.sharded.comm import Request, ShardComm
 from towerflow.sharded.gathering import Gatherer
@@ -153,6 +154,8 @@ class ShardedRunner(TowerRunner):
 
     def _backward(self, loss: torch.Tensor, scale: float, only: list[Any] | None) -> None:
         self.gatherer.backward(loss, scale)
+        if self.settings.towers > 1 and self.gatherer.has_new_hooks():
+            raise TowerError(LASTING_HOOK)
         for number, rows in self.gatherer.take_leftovers().items():
             keys = (Key("weight", number),)
             self._comm.request(Request("reduce", keys), functools.partial(self._together.reduce, keys, rows.clone()))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import nn
 
+from towerflow.forward_state.watch import weight_places
 from towerflow.torch_utils import model_tensors, tensors
 from towerflow.utils import checks
 
@@ -79,7 +80,8 @@ def check_model(model: nn.Module) -> None:
         raise ValueError(f"TorchScript modules cannot be sharded. Use the Python module, {UNSHARDED}.")
     if odd := [names[id(p)] for p in model.parameters() if not tensors.is_strided(p) or tensors.is_expanded(p)]:
         raise ValueError(f"Only dense parameters can be sharded, not {checks.abridge(odd)}. Make them so, {UNSHARDED}.")
-    for group in model_tensors.overlapping(model_tensors.tensors_of(model)):
+    derived = {id(table.get(name)) for table, name, parameter in weight_places(model) if parameter is None}
+    for group in model_tensors.overlapping(t for t in model_tensors.tensors_of(model) if id(t) not in derived):
         if id(group[0]) in names:
             raise ValueError(
                 f"{names[id(group[0])]} shares its memory with another of the model's tensors, which sharding would "

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.distributed import fsdp
 
 from towerflow.chief.chief import Chief
 from towerflow.comm.base import CommPlan
@@ -60,8 +59,8 @@ class FullySharded(Strategy):
 
     @contextlib.contextmanager
     def borrowing(self, model: torch.nn.Module, placement: Placement) -> Iterator[None]:
-        if not hasattr(fsdp.FSDPModule, "set_custom_all_gather"):
-            raise ImportError(f"The sharded trainer needs torch 2.9 or later, not {torch.__version__}. Upgrade torch.")
+        if not hasattr(torch._C, "_clear_storage_data_ptr_access_error_msg"):  # the newest of the calls that it needs
+            raise ImportError(f"The sharded trainer needs a newer torch than {torch.__version__}. Install torch 2.14.")
         if placement.towers > len(placement.devices) and any(
             type(m) is torch.nn.SyncBatchNorm for m in model.modules()
         ):
