@@ -119,7 +119,7 @@ class Writing(Deep):
 
     def __init__(self):
         super().__init__(_Clamped)
-        self.blocks[1].linear.bias.register_hook(lambda gradient: gradient * torch.arange(7))
+        self.blocks[1].linear.bias.register_hook(lambda gradient: gradient * torch.arange(7, device=gradient.device))
 
     def body(self, x, tokens):
         with torch.no_grad():

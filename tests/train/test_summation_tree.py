@@ -44,6 +44,7 @@ class Net(tf.ModelDesc):
         if way in ("checkpointed", "re-entrant", "collective in backward"):
             for _ in range(2):
                 x = checkpoint(self.block, x, way in AS_RANKS, use_reentrant=way == "re-entrant")
+            x = self.block(x)
         elif way == "shared gradient":
             x = x * (self.one.view(5) + self.other.view(5))
         elif way == "sparse":
@@ -84,7 +85,8 @@ def tree(leaves):
 
 
 def by_hand(model, ways):
-    optimizer = model.optimizer()
+    """Return every step's gradients, as the weights would round a difference away."""
+    optimizer, steps = model.optimizer(), []
     for batch in batches(ways):
         running, towers = int(batch[0].any(1).sum()), []
         for point in zip(*(part.split(1) for part in batch), strict=True):
@@ -94,16 +96,15 @@ def by_hand(model, ways):
             towers.append([parameter.grad for parameter in model.parameters()])
         for parameter, leaves in zip(model.parameters(), zip(*towers, strict=True), strict=True):
             parameter.grad = tree(leaves)
+        steps.append({name: p.grad for name, p in model.named_parameters() if p.grad is not None})
         optimizer.step()
-    return model
+    return steps
 
 
 def trained(model, ways, devices):
     config = tf.TrainConfig(model=model, extra_callbacks=[], monitors=[])
     with sync(len(STEPS[0]), devices).start(config) as run:
-        for batch in batches(ways):
-            run.step(batch)
-    return model
+        return [(run.step(batch), run.gradients())[1] for batch in batches(ways)]
 
 
 class Large(Net):

@@ -45,7 +45,7 @@ class ShardComm(Distributed):
             mesh: Any = DeviceMesh.from_group(self._world, self.device.type)
         finally:
             dist.GroupMember.WORLD = None
-        group = dist.ProcessGroup(self.rank, self.control.size)  # type: ignore[call-overload]
+        group = dist.ProcessGroup(self.rank, self.control.size)  # type: ignore[call-arg]
         vars(mesh).update(get_group=lambda *_, **__: group, _pg_registry={})
         return mesh
 

@@ -28,9 +28,10 @@ from towerflow.device.messages import StepRequest
 from towerflow.meter import Meter
 from towerflow.placement import Hardware, Placement
 from towerflow.predict import LivePredictors
+from towerflow.processes import memory_advice
 from towerflow.strategies.base import Strategy
 from towerflow.torch_utils import model_tensors
-from towerflow.train import preparation
+from towerflow.train import memory_plan, preparation
 from towerflow.train.components import Generators, ModelChanged, ModelState, OptimizerState, Schedulers
 from towerflow.train.hyperparameters import HyperParameters
 from towerflow.train.loop import Engine, Loop, Position
@@ -86,7 +87,7 @@ class Session(Engine):
     def open(self, world: World | None, restarted: bool = False, own_loop: bool = False) -> Iterator[None]:
         """Start or resume the run. `world` has the processes that a cluster started, which may have `restarted` it."""
         config, loop, resumes = self.config, self.loop, restarted or self.config.resumes
-        with loop.signals.handling(), seeding.owning_globals(), ExitStack() as stack:
+        with loop.signals.handling(), seeding.owning_globals(), memory_advice.for_one_launch(), ExitStack() as stack:
             folders = stack.enter_context(self.claiming_folders(resumes))
             saved = SavedRun.find(folders, self._savers) if resumes else None
             self._plan(world, saved, stack)
@@ -167,6 +168,7 @@ class Session(Engine):
         pool.run(strategy.open_on_device, pool.worker)
         stack.callback(strategy.close)
         strategy.open_in_chief(self.chief)
+        memory_plan.announce(pool, strategy)
         groups = (group for each in pool.worker.store.optimizers.values() for group in each.param_groups)
         start_training(self.model, (parameter for group in groups for parameter in group["params"]))
 
