@@ -31,7 +31,7 @@ _KERNEL_CHOICES = ("fused", "foreach", "capturable")
 _GLOBAL_HOOKS = ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
 # Copies of the gradient. Buckets in bf16 are half of one, and are converted to a third.
 _WITH_BUCKETS: dict[type, float] = {Distributed: 2, DistributedInBf16: 2.5}
-_ENCODING_COPIES = 4  # of a flat update: the weights before it, itself, all towers' total, and the encoder's work
+_ENCODING_COPIES = 7  # of a flat update: the weights before it, itself, all towers' total, and four in the encoder
 
 
 class Needs(NamedTuple):
