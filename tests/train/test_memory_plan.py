@@ -12,7 +12,7 @@ import towerflow as tf
 from tests.support.kit import Line, line_flow, on, sync, train
 from towerflow.processes import memory_advice
 from towerflow.processes.memory_advice import Budget
-from towerflow.train.memory_plan import MemoryPlan, Needs, announce, state_sizes
+from towerflow.train.memory_plan import MemoryPlan, Needs, state_sizes
 
 STEPS_TAKEN = []
 TOWERS, SHARDED, IN_PLACE = "more towers", "Use SyncMultiGPUTrainerSharded", "SyncMultiGPUTrainerReplicated"
@@ -150,11 +150,8 @@ class FailsInWorker(Pair):
 
 
 def failure_of(model, trainer):
-    def tell(self):
-        announce(self.trainer.train_session.pool, self.trainer.train_session.strategy)
-
-    with pytest.raises(tf.TowerError) as caught, memory_advice.for_one_launch():
-        train(on(before_train=tell), model=model, trainer=trainer)
+    with pytest.raises(tf.TowerError) as caught:
+        train(model=model, trainer=trainer)
     return str(caught.value).partition("Traceback")[0]
 
 

@@ -288,10 +288,16 @@ class ModelSaver(Saver, SavesAttributes):
             if any(callback.works_on_trigger() for callback in earlier):
                 self.save()
 
+    def _is_newest(self, global_step: int) -> bool:
+        return bool(self._kept) and self._kept[-1][0] == checkpoint.name_for(global_step)
+
+    def has_saved(self, global_step: int) -> bool:
+        """Return whether its newest file is the whole checkpoint of this step."""
+        return self._is_newest(global_step) and not self.saves_part
+
     def save_at_end(self, always: bool) -> None:
         """Save as the launch ends if this step was saved before the later triggers ran, or in any case if `always`."""
-        saved_this_step = bool(self._kept) and self._kept[-1][0] == checkpoint.name_for(self.global_step)
-        if saved_this_step or (always and self._saves_checkpoints()):
+        if self._is_newest(self.global_step) or (always and self._saves_checkpoints()):
             self._save_now(is_final=True)  # with the whole history, as a launch's last is the one that people copy
 
 

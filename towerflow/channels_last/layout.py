@@ -20,6 +20,7 @@ _GIVE_VIEWS = {"view", "view_as", "reshape", "reshape_as", "flatten", "ravel", "
 NARROW_CONVOLUTION = f"a strided 1x1 convolution of under {_WIDEST_VECTOR} channels, which oneDNN corrupts in it"
 INSTANCE_NORM = "an instance norm, whose gradient torch gets wrong in it for a single row"
 Strides = list[tuple[torch.Tensor, tuple[int, ...]]]
+_META = torch.device("meta")
 
 
 def has_convolutions(model: nn.Module) -> bool:
@@ -132,14 +133,14 @@ def borrowed(model: nn.Module) -> Iterator[None]:
     finally:
         for parameter in model.parameters():
             parameter.grad = None
-        went_elsewhere = {id(parameter) for parameter, device, *_ in origins if parameter.device != device}
+        went_elsewhere = {id(parameter) for parameter, device, *_ in origins if device not in (parameter.device, _META)}
         if len(devices) <= 1:
             move(model, next(iter(devices), torch.device("cpu")), staying=on_gpus)
         groups = model_tensors.overlapping(model_tensors.tensors_of(model)) if went_elsewhere else []
         came_back_together = went_elsewhere & {id(tensor) for group in groups for tensor in group}
         for parameter, device, shape, strides, address in origins:
             # One may be resized in training, and a sharded run gives its weights back later.
-            if parameter.shape != shape or id(parameter) in came_back_together or device.type == "meta":
+            if parameter.shape != shape or id(parameter) in came_back_together or device == _META:
                 continue
             if parameter.data_ptr() != address:  # shared memory, say, which must not outlive the run
                 parameter.data = tensors.restrided(parameter, strides, device)

@@ -18,7 +18,7 @@ WEIGHT_KEYS = ("model", "state_dict", "model_state_dict")  # where programs keep
 
 
 def load(file: OpenFile, lazily: bool) -> Any:
-    """Return the file's content, running no code. With `lazily`, large weights and optimizer state are `Lazy`."""
+    """Return the file's content, running no code. With `lazily`, the large tensors of a run's state are `Lazy`."""
     if lazily:
         # An old or compressed file, or one with sparse or quantised tensors, is loaded whole.
         with contextlib.suppress(Exception):
@@ -62,7 +62,7 @@ def _load_lazily(file: OpenFile) -> Any:
         return found[key]
 
     def section(key: Any, value: Any) -> Any:
-        may_be_lazy = key in (*WEIGHT_KEYS, "optimizer") or isinstance(value, torch.Tensor)
+        may_be_lazy = key in (*WEIGHT_KEYS, "optimizer", "trainer", "callbacks") or isinstance(value, torch.Tensor)
         return map_leaves(lambda leaf: with_values(leaf, may_be_lazy), value)
 
     if not isinstance(state, Mapping):

@@ -1,6 +1,6 @@
 """The collectives that move tensors between devices. This base class serves one device, where nothing has to move."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -47,6 +47,10 @@ class Communicator:
         """Get ready for a tower's backward."""
         if self._sums:
             self._sums.set_aside()
+
+    def takers(self, tower: int) -> dict[int, Callable[[], None]]:
+        """Return, by a parameter's id, what may be called in a tower's backward as soon as `.grad` is complete."""
+        return {}
 
     def after_tower(self, tower: int) -> None:
         """Take in the gradients that a tower's backward has left in `.grad`."""

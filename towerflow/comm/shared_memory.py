@@ -122,7 +122,6 @@ class SharedMemory(Communicator):
         self._taken: dict[int, torch.Tensor | None] = {}  # by index: the sums that this tower has completed
 
     def takers(self, tower: int) -> dict[int, Callable[[], None]]:
-        """Return, by a parameter's id, what may be called in a tower's backward as soon as `.grad` is complete."""
         if tower not in self._at_peak or tower != self._tower:  # a collective may start it before its turn
             return {}
         return {id(self.parameters[self._reducing[i]]): functools.partial(self._take, i) for i in self._one_by_one}

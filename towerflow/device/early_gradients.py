@@ -5,8 +5,6 @@ add to it a second time, as re-entrant checkpointing does. Without it the result
 """
 
 import contextlib
-import ctypes
-import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -15,24 +13,10 @@ import torch
 from torch.autograd.function import BackwardCFunction
 from torch.utils.hooks import RemovableHandle
 
-from towerflow.comm.shared_memory import LARGE_TENSOR_BYTES
 from towerflow.torch_utils import model_tensors, private_torch
 from towerflow.utils import linux
 
 Takers = Mapping[int, Callable[[], None]]  # by a parameter's id: what to call once its `.grad` is complete
-_M_MMAP_THRESHOLD, _KEEP_BELOW_BYTES = -3, 16 << 20  # as `linux.keeping_freed_memory` sets it
-
-
-@contextlib.contextmanager
-def _mapping_large_blocks() -> Iterator[None]:
-    """Have glibc map large blocks rather than grow the heap, where a gradient's hole is too small for the next one."""
-    is_tuned = linux.is_linux() and os.environ.get("TOWERFLOW_KEEP_MEMORY") != "0"
-    mallopt = getattr(ctypes.CDLL(None) if is_tuned else None, "mallopt", lambda *_: None)
-    mallopt(_M_MMAP_THRESHOLD, LARGE_TENSOR_BYTES)
-    try:
-        yield
-    finally:
-        mallopt(_M_MMAP_THRESHOLD, _KEEP_BELOW_BYTES)
 
 
 class EarlyGradients:
@@ -52,7 +36,7 @@ class EarlyGradients:
             return lambda *_: take() if threading.get_ident() == thread else None
 
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_mapping_large_blocks())
+            stack.enter_context(linux.mapping_large_blocks())
             for node in self._accumulators(loss):
                 if take := self._takers.get(id(node.variable)):
                     stack.enter_context(node.register_hook(hook_for(take)))

@@ -13,7 +13,7 @@ from towerflow.device.runner import TowerRunner
 from towerflow.meter import Meter
 from towerflow.model import overrides_before_update
 from towerflow.torch_utils import model_tensors, private_torch, tensors
-from towerflow.utils import checks
+from towerflow.utils import checks, linux
 
 # These exact classes treat every tensor on its own, so several owners can share the work.
 _PER_TENSOR = {
@@ -286,6 +286,7 @@ class ParameterStore:
         held = [parameter for group in self._all[index].param_groups for parameter in group["params"]]
         return self._numbers[id(held[key])] if isinstance(key, int) and key < len(held) else None
 
+    @linux.mapping_large_blocks()
     def receive_state(self, entries: list[tuple[int, Any, Any]] | None) -> None:
         """Copy such entries for `load_received`, each given with its optimizer's index and key. None begins anew."""
         if entries is None:

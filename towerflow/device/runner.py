@@ -106,12 +106,6 @@ class TowerRunner:
                 inputs[tower] = own
         return inputs, weights
 
-    def will_run(self, datapoint: Any) -> bool:
-        """Return whether a tower would run this datapoint. The step itself reports one that is at fault."""
-        with contextlib.suppress(Exception), seeding.preserved_globals():
-            return self.weigh(self.stager.to_host(datapoint)) > 0
-        return True
-
     def weigh(self, inputs: Inputs) -> float:
         """Return the batch weight, which is the number of samples unless the model's `batch_weight` says otherwise."""
         if inputs.is_empty():
@@ -189,7 +183,7 @@ class TowerRunner:
             else:
                 self._backward(loss, scale, only)
             if share or scale != 1 or self.settings.clip_grad_norm is not None:
-                self._separate_gradients()
+                model_tensors.separate_gradients(self.parameters)
             self.parameter_watch.after_tower()
         if on_cpu and time.monotonic() - started > _LARGE_TOWER_SECONDS:
             linux.return_freed_memory()
@@ -209,15 +203,6 @@ class TowerRunner:
                     parameter.grad = None
         elif only is None or only:
             self._run_backward(loss, scale, only)
-
-    def _separate_gradients(self) -> None:
-        """After `a.view(3) + b.view(3)`, both gradients are one memory, where a sum or a scale would count twice."""
-        dense = [g for p in self.parameters if type(g := p.grad) is torch.Tensor and g.layout is torch.strided]
-        if len({gradient.untyped_storage().data_ptr() for gradient in dense}) < len(dense):
-            shared = {id(gradient) for group in model_tensors.overlapping(dense) for gradient in group}
-            for parameter in self.parameters:
-                if parameter.grad is not None and id(parameter.grad) in shared:
-                    parameter.grad = parameter.grad.clone()
 
     def finish_hooks(self, request: StepRequest) -> None:
         """Call the tower hooks' `post_update` for the towers that have run since the last call."""

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import torch
 
-from towerflow.comm.shared_memory import SharedMemory
 from towerflow.device.messages import Batches, Fetched, StepRequest, StepResult
 from towerflow.device.switching import ModelSwitcher
 from towerflow.device.worker import DeviceWorker
@@ -70,7 +69,7 @@ class DeviceStep:
         scale = worker.store.loss_scale * (1 if share is None else share)
         only = worker.store.backward_inputs(request.optimizer)
         worker.meter.switch("compute")
-        takers = worker.comm.takers(tower) if isinstance(worker.comm, SharedMemory) else None
+        takers = worker.comm.takers(tower)
         values = self._runner.run_tower(
             request, tower, self._inputs.pop(tower), weight, scale=scale, only=only, share=share, takers=takers
         )

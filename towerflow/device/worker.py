@@ -24,7 +24,7 @@ from towerflow.processes.error_context import error_context
 from towerflow.ranks.functions import sync_batch_norm_among_towers
 from towerflow.ranks.lockstep import TowerThread
 from towerflow.ranks.process_group import visible_in_towers
-from towerflow.utils import logger
+from towerflow.utils import logger, seeding
 
 
 class Reader(Protocol):
@@ -115,7 +115,13 @@ class DeviceWorker:
     def first_datapoint(self, batches: Batches) -> Any:
         """Return the datapoint of this device's first tower that will run, or None, without using it up."""
         points = self.read(batches, keep=True)
-        return next((point for point in points if point is not None and self.runner.will_run(point)), None)
+        return next((point for point in points if point is not None and self._will_run(point)), None)
+
+    def _will_run(self, datapoint: Any) -> bool:
+        """The step itself reports a datapoint that is at fault."""
+        with contextlib.suppress(Exception), seeding.preserved_globals():
+            return self.runner.weigh(self.runner.stager.to_host(datapoint)) > 0
+        return True
 
     def set_hooks(self, wanted: dict[int, Any]) -> None:
         """Replace the tower hooks, as `Hooks.replace` describes."""

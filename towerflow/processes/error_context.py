@@ -38,6 +38,8 @@ def advice_on(error: Exception) -> str:
             "\nThere is a process group only in training, under a synchronous trainer with several towers. "
             "Ask torch.distributed.is_initialized() first, or use gather_rows."
         )
+    if "out of bounds for storage of size 0" in text:
+        return "\nA sharded weight was needed while its unit had freed it. Leave that module out of `units`."
     if "view size is not compatible" in text:
         return "\nIf the model is in channels_last format, use reshape() for view(), or set channels_last=False."
     return ""

@@ -29,10 +29,12 @@ _ASK_FOR_SHAPE = {"shape", "size", "numel", "nelement", "dim", "ndim", "ndimensi
 
 def refuse(optimizer: object, reason: str) -> NoReturn:
     """Raise the error for an optimizer that cannot be sharded."""
+    hooks = isinstance(optimizer, optim.Optimizer) and private_torch.step_hooks(optimizer)
+    name = type(optimizer).__name__ + (", with its step hooks," if hooks else "")
     raise ValueError(
-        f"{type(optimizer).__name__} needs whole tensors: {reason}. Under the sharded trainer each device updates a "
-        "flat piece of each. Use an optimizer that treats every element alike, such as AdamW, SGD or Lion, or use "
-        "SyncMultiGPUTrainer."
+        f"{name} needs whole tensors: {reason}. Under the sharded trainer each device updates a "
+        "flat piece of each. Use an optimizer that treats every element alike, such as AdamW, SGD or Lion, with any "
+        "work on whole gradients in the model's before_update(). Or use SyncMultiGPUTrainer."
     )
 
 

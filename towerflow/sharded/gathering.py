@@ -15,6 +15,7 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.tensor import DTensor
 
+from towerflow.ranks.private_c10d import outside_compiler
 from towerflow.sharded.comm import ShardComm
 from towerflow.sharded.holder import Collective, Holder, Weight
 from towerflow.sharded.shards import Shards
@@ -119,6 +120,7 @@ class Gatherer:
         self._top(lambda _: results.append(call()), None)
         return results.pop()
 
+    @outside_compiler
     def _run(self, unit: Unit, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if torch._C._are_functorch_transforms_active():
             self._pin(unit)
@@ -198,10 +200,15 @@ class Gatherer:
         self._is_in_backward = True
         with torch.autograd.set_multithreading_enabled(False):  # so that one queue orders all the nodes
             torch.autograd.backward([loss, *self._tokens], [None, *[self._token.detach()] * len(self._tokens)])  # type: ignore[arg-type]
+        for weight in self.weights:
+            if weight.whole is not None and weight.whole.grad is not None:  # only that earlier backward has used it
+                self._take_gradient(weight, weight.whole)
         self._is_in_backward = False
 
     def _take_gradient(self, weight: Weight, whole: nn.Parameter) -> None:
         """Move a gradient to the stand-in, where `fully_shard` finds it."""
+        if not self._is_in_backward:  # forward has called backward itself, and may yet read or drop the result
+            return
         if whole.grad is not None and (self._wanted is None or weight.number in self._wanted):
             before, after = private_torch.gradient_hooks(weight.lazy)
             if before or after:

@@ -14,6 +14,20 @@ _MOST_SPARE_BYTES = 256 << 20
 emptied: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()
 
 
+def has_weights(model: torch.nn.Module) -> bool:
+    """Return whether the model has its weights, which after a sharded run it may not."""
+    return not any(parameter.is_meta for parameter in model.parameters())
+
+
+def check_has_weights(model: torch.nn.Module) -> None:
+    """Raise unless the model has its weights."""
+    if not has_weights(model):
+        raise RuntimeError(
+            "The sharded run has ended, and its weights are only in its checkpoints. Load one with read_weights or "
+            "SmartInit, or use the weights in a callback's _after_train."
+        )
+
+
 def _blank(like: torch.Tensor) -> torch.Tensor:
     return torch.empty(like.shape, dtype=like.dtype, device="meta")
 

@@ -75,6 +75,10 @@ class _InTower(_Together):
             raise RuntimeError("A tower cannot change a sharded optimizer's state. Do that in before_update().")
         self._gatherer.weights[source.key.number].write(whole.to(source.device))
 
+    def leaves(self, source: Sharded) -> list[torch.Tensor]:
+        whole = self._gatherer.weights[source.key.number].whole if source.key.kind == "weight" else None
+        return [whole] if whole is not None and whole.requires_grad else []
+
 
 class _AfterUpdate(_Together):
     """Tower hooks run a different number of times on each device."""
@@ -131,8 +135,15 @@ class ShardedRunner(TowerRunner):
         finally:
             self.shards.access = outer
 
-    def in_use(self) -> contextlib.AbstractContextManager[None]:
-        return self._serving(self._in_tower)
+    @contextlib.contextmanager
+    def in_use(self, first: int = 0) -> Iterator[None]:
+        """Afterwards, what tower `first` has written to parameters holds on all devices. It is 0 in a validation."""
+        self._first, self._written = first, {}
+        with self._serving(self._in_tower):
+            yield
+        written, self._written = self._written, {}
+        for number, whole in self._comm.control.broadcast(written, self._comm.placement.rank_of(first)).items():
+            self.shards.put(Key("weight", number), self.shards.padded(whole)[self.shards.rank])
 
     def in_step_with_all(self) -> contextlib.AbstractContextManager[None]:
         """Return the context for code that every device runs alike, and that may use any sharded tensor."""
@@ -141,7 +152,7 @@ class ShardedRunner(TowerRunner):
     def forward(self, inputs: Inputs, model: torch.nn.Module | None = None) -> Mapping[str, Any]:
         named = self.gatherer.forward(functools.partial(super().forward, inputs, model))
         if not torch.is_grad_enabled():
-            self._end_tower()
+            self._written |= self._end_tower()
         return named
 
     def run_tower(
@@ -159,18 +170,14 @@ class ShardedRunner(TowerRunner):
         for number, rows in self.gatherer.take_leftovers().items():
             keys = (Key("weight", number),)
             self._comm.request(Request("reduce", keys), functools.partial(self._together.reduce, keys, rows.clone()))
-        self._written = self._end_tower()
+        written = self._end_tower()
+        self._written = written if self.tower_state.active == self._first else self._written
 
     def _end_tower(self) -> dict[int, torch.Tensor]:
         self.gatherer.release()
         written = {weight.number: weight.written for weight in self.gatherer.weights if weight.written is not None}
         for number in written:
             self.gatherer.weights[number].written = None
-        return written
-
-    def take_written(self) -> dict[int, torch.Tensor]:
-        """Return the values that the last tower's forward has left in the parameters that it wrote to."""
-        written, self._written = self._written, {}
         return written
 
     def clear_gradients(self) -> None:

@@ -47,6 +47,10 @@ class Access:
         """Have each device apply `function` to its pieces of `args`, if possible. Return whether they did."""
         return False
 
+    def leaves(self, source: "Sharded") -> list[torch.Tensor]:
+        """Return what has stood for the tensor in the running tower's graph."""
+        return []
+
 
 class Sharded(Source):
     """The values of a tensor of which each device has a piece. After the run, they may be `kept` here whole."""
@@ -78,6 +82,9 @@ class Sharded(Source):
 
     def do_in_place(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         return not kwargs and self.shards.access.do_in_place(function, args)
+
+    def leaves(self) -> list[torch.Tensor]:
+        return self.shards.access.leaves(self)
 
 
 def source_of(value: Any) -> Sharded | None:

@@ -5,7 +5,7 @@ Between updates the optimizer holds the user's own parameters, and its `state` s
 
 import collections
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,50 +17,16 @@ from towerflow.meter import Meter
 from towerflow.sharded import elementwise
 from towerflow.sharded.runner import ShardedRunner
 from towerflow.sharded.shards import Key, Sharded, source_of
+from towerflow.sharded.state_view import StateView, is_piece, refuse_change
 from towerflow.torch_utils import lazy, private_torch
 from towerflow.utils import nested
 
 _COUNTERS = ("step", "mu_product", "eta", "mu")  # these are scalars even for a parameter that is one too
 
 
-class _WholeState(Mapping[Any, Any]):
-    """An optimizer's `state` as callbacks and checkpoints see it."""
-
-    def __init__(self, runner: ShardedRunner, index: int) -> None:
-        self._shards, self._index = runner.shards, index
-        self._parameters, self._numbers = runner.parameters, {id(p): n for n, p in enumerate(runner.parameters)}
-
-    def __iter__(self) -> Iterator[Any]:
-        state = self._shards.states[self._index] if self._shards.states else {}
-        return (self._parameters[n] for n, piece in enumerate(self._shards.weights) if piece in state)
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-    def __contains__(self, parameter: object) -> bool:
-        return any(parameter is own for own in self)
-
-    def __getitem__(self, parameter: Any) -> dict[str, Any]:
-        shards, number = self._shards, self._numbers[id(parameter)]
-        return {
-            name: lazy.Lazy(Sharded(shards, Key("state", number, (self._index, name)), parameter.shape, value.dtype))
-            if _is_piece(value)
-            else value
-            for name, value in shards.states[self._index].get(shards.weights[number], {}).items()
-        }
-
-    def clear(self) -> None:
-        """Refuse, as it would reach only the chief."""
-        raise RuntimeError(_USE_THE_TRAINER)
-
-
-_USE_THE_TRAINER = (
-    "A sharded optimizer's state can be replaced only through trainer.load_state_dict({'optimizer': ...})."
-)
-
-
-def _is_piece(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.ndim > 0
+def _refuse_whole_state(optimizer: optim.Optimizer, state: Any) -> None:
+    if isinstance(optimizer.state, StateView):
+        refuse_change()
 
 
 class ShardedStore(ParameterStore):
@@ -78,7 +44,7 @@ class ShardedStore(ParameterStore):
         """Take over the pieces of the weights, and cut up any state that the optimizers were born with."""
         shards, self._comm, self._updated = self._shards, comm, self._shards.weights
         self._numbers |= {id(piece): number for number, piece in enumerate(shards.weights)}
-        self._views = [_WholeState(self.runner, index) for index in range(len(self._all))]
+        self._views = [StateView(shards, self.runner.parameters, index) for index in range(len(self._all))]
         for optimizer, view in zip(self._all, self._views, strict=True):
             shards.states.append(collections.defaultdict(dict))
             own = shards.states[-1]
@@ -88,8 +54,9 @@ class ShardedStore(ParameterStore):
                     elementwise.refuse(optimizer, "it keeps state that belongs to no parameter")
                 piece = shards.weights[number := self._numbers[id(parameter)]]
                 cut = self._cut(optimizer, number, entry)[shards.rank]
-                own[piece] = {k: v.to(piece.device, copy=True) if _is_piece(v) else v for k, v in cut.items()}
+                own[piece] = {k: v.to(piece.device, copy=True) if is_piece(v) else v for k, v in cut.items()}
             optimizer.state = view  # type: ignore[assignment]
+            optimizer.register_load_state_dict_pre_hook(_refuse_whole_state)
         with self._on_pieces():
             self._choose_steps(shards.weights[0].device)
 
@@ -101,14 +68,17 @@ class ShardedStore(ParameterStore):
     @contextlib.contextmanager
     def _on_pieces(self) -> Iterator[None]:
         """Within the block, the optimizers hold this device's pieces and their state."""
-        if any(optimizer.state is not view for optimizer, view in zip(self._all, self._views, strict=True)):
-            raise RuntimeError(_USE_THE_TRAINER)
+        self._check_views()
         self._hold(self._shards.weights, self._shards.states)
         try:
             yield
         finally:
             self._shards.states[:] = [optimizer.state for optimizer in self._all]
             self._hold(self.runner.parameters, self._views)
+
+    def _check_views(self) -> None:
+        if any(optimizer.state is not view for optimizer, view in zip(self._all, self._views, strict=True)):
+            refuse_change()
 
     def _hold(self, parameters: list[Any], states: list[Any]) -> None:
         for optimizer, state in zip(self._all, states, strict=True):
@@ -117,22 +87,56 @@ class ShardedStore(ParameterStore):
                 group["params"][:] = [parameters[number] for number in self.numbers_of(group["params"])]
 
     def _step(self, optimizer: optim.Optimizer, sparse: bool) -> None:
-        is_known, shards = elementwise.is_known(optimizer), self._shards
-        shards.before_change()
-        with self._on_pieces(), contextlib.nullcontext() if is_known else elementwise.watched(optimizer):
+        self._shards.before_change()
+        if not elementwise.is_known(optimizer):
+            with self._as_pieces(optimizer):
+                optimizer.step()
+            return
+        with self._on_pieces():
             super()._step(optimizer, sparse)
-        held = (n for n in self._held_by([optimizer]) if not is_known or shards.weights[n].grad is not None)
-        shards.versions.update(Key("weight", number) for number in held)
-        for piece, entry in () if is_known else shards.states[self._all.index(optimizer)].items():
-            values = entry.values() if id(piece) in self._numbers else [nested.leaves(entry)]
-            if any(_is_piece(leaf) and leaf is not value for value in values for leaf in nested.leaves(value)):
-                elementwise.refuse(optimizer, "its state is not a dict of tensors for each parameter")
+        changed = (number for number in self._held_by([optimizer]) if self._updated[number].grad is not None)
+        self._shards.versions.update(Key("weight", number) for number in changed)
+
+    @contextlib.contextmanager
+    def _as_pieces(self, optimizer: optim.Optimizer) -> Iterator[None]:
+        """Turn the user's very parameters into their pieces, for code that may know them by identity or attributes."""
+        self._check_views()
+        index, pairs = self._all.index(optimizer), list(zip(self.runner.parameters, self._updated, strict=True))
+        state, lazies = self._shards.states[index], []
+        for parameter, piece in pairs:
+            lazies.append(lazy.become(parameter, piece.detach()))
+            parameter.grad = piece.grad
+        optimizer.state = collections.defaultdict(dict, {p: state[piece] for p, piece in pairs if piece in state})
+        try:
+            with elementwise.watched(optimizer):
+                yield
+            for parameter, entry in optimizer.state.items():
+                values = entry.values() if id(parameter) in self._numbers else [nested.leaves(entry)]
+                if any(is_piece(leaf) and leaf is not value for value in values for leaf in nested.leaves(value)):
+                    elementwise.refuse(optimizer, "its state is not a dict of tensors for each parameter")
+            for number, (parameter, piece) in enumerate(pairs):
+                self._take_back(number, parameter, optimizer.state.get(parameter, {}))
+                if parameter in optimizer.state:
+                    state[piece] = optimizer.state[parameter]
+        finally:
+            optimizer.state = self._views[index]  # type: ignore[assignment]
+            for (parameter, _), own in zip(pairs, lazies, strict=True):
+                lazy.become(parameter, own)
+
+    def _take_back(self, number: int, parameter: torch.Tensor, entry: dict[str, Any]) -> None:
+        piece = self._updated[number]
+        if parameter.data_ptr() != piece.data_ptr():  # it was given new data, and the state may have kept the old
+            entry.update({k: v.clone() for k, v in entry.items() if is_piece(v) and v.data_ptr() == piece.data_ptr()})
+            piece.detach().copy_(parameter.detach())
+        piece.grad = parameter.grad
+        self._shards.versions[Key("weight", number)] += 1
 
     def _before_update(self) -> None:
-        shards, parameters = self._shards, self.runner.parameters
+        shards, parameters, sources = self._shards, self.runner.parameters, []
         for number, (parameter, piece) in enumerate(zip(parameters, shards.weights, strict=True)):
             if piece.grad is not None:
-                parameter.grad = lazy.Lazy(Sharded(shards, Key("gradient", number), parameter.shape, parameter.dtype))
+                sources.append(Sharded(shards, Key("gradient", number), parameter.shape, parameter.dtype))
+                parameter.grad = lazy.Lazy(sources[-1])
         with self.runner.in_step_with_all():
             super()._before_update()
             assigned: dict[int, torch.Tensor | None] = {}
@@ -143,6 +147,9 @@ class ShardedStore(ParameterStore):
                 elif (source := source_of(gradient)) is None or source.key != Key("gradient", number):
                     own = shards.padded(lazy.fetched(gradient).to_dense())[shards.rank]
                     assigned[number] = own.to(shards.weights[number].device, copy=True)
+            gradient = None
+            for own in sources:  # which the next step's gradients would show through
+                own.detach_views()
         for number, gradient in assigned.items():
             shards.weights[number].grad = gradient
 

@@ -12,6 +12,7 @@ import torch
 from towerflow.cluster.pool import WorkerPool
 from towerflow.sharded.shards import Access, Key, Sharded, Shards, source_of
 from towerflow.torch_utils import lazy
+from towerflow.utils import notices
 
 aten = torch.ops.aten
 _PIECEWISE = {aten.copy_.default: "copy_", aten.lerp_.Scalar: "lerp_", aten._foreach_lerp_.Scalar: "lerp_"}
@@ -76,8 +77,9 @@ class ChiefAccess(Access):
             return
         try:
             self._is_whole = True
-            for parameter in self._parameters:
+            for parameter, source in zip(self._parameters, self.sources, strict=True):
                 lazy.become(parameter, parameter.fetch().to(parameter.device))
+                source.kept = parameter  # for the views that were taken earlier
             yield
         finally:
             self.shard_again()
@@ -87,9 +89,13 @@ class ChiefAccess(Access):
         was_whole, self._is_whole = self._is_whole, False
         for parameter, source in zip(self._parameters, self.sources, strict=True) if was_whole else ():
             if not isinstance(parameter, lazy.Lazy):
-                parameter.grad = None
+                parameter.grad = source.kept = None
                 whole = lazy.become(parameter, lazy.Lazy(source))
                 if (whole.shape, whole.dtype) != (source.shape, source.dtype):
                     self._pool.supervisor.fail("A callback has changed the shape or the type of a sharded parameter.")
                 if self._pool.supervisor.failure is None:
                     self.write(source, whole)
+                memory = weakref.ref(whole.untyped_storage())
+                del whole
+                if memory() is not None:
+                    notices.warn_once("Tensors that were taken inside whole_model() no longer follow the weights.")

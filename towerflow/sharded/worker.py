@@ -15,7 +15,9 @@ from towerflow.sharded.saving import ShareWriter
 from towerflow.sharded.shards import Shards
 from towerflow.sharded.store import ShardedStore
 from towerflow.sharded.units import Units
+from towerflow.utils import linux
 
+_LARGE_BYTES = 128 << 20  # of weights; from here on, holes in the heap would undo much of what sharding saves
 _GONE = (
     "This tensor was sharded, and its run has ended. Read it in a callback, such as in _after_train, or load the "
     "run's checkpoint."
@@ -50,8 +52,13 @@ class ShardedWorker(DeviceWorker):
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
+        is_large = sum(parameter.nbytes for parameter in self.runner.parameters) >= _LARGE_BYTES
         try:
-            with super().running(), data_uses.heard():
+            with (
+                super().running(),
+                data_uses.heard(),
+                linux.mapping_large_blocks() if is_large else contextlib.nullcontext(),
+            ):
                 yield
         finally:
             self.runner.gatherer.withdraw()

@@ -19,7 +19,6 @@ from towerflow.sharded import units
 from towerflow.sharded.comm import ShardComm
 from towerflow.sharded.lending import Loan
 from towerflow.sharded.saving import ShardSaver
-from towerflow.sharded.shards import Key
 from towerflow.sharded.whole import ChiefAccess
 from towerflow.sharded.worker import ShardedWorker
 from towerflow.strategies.base import Strategy
@@ -112,15 +111,11 @@ class FullySharded(Strategy):
             step.reseed()
             return step.finish()
         first = next(tower for tower, weight in enumerate(batch_weights) if weight)
-        written: dict[int, torch.Tensor] = {}  # what that tower's forward has left in parameters
         with error_context(f"updating the weights at step {request.global_step}"):
-            with runner.in_use():
+            with runner.in_use(first):
                 for tower in step.take_turns():
                     step.run_as_rank(tower, 1 / sum(batch_weights)) if len(batch_weights) > 1 else step.run_tower(tower)
-                    written = runner.take_written() if tower == first else written
             runner.gatherer.collect_gradients()
-            for number, whole in worker.control.broadcast(written, worker.placement.rank_of(first)).items():
-                worker.shards.put(Key("weight", number), worker.shards.padded(whole)[worker.rank])
             step.end_turns()
             worker.meter.switch("compute")
             worker.store.update(request.optimizer, worker.comm, sparse=False)

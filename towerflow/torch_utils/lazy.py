@@ -4,6 +4,8 @@ A `Lazy` has the shape, type and device of the real tensor. Each operation on it
 duration, and one that writes sends them back. Code that was written for whole tensors thus works a tensor at a time.
 """
 
+import functools
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,6 +31,7 @@ class Source:
 
     def __init__(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device | str = "cpu") -> None:
         self.shape, self.dtype, self.device = torch.Size(shape), dtype, torch.device(device)
+        self.views: weakref.WeakValueDictionary[int, Lazy] = weakref.WeakValueDictionary()  # by id
 
     def read(self) -> torch.Tensor:
         """Return the values in a contiguous tensor, on any device, that the caller may keep and change."""
@@ -55,18 +58,43 @@ class Source:
         """Carry out an operation that writes to this tensor without fetching it, if possible. Return whether it was."""
         return False
 
+    def leaves(self) -> list[torch.Tensor]:
+        """Return the other tensors that may stand for this one in an autograd graph."""
+        return []
+
+    def detach_views(self, but: "Lazy | None" = None) -> None:
+        """Let the lazy tensors on this source, `but` for one, keep its present values from now on."""
+        if views := [view for view in self.views.values() if view is not but and vars(view).get("source") is self]:
+            copy = self.clone(self.dtype)
+            source = copy.source if isinstance(copy, Lazy) else Held(copy)
+            for view in views:
+                view.source, source.views[id(view)] = source, view
+
+
+class Held(Source):
+    """Values that are in a contiguous tensor of this process."""
+
+    def __init__(self, values: torch.Tensor) -> None:
+        super().__init__(values.shape, values.dtype, values.device)
+        self._values = values
+
+    def read(self) -> torch.Tensor:
+        return self._values.clone()
+
+    def write(self, whole: torch.Tensor) -> None:
+        self._values.copy_(whole)
+
 
 class Lazy(torch.Tensor):
     """A tensor with the values of `source`. Given a meta tensor `view`, it is that view of them."""
 
     source: Source
-    __torch_function__: Any = torch._C._disabled_torch_function_impl
 
     def __new__(cls, source: Source, view: torch.Tensor | None = None) -> "Lazy":
         view = torch.empty(source.shape, dtype=source.dtype, device="meta") if view is None else view
         layout = {"strides": view.stride(), "storage_offset": view.storage_offset(), "dtype": view.dtype}
         lazy: Any = torch.Tensor._make_wrapper_subclass(cls, view.shape, device=source.device, **layout)  # type: ignore[arg-type]
-        lazy.source = source
+        lazy.source, source.views[id(lazy)] = source, lazy
         return lazy
 
     def __init__(self, source: Source, view: torch.Tensor | None = None) -> None:
@@ -89,6 +117,16 @@ class Lazy(torch.Tensor):
         return self._within(torch.empty(self.source.shape, dtype=self.source.dtype, device="meta"))
 
     @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunctionSubclass():
+            if function is torch.autograd.grad:
+                return _grad(*args, **kwargs)
+            if function is torch.autograd.backward and kwargs.get("inputs"):
+                kwargs = {**kwargs, "inputs": [leaf for each in kwargs["inputs"] for leaf in _leaves_for(each)]}
+            return function(*args, **kwargs)
+
+    @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         is_composite = function.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
@@ -109,7 +147,7 @@ class Lazy(torch.Tensor):
 
     @property  # type: ignore[misc]
     def data(self) -> torch.Tensor:  # type: ignore[override]
-        """The same values, outside autograd. Assigning to it writes them."""
+        """The same values, outside autograd. Assigning to it gives this tensor other values, and its views the old."""
         return Lazy(self.source, self._on_meta())
 
     @data.setter
@@ -119,7 +157,12 @@ class Lazy(torch.Tensor):
                 "A sharded parameter cannot change its shape, type or device. Do that before the launch."
             )
         if not (isinstance(value, Lazy) and value.source is self.source and value.is_whole):
+            self.source.detach_views(but=self)
             self.data.copy_(value.detach())
+
+    def set_(self, source: torch.Tensor) -> "Lazy":  # type: ignore[override]
+        self.data = source
+        return self
 
     def data_ptr(self) -> int:
         raise RuntimeError(self.source.no_memory)
@@ -150,6 +193,26 @@ class Lazy(torch.Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._plain().__reduce_ex__(protocol)
+
+
+def _leaves_for(tensor: Any) -> list[Any]:
+    is_leaf = isinstance(tensor, Lazy) and tensor.is_leaf and tensor.requires_grad
+    return [tensor, *tensor.source.leaves()] if is_leaf else [tensor]
+
+
+def _grad(outputs: Any, inputs: Sequence[Any], *, allow_unused: bool, materialize_grads: bool, **more: Any) -> Any:
+    """Do as `torch.autograd.grad` does, with each lazy input's gradient the sum over all that stood for it."""
+    groups = [_leaves_for(each) for each in inputs]
+    found = iter(torch.autograd.grad(outputs, [leaf for group in groups for leaf in group], allow_unused=True, **more))
+    sums = []
+    for group in groups:
+        parts = [part for _ in group if (part := next(found)) is not None]
+        if not parts and not allow_unused:
+            raise RuntimeError("A tensor to differentiate by was not used in the graph. Set allow_unused=True.")
+        sums.append(
+            functools.reduce(torch.add, parts) if parts else torch.zeros_like(group[0]) if materialize_grads else None
+        )
+    return tuple(sums)
 
 
 def _run_on_values(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -213,7 +276,7 @@ def become(tensor: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     if sources[0]:
         vars(other).update(source=sources[0])
     for name, table in hooks.items():
-        if table is not None:  # assigning it connects it to the new autograd state
+        if table:  # assigning it connects it to the new autograd state
             setattr(tensor.requires_grad_(), name, table)
     tensor.requires_grad_(requires_grad)
     other.grad = None

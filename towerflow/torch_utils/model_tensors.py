@@ -109,6 +109,16 @@ def overlapping(candidates: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:
     return groups
 
 
+def separate_gradients(parameters: Sequence[torch.Tensor]) -> None:
+    """Give each `.grad` its own memory. After `a.view(3) + b.view(3)`, two are one, which a sum would count twice."""
+    dense = [g for p in parameters if type(g := p.grad) is torch.Tensor and g.layout is torch.strided]
+    if len({gradient.untyped_storage().data_ptr() for gradient in dense}) < len(dense):
+        shared = {id(gradient) for group in overlapping(dense) for gradient in group}
+        for parameter in parameters:
+            if parameter.grad is not None and id(parameter.grad) in shared:
+                parameter.grad = parameter.grad.clone()
+
+
 def _block_around(group: list[torch.Tensor]) -> torch.Tensor:
     """Return a view of the bytes in which these tensors of one storage lie."""
     starts, stops = zip(*map(_span, group), strict=True)

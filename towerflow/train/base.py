@@ -20,6 +20,7 @@ from towerflow.device.messages import Scalars
 from towerflow.model import ModelDesc
 from towerflow.placement import Hardware, Placement, check_devices, count_towers
 from towerflow.predict import Names, Predictor
+from towerflow.sharded.lending import check_has_weights
 from towerflow.strategies.base import Strategy
 from towerflow.train import own_loop
 from towerflow.train.callback_runner import CallbackRunner
@@ -295,7 +296,7 @@ class TowerTrainer(Trainer):
         """Yield the model with whole, ordinary weights, also under the sharded trainer. Changes reach every device."""
         session = self.train_session
         if not session.pool.is_live:
-            session.check_has_weights()
+            check_has_weights(self.model)
             yield self.model
             return
         with self.putting_off_saves(), session.strategy.whole_model():

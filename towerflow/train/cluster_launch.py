@@ -27,7 +27,7 @@ from towerflow.processes import process
 from towerflow.processes.channel import Channel, PeerLost
 from towerflow.processes.serialization import Serialized
 from towerflow.processes.user_globals import WithUserGlobals
-from towerflow.sharded.lending import emptied
+from towerflow.sharded.lending import emptied, has_weights
 from towerflow.torch_utils.process_settings import adopt_process_settings, process_settings
 from towerflow.train.base import TowerTrainer
 from towerflow.train.components import load_weights
@@ -144,7 +144,7 @@ def _lead(
             raise
     result, names = session.result(), [name for name, _ in config.model.named_buffers()]
     weights = result.state["model"] if result.state else None
-    if weights is None and session.has_weights:
+    if weights is None and has_weights(config.model):
         weights = encoding.plain(config.model.state_dict(), "The model")
     extras = encoding.encode(session.model_state.extras.state_dict(), "The model") if session.has_devices else None
     return _Result(result, weights, names, extras, bool(trainer.stop_signals.received))

@@ -1,23 +1,20 @@
 """The components of a run's state that torch's own objects hold: weights, optimizers, schedulers and generators."""
 
-import contextlib
 import copy
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 
 from towerflow.checkpoint import encoding
+from towerflow.chief import optimizer_shares
 from towerflow.chief.chief import Chief
-from towerflow.device import optimizer_state
 from towerflow.device.runner import TowerRunner
 from towerflow.errors import CheckpointError
 from towerflow.forward_state.values import copy_state
 from towerflow.torch_utils import lazy, model_tensors
 from towerflow.train.model_state import ModelExtras, fit_shapes
-from towerflow.utils import checks, nested, seeding
-
-_NUMBERS_IN_A_MESSAGE = 1 << 20
+from towerflow.utils import checks, seeding
 
 
 class ModelChanged(CheckpointError):
@@ -31,16 +28,7 @@ class ModelState:
         self._model, self._device, self.extras = runner.model, runner.device, ModelExtras(runner.model, resuming)
         self._without_towers = runner.tower_state.hidden  # what they have changed is saved apart
         self._must_reload = True
-        self.left_out: Collection[str] = ()  # of the state that is being taken
-
-    @contextlib.contextmanager
-    def leaving_out(self, names: Collection[str]) -> Iterator[None]:
-        """Within the block, `weights` does not copy the weights with these names."""
-        self.left_out = names
-        try:
-            yield
-        finally:
-            self.left_out = ()
+        self.left_out: Collection[str] = ()  # the weights that a saver does not want, while it takes the state
 
     def weights(self) -> dict[str, Any]:
         """Return a copy of the model's `state_dict`, on the CPU."""
@@ -90,39 +78,20 @@ class OptimizerState:
         self._chief, self._pool, self._store = chief, chief.pool, chief.pool.worker.store
         self._load = load  # the trainer's `load_state_dict`, which leads to `scatter` unless it is overridden
 
-    def _wholes(self) -> list[dict[str, Any]]:
-        export, comm = self._store.export_state, self._pool.worker.comm
-        is_spread = self._pool.is_live and not self._store.runner.settings.is_sharded  # or else the chief sees it all
-        return optimizer_state.join_shares(self._pool.run(export, comm) if is_spread else [export(comm)])
-
     def gather(self) -> dict[Any, Any]:
         """Return the optimizer's `state_dict` or, for a dict of optimizers, a dict of them."""
-        names, wholes = list(self._store.optimizers), self._wholes()
+        names, wholes = list(self._store.optimizers), optimizer_shares.gather(self._pool)
         return wholes[0] if names == [None] else dict(zip(names, wholes, strict=True))
 
     def scatter(self, state: dict[Any, Any]) -> None:
-        """Give every device its share of what `gather` returned, a little at a time, so that none holds it twice."""
-        pool, store = self._pool, self._store
-        wholes = [state if name is None else state[name] for name in store.optimizers]
-        pool.run(store.receive_state, None)
-        entries = ((index, *item) for index, whole in enumerate(wholes) for item in whole.get("state", {}).items())
-        batch, size = [], 0
-        for index, key, entry in entries:
-            entry = encoding.plain(entry, "The optimizer's state")
-            batch.append([(index, key, share) for share in store.shares_of(index, key, entry, pool.worker.comm)])
-            size += sum(leaf.numel() for leaf in nested.leaves(entry) if isinstance(leaf, torch.Tensor))
-            if size > _NUMBERS_IN_A_MESSAGE:
-                pool.run(store.receive_state, each=list(zip(*batch, strict=True)))
-                batch, size = [], 0
-        if batch:
-            pool.run(store.receive_state, each=list(zip(*batch, strict=True)))
-        outlines = [{**whole, "state": {}} if "state" in whole else whole for whole in wholes]
-        pool.run(store.load_received, encoding.plain(outlines, "The optimizer's state"))
+        """Give every device its share of what `gather` returned."""
+        optimizer_shares.scatter(self._pool, [state if n is None else state[n] for n in self._store.optimizers])
 
     def bring_home(self) -> None:
         """Leave the whole state in the chief's own optimizers, which outlive the devices."""
         if self._chief.has_owners:
-            for optimizer, whole in zip(self._store.optimizers.values(), self._wholes(), strict=True):
+            wholes = optimizer_shares.gather(self._pool)
+            for optimizer, whole in zip(self._store.optimizers.values(), wholes, strict=True):
                 optimizer.load_state_dict(whole)
 
     def state_dict(self) -> dict[str, Any]:

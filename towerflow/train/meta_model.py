@@ -30,7 +30,10 @@ _BY_HAND = (
 )
 _ADAPTER = f"only plain LoRA, with init_lora_weights=True, False or 'gaussian', can start there. Use that, {_LOAD}"
 _NESTED = "they are inside a container. Register each as a buffer, or create them with device='cpu'."
-_ALIASED = "they share memory with other parameters. Tie them as one Parameter, or create them with device='cpu'."
+_ALIASED = (
+    "they share memory with other parameters. Tie them as one Parameter, as a Hugging Face model's tie_weights() does, "
+    "or build the model under torch.device('meta')."
+)
 
 
 class _Slot(NamedTuple):

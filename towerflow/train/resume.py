@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from towerflow import checkpoint
+from towerflow.callbacks.monitors import JSONWriter
 from towerflow.callbacks.saver import ModelSaver
 from towerflow.checkpoint import encoding, history_file
 from towerflow.chief.chief import Chief
@@ -14,6 +15,7 @@ from towerflow.config import TrainConfig
 from towerflow.errors import START_ANEW, CheckpointError
 from towerflow.folders.pointer import numbered_in
 from towerflow.strategies.base import Strategy
+from towerflow.train.loop import Loop, Position
 from towerflow.train.model_state import changes_since
 from towerflow.utils import checks, logger
 from towerflow.utils.nested import is_simple
@@ -133,3 +135,14 @@ class SavedRun:
             logger.warning("The saved state of %s is dropped, as the config no longer has them.", ", ".join(gone))
         if new := [key for key in callback_keys if key not in saved]:
             logger.info("New since the checkpoint, and so starting afresh: %s.", ", ".join(new))
+
+
+def show_finished(saved: SavedRun, loop: Loop) -> None:
+    """Leave the loop's position, its stats and their file as a run that has finished did."""
+    more = "Ask for more epochs to go on, or use another log folder to start anew."
+    logger.info("%s has reached epoch %d already. %s", saved.path, saved.run["epoch_num"], more)
+    loop.stand_at(Position(saved.run["epoch_num"], saved.state["global_step"]), saved.run["history"])
+    for key, callback in loop.callbacks.by_key.items():
+        if isinstance(callback, JSONWriter) and key in saved.state["callbacks"]:
+            loop.callbacks.set_up([callback])
+            callback.rewrite_if_missing(encoding.decode(saved.state["callbacks"][key]))

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from towerflow.callbacks.actions import runs_users_code
 from towerflow.callbacks.base import innermost, may_change_model_at_start
-from towerflow.callbacks.monitors import JSONWriter
 from towerflow.callbacks.saver import savers_among
 from towerflow.checkpoint import encoding
 from towerflow.checkpoint.writer import BackgroundWriter
@@ -29,6 +28,7 @@ from towerflow.meter import Meter
 from towerflow.placement import Hardware, Placement
 from towerflow.predict import LivePredictors
 from towerflow.processes import memory_advice
+from towerflow.sharded import lending
 from towerflow.strategies.base import Strategy
 from towerflow.torch_utils import model_tensors
 from towerflow.train import memory_plan, preparation
@@ -36,12 +36,12 @@ from towerflow.train.components import Generators, ModelChanged, ModelState, Opt
 from towerflow.train.hyperparameters import HyperParameters
 from towerflow.train.loop import Engine, Loop, Position
 from towerflow.train.modes import start_training
-from towerflow.train.resume import RunDescription, SavedRun
+from towerflow.train.resume import RunDescription, SavedRun, show_finished
 from towerflow.train.snapshots import Snapshots
 from towerflow.train.starting_weights import StartingWeights
 from towerflow.train.state import RunState
 from towerflow.train.stats import RunStats
-from towerflow.utils import logger, notices, seeding
+from towerflow.utils import linux, logger, notices, seeding
 
 if TYPE_CHECKING:
     from towerflow.train.base import TowerTrainer
@@ -95,7 +95,9 @@ class Session(Engine):
                 saved.check_before_devices(self._identity(), self.model)
             start = StartingWeights(config, saved, self.seed, self._savers, self.strategy.is_sharded)
             if saved and saved.is_finished(config.max_epoch):
-                self._show_finished(saved, start)
+                start.load_finished(saved)
+                show_finished(saved, loop)
+                self.stats.keep([Meter().read() for _ in self.placement.devices])
                 yield
                 return
             preparation.log_plan(self.model, self.placement, self.seed, self.fixed_steps)
@@ -203,6 +205,7 @@ class Session(Engine):
         for holder in self.hyperparameters.holders:
             self.hyperparameters.check_reachable(holder)
 
+    @linux.mapping_large_blocks()
     def _begin_resuming(self, saved: SavedRun) -> None:
         """Load what `before_train` should already see. The weights' names are checked later, by `_restore`."""
         saved.check_optimizer_and_warn(self.description.state_dict(), self.config.seed, self.loop.callbacks.keys)
@@ -213,6 +216,7 @@ class Session(Engine):
         self.chief.load_state_dict(saved.run)
         self.loop.begin_resuming(saved.state["global_step"], saved.run)
 
+    @linux.mapping_large_blocks()
     def _restore(self, saved: SavedRun) -> None:
         try:
             self._state.load(saved.state)
@@ -221,18 +225,6 @@ class Session(Engine):
             raise saved.refusal(change, fix) from None
         self._trainer.broadcast()
 
-    def _show_finished(self, saved: SavedRun, start: StartingWeights) -> None:
-        """Leave the model and the trainer as the finished run did."""
-        more = "Ask for more epochs to go on, or use another log folder to start anew."
-        logger.info("%s has reached epoch %d already. %s", saved.path, saved.run["epoch_num"], more)
-        start.load_finished(saved)
-        self.loop.stand_at(Position(saved.run["epoch_num"], saved.state["global_step"]), saved.run["history"])
-        self.stats.keep([Meter().read() for _ in self.placement.devices])
-        for key, callback in self.loop.callbacks.by_key.items():
-            if isinstance(callback, JSONWriter) and key in saved.state["callbacks"]:
-                self.loop.callbacks.set_up([callback])
-                callback.rewrite_if_missing(encoding.decode(saved.state["callbacks"][key]))
-
     def _wind_down(self) -> None:
         """After a run that did not fail, bring into the chief what the user may still ask for."""
         self.writer.wait()
@@ -240,6 +232,7 @@ class Session(Engine):
             self._trainer.read_scalars()
             self.stats.keep(self.strategy.read_meters())
             self._optimizer_state.bring_home()
+            self.snapshots.save_last_weights(self.loop.position.global_step, self._savers)
 
     def minimize(self, loss: str, optimizer: str | None) -> None:
         """Have the strategy make one update, and pass its results to the callbacks and the log."""
@@ -274,24 +267,11 @@ class Session(Engine):
         self._check_devices()
         return self._state.save()
 
-    @property
-    def has_weights(self) -> bool:
-        """Whether the model has any, which after a sharded run it may not."""
-        return not any(parameter.is_meta for parameter in self.model.parameters())
-
-    def check_has_weights(self) -> None:
-        """Raise unless the model has weights."""
-        if not self.has_weights:
-            raise RuntimeError(
-                "The sharded run has ended, and its weights are only in its checkpoints. Load one with read_weights or "
-                "SmartInit, or use the weights in a callback's _after_train."
-            )
-
     def state_dict(self) -> dict[str, Any] | None:
         """Return a copy of the weights and of the optimizer's whole state, or None if nothing was trained."""
         if not self.has_devices:
             return copy.deepcopy(self._state_from_cluster)
-        self.check_has_weights()
+        lending.check_has_weights(self.model)
         self._check_devices()
         return {"model": self.model_state.weights(), "optimizer": self._optimizer_state.gather()}
 
@@ -321,7 +301,7 @@ class Session(Engine):
     def result(self) -> SessionResult:
         """Return how the session stands at its end on a cluster, for the caller's session to `adopt`."""
         loop, history = self.loop, self.loop.monitors.state_dict()
-        state = self.state_dict() if self.has_weights else None
+        state = self.state_dict() if lending.has_weights(self.model) else None
         return SessionResult(state, loop.position, loop.steps_per_epoch, history, self.seed, self.placement, self.stats)
 
     def adopt(self, result: SessionResult) -> None:

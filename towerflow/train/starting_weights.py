@@ -10,7 +10,7 @@ from towerflow import checkpoint
 from towerflow.callbacks.saver import ModelSaver
 from towerflow.config import TrainConfig
 from towerflow.sessinit import names_loaded_by
-from towerflow.sharded.lending import emptied
+from towerflow.sharded.lending import emptied, has_weights
 from towerflow.torch_utils import lazy
 from towerflow.train.components import load_weights
 from towerflow.train.meta_model import MetaModel
@@ -67,8 +67,9 @@ class StartingWeights:
             )
         if is_sharded and config.channels_last:
             raise ValueError("Sharded weights are flat, so they cannot be in channels_last. Leave channels_last out.")
-        if is_sharded and self.meta and not savers:
-            logger.warning("There is no ModelSaver, and a model from the meta device keeps no weights after the run.")
+        self.stays_on_meta = is_sharded and not has_weights(config.model)
+        if self.stays_on_meta and not savers and not logger.get_logger_dir():
+            logger.warning("There is no log folder, and a model from the meta device keeps no weights after the run.")
 
     @contextlib.contextmanager
     def filling(self) -> Iterator[None]:
@@ -82,7 +83,7 @@ class StartingWeights:
 
     def load_finished(self, saved: SavedRun) -> None:
         """Leave the model as the finished run did."""
-        if self._is_sharded and any(parameter.is_meta for parameter in self._model.parameters()):
+        if self.stays_on_meta:
             emptied.add(self._model)
             return
         self.meta.allocate(parameters=True)

@@ -56,8 +56,10 @@ class RunState:
         for component, path, restore in self._components:
             if restore and (len(path) < 2 or path[1] in saved.get(path[0], ())):
                 part = functools.reduce(operator.getitem, path, saved)
-                if path[:1] == ("callbacks",):  # one at a time, as each may hold a copy of the weights
-                    is_ema = isinstance(innermost(component), WeightEMA)  # type: ignore[arg-type]
-                    with encoding.keeping_lazy() if is_ema else contextlib.nullcontext():
-                        part = encoding.decode(part)
-                component.load_state_dict(part)
+                component.load_state_dict(_decode_for(component, part) if path[:1] == ("callbacks",) else part)
+
+
+def _decode_for(callback: Any, state: Any) -> Any:
+    """Callbacks' states are decoded one by one, as each may hold the weights. An average reads its own piecemeal."""
+    with encoding.keeping_lazy() if isinstance(innermost(callback), WeightEMA) else contextlib.nullcontext():
+        return encoding.decode(state)

@@ -20,7 +20,8 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # Keeping larger blocks too fragments the heap, which costs a ResNet-50 step half as much memory again.
 _M_ARENA_MAX = -8
 _NOTABLE_BYTES = 8 << 20
-_KEEP_BELOW_BYTES = 16 << 20
+_KEEP_BELOW_BYTES, _MAP_FROM_BYTES = 16 << 20, 256 << 10
+_thresholds: list[int] = []  # the sizes from which glibc has been told to map blocks; the last holds
 
 
 def is_linux() -> bool:
@@ -174,12 +175,31 @@ def keeping_freed_memory() -> Iterator[None]:
     if libc is None or os.environ.get("TOWERFLOW_KEEP_MEMORY") == "0":
         yield
         return
+    _thresholds.append(_KEEP_BELOW_BYTES)
     libc.mallopt(_M_MMAP_THRESHOLD, _KEEP_BELOW_BYTES)
     libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
     try:
         yield
     finally:
+        _thresholds.pop()
         # The limits that glibc itself settles on in a program that frees large blocks.
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
         libc.malloc_trim(0)
+
+
+@contextlib.contextmanager
+def mapping_large_blocks() -> Iterator[None]:
+    """Within `keeping_freed_memory`, keep large blocks out of the heap, where each would leave a hole too small for
+    the next of its size. That costs page faults, and so is for work whose memory matters more than its speed.
+    """
+    if (libc := _glibc()) is None or not _thresholds:
+        yield
+        return
+    _thresholds.append(_MAP_FROM_BYTES)
+    libc.mallopt(_M_MMAP_THRESHOLD, _MAP_FROM_BYTES)
+    try:
+        yield
+    finally:
+        _thresholds.pop()
+        libc.mallopt(_M_MMAP_THRESHOLD, _thresholds[-1])
