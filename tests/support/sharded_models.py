@@ -150,6 +150,47 @@ class Recurrent(Deep):
         super().__init__(_Recurrent)
 
 
+class _ByHand(torch.optim.Optimizer):
+    """Knows parameters by identity and by attributes, and gives them new data."""
+
+    def __init__(self, parameters, undecayed):
+        super().__init__(parameters, {"lr": 0.1})
+        self.undecayed = set(undecayed)
+
+    def step(self):
+        for p in (p for p in self.param_groups[0]["params"] if p.grad is not None):
+            before, self.state[p]["before"] = self.state[p].get("before", p.data), p.data
+            decay = 0 if p in self.undecayed else 0.1
+            p.data = p.data - 0.1 * getattr(p, "gain", 1) * (p.grad + decay * p.data) + 0.5 * (p.data - before)
+
+
+class HandTuned(Deep):
+    def __init__(self):
+        super().__init__()
+        self.blocks[2].linear.weight.gain, self.counts = 3, nn.Parameter(torch.arange(3), requires_grad=False)
+        self.earlier = [None]
+
+    def before_update(self):
+        gradient, (earlier,) = self.blocks[1].linear.bias.grad, self.earlier
+        self.earlier[0] = gradient.detach()
+        self.blocks[1].linear.bias.grad = gradient + (0 if earlier is None else earlier)
+
+    def optimizer(self):
+        return _ByHand(self.parameters(), self.blocks[1].parameters())
+
+
+class Adversarial(Deep):
+    """Calls backward in forward and drops the result, and differentiates by a block's weight."""
+
+    def body(self, x, tokens):
+        probe = x.detach().requires_grad_()
+        super().body(probe, tokens).square().sum().backward()
+        self.zero_grad()
+        y = super().body(x + 0.1 * probe.grad.tanh(), tokens)
+        (slope,) = torch.autograd.grad(y.sum(), self.blocks[2].linear.weight, retain_graph=True)
+        return y / (1 + slope.norm())
+
+
 def token_batches(batches=12, rows=3, seed=0):
     rng = np.random.default_rng(seed)
     return [[rng.integers(0, 11, (rows, 4)), rng.integers(0, 8, rows)] for _ in range(batches)]

@@ -19,7 +19,9 @@ from tests.support.quick_start import deferred_dynamo
 from towerflow.device import service
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch._dynamo", service.__name__, "tests.support.kit"])
+_context.set_forkserver_preload(
+    ["torch._dynamo", service.__name__, "towerflow.strategies.sharded", "tests.support.kit"]
+)
 
 
 @functools.cache

@@ -43,7 +43,7 @@ def test_it_equals_the_plain_loop(devices):
 UNUSUAL = (models.Branching, models.Checkpointed, models.Leaky, models.Reaching, models.Writing, models.Recurrent)
 
 
-@pytest.mark.parametrize("kind", UNUSUAL)
+@pytest.mark.parametrize("kind", [*UNUSUAL, models.HandTuned])
 @pytest.mark.parametrize("devices", [1, THREE])
 def test_what_fully_shard_alone_gets_wrong_is_right(kind, devices):
     wanted = seeded(kind)
@@ -52,6 +52,33 @@ def test_what_fully_shard_alone_gets_wrong_is_right(kind, devices):
     wanted, _, _ = plain_loop(wanted, token_batches(), 4, 4, 7)
     train(model=model, trainer=sharded(4, devices), dataflow=token_flow(), steps_per_epoch=4)
     assert_close(model, wanted)
+
+
+def test_forward_may_take_gradients_of_its_own():
+    compare(seeded(models.Adversarial), sharded(1))
+
+
+def test_a_module_that_the_user_has_compiled():
+    model = seeded(Deep)
+    wanted, _, _ = plain_loop(model, token_batches(), 2, 2, 7)
+    model.body = torch.compile(model.body, backend="eager")
+    assert_close(train(model=model, trainer=sharded(2), dataflow=token_flow(), steps_per_epoch=2).model, wanted)
+
+
+def test_swapping_data_keeps_the_old_values_and_edits_of_the_optimizer_hold_or_raise():
+    def swap(self):
+        weight, state = self.trainer.model.embed.weight, self.trainer.optimizer.state
+        backup, weight.data = weight.data, torch.zeros(11, 7)
+        assert not weight.any()
+        weight.data = backup
+        state[weight]["exp_avg"].zero_()
+        for edit in (state.clear, state[weight].clear, state[weight]["step"].zero_) if self.trainer is own else ():
+            with pytest.raises(RuntimeError, match="load_state_dict"):
+                edit()
+
+    fields, own = {"dataflow": token_flow(), "max_epoch": 2}, sharded(2)
+    got, wanted = (train(on(trigger_epoch=swap), model=seeded(Deep), trainer=t, **fields) for t in (own, sync(2)))
+    assert_close(got.model, wanted.model)
 
 
 def test_bf16():

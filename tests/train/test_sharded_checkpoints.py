@@ -122,6 +122,16 @@ def test_a_signal_saves_and_an_emptied_model_is_not_started_afresh(logdir):
     assert_same_bits(model, tf.read_weights(logdir))
 
 
+def test_a_meta_model_that_is_stopped_early_leaves_its_last_weights(logdir):
+    def stop(self):
+        if self.global_step == 3:
+            self.weights = self.trainer.state_dict()["model"]
+            raise tf.StopTraining
+
+    go_on(stopper := on(trigger_step=stop), trainer=sharded(2))
+    assert_same_bits(tf.read_weights(logdir / "weights-3.pt"), stopper.weights)
+
+
 class Adapted(Deep):
     def __init__(self):
         super().__init__()

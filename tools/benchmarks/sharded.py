@@ -26,7 +26,11 @@ from benchmarks.specs import RESULT_FILE
 from benchmarks.timing import duration, interleave, median_and_range, print_table, ratios
 
 DEVICES, LAYERS, WIDTH, IDLE_WIDTH, MOST_BYTES = 4, 16, 1024, 16, 6
-TIMED = {"25M parameters, 512 tokens a device": (8, 512, 8), "0.8M parameters, 128 tokens a device": (4, 128, 2)}
+TIMED = {  # layers, width and rows
+    "101M parameters, 128 tokens a device": (8, 1024, 2),
+    "25M parameters, 512 tokens a device": (8, 512, 8),
+    "0.8M parameters, 128 tokens a device": (4, 128, 2),
+}
 TIMED_DEVICES, TOKENS, TURN_SECONDS = 2, 64, 0.5
 
 

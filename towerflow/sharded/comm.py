@@ -7,7 +7,7 @@ the others. So towers may take different branches or sit out, and devices may ha
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,18 +15,17 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from towerflow.comm.base import TowerMessages
 from towerflow.comm.distributed import Distributed, collective
+from towerflow.torch_utils import private_torch
 
+_SMALL_BYTES = 4 << 20  # for which a second collective costs more than a copy
 _DONE, _MEET = "done", "meet"
 # torch has renamed these, and warns of the old names.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter: Any = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
-class Request(NamedTuple):
-    """A collective on some tensors' pieces, which are laid end to end."""
-
-    kind: str  # "gather" or "reduce"
-    keys: tuple[Any, ...]
+# "gather" or "reduce", and the keys of the pieces that are laid end to end for it. Plain tuples are quick to pickle.
+Request = tuple[str, tuple[tuple[Any, ...], ...]]
 
 
 class ShardComm(Distributed):
@@ -34,6 +33,24 @@ class ShardComm(Distributed):
 
     matters_on_one_device = True  # as `fully_shard` needs a process group
     serve: Callable[[Request], None]
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._buffers: list[torch.Tensor] = []
+
+    def buffer(self, size: int, dtype: torch.dtype) -> torch.Tensor:
+        """Return a flat tensor for the length of a collective. On the host it is reused, as new pages are slow."""
+        if self.device.type != "cpu":
+            return torch.empty(size, dtype=dtype, device=self.device)
+        free = next((own for own in self._buffers if not private_torch.has_views(own)), None)
+        if free is None or len(free) < size * dtype.itemsize:
+            self._buffers = [own for own in self._buffers if own is not free]
+            self._buffers.append(free := torch.empty(size * dtype.itemsize, dtype=torch.uint8, device="cpu"))
+        return free[: size * dtype.itemsize].view(dtype)
+
+    def close(self) -> None:
+        self._buffers = []
+        super().close()
 
     def mesh(self) -> DeviceMesh:
         """Return the devices as `fully_shard` takes them, with a group that knows only its rank and size.
@@ -61,7 +78,7 @@ class ShardComm(Distributed):
         return super().exchange(own)
 
     def _wait_for_all(self, state: str) -> list[Any]:
-        while Request in map(type, wants := self._round(state, lambda: None)):
+        while tuple in map(type, wants := self._round(state, lambda: None)):
             pass
         return wants
 
@@ -71,7 +88,7 @@ class ShardComm(Distributed):
 
     def _round(self, own: Request | str, run: Callable[[], None]) -> list[Any]:
         wants = self.control.gather(own)
-        for want in dict.fromkeys(want for want in wants if type(want) is Request):
+        for want in dict.fromkeys(want for want in wants if isinstance(want, tuple)):
             with self.control.meter.during("exchange"):
                 if want == own:
                     run()
@@ -89,7 +106,7 @@ class ShardComm(Distributed):
     def gather_pieces(self, wholes: torch.Tensor, own: torch.Tensor) -> None:
         """Fill the flat tensor `wholes` with every device's `own`, which may be its part of that."""
         self.control.meter.count_sent(own.nbytes * (self.control.size - 1))
-        if self._nccl:
+        if self._nccl or (wholes.is_cpu and wholes.nbytes < _SMALL_BYTES):
             as_bytes = wholes.view(torch.uint8), own.view(torch.uint8)  # as NCCL lacks some types
             with collective():
                 self._wait([_all_gather(*as_bytes, group=self._world, async_op=True)])
@@ -110,7 +127,7 @@ class ShardComm(Distributed):
                 self._wait([dist.all_reduce(wholes, group=self._world, async_op=True)])
                 own.copy_(wholes.view(self.control.size, -1)[self.rank])
             else:  # gloo's reduce_scatter is an all_reduce, which sends twice as much
-                parts = torch.empty_like(wholes)
+                parts = self.buffer(len(wholes), wholes.dtype)
                 as_bytes = parts.view(torch.uint8), wholes.view(torch.uint8)
                 self._wait([dist.all_to_all_single(*as_bytes, group=self._world, async_op=True)])
                 torch.sum(parts.view(self.control.size, -1), 0, dtype=own.dtype, out=own)

@@ -48,7 +48,10 @@ class Gatherer:
 
     def __init__(self, model: nn.Module, units: Units, shards: Shards, compile: Callable[..., Any] | None) -> None:
         self._model, self._shards, self._compile = model, shards, compile
-        self.weights = [Weight(n, parameter, self._take_gradient) for n, parameter in enumerate(model.parameters())]
+        self.weights = [
+            Weight(number, parameter, shards.size * shards.length(parameter.shape), self._take_gradient)
+            for number, parameter in enumerate(model.parameters())
+        ]
         self._root, *self._units = (Unit(name, [self.weights[n] for n in own]) for name, own in units.items())
         self._tokens: list[torch.Tensor] = []
         self._hooked: dict[nn.Module, Any] = {}  # with the call that each had before
@@ -60,11 +63,11 @@ class Gatherer:
         """Apply `fully_shard`, and give the device its pieces of the weights, which are NaN until they are filled."""
         shards, mesh = self._shards, comm.mesh()
         policy = fsdp.CPUOffloadPolicy() if offload else fsdp.OffloadPolicy()
-        self._top: Any = Holder([], [])
+        self._top: Any = Holder([])
         for unit in (self._root, *self._units):
             for dtype in dict.fromkeys(weight.lazy.dtype for weight in unit.weights):
                 weights = [weight for weight in unit.weights if weight.lazy.dtype == dtype]
-                holder: Any = Holder(weights, [shards.size * shards.length(w.lazy.shape) for w in weights])
+                holder: Any = Holder(weights)
                 # The root's would be gathered again at once, for backward.
                 fsdp.fully_shard(holder, mesh=mesh, reshard_after_forward=unit is not self._root, offload_policy=policy)
                 holder.set_custom_all_gather(Collective(comm, "gather", weights))
@@ -210,7 +213,8 @@ class Gatherer:
         if not self._is_in_backward:  # forward has called backward itself, and may yet read or drop the result
             return
         if whole.grad is not None and (self._wanted is None or weight.number in self._wanted):
-            before, after = private_torch.gradient_hooks(weight.lazy)
+            with torch._C.DisableTorchFunctionSubclass():
+                before, after = private_torch.gradient_hooks(weight.lazy)
             if before or after:
                 whole.grad = whole.grad / (self._share or 1)
                 for hook in before:

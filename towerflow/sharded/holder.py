@@ -15,8 +15,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from towerflow.forward_state import data_uses
-from towerflow.sharded.comm import Request, ShardComm
-from towerflow.sharded.shards import Key
+from towerflow.sharded.comm import ShardComm
 from towerflow.torch_utils import private_torch, tensors
 
 _C: Any = torch._C
@@ -31,8 +30,9 @@ _FREED = (
 class Weight:
     """One parameter of the model. `lazy` is the user's object, and `whole` takes its places while it is gathered."""
 
-    def __init__(self, number: int, lazy: nn.Parameter, on_gradient: Callable[["Weight", Any], None]) -> None:
+    def __init__(self, number: int, lazy: nn.Parameter, length: int, on_gradient: Callable[..., None]) -> None:
         self.number, self.lazy, self._on_gradient = number, lazy, on_gradient
+        self.length = length  # of the stand-in, padding included
         self.places: list[tuple[nn.Module, str]] = []
         self.sharded: Any = None  # the stand-in, as `fully_shard` keeps it
         self.flat: Any = None  # the stand-in as it is gathered; in between, its memory is freed
@@ -118,13 +118,13 @@ class Weight:
 
 
 class Holder(nn.Module):
-    """Holds `weights` of one type, whose stand-ins have these `lengths`. It becomes an `FSDPModule`."""
+    """Holds `weights` of one type. It becomes an `FSDPModule`."""
 
-    def __init__(self, weights: Sequence[Weight], lengths: Sequence[int]) -> None:
+    def __init__(self, weights: Sequence[Weight]) -> None:
         super().__init__()
         self.weights = {str(weight.number): weight for weight in weights}
-        for (name, weight), length in zip(self.weights.items(), lengths, strict=True):
-            flat = torch.empty(length, dtype=weight.lazy.dtype, device="meta")
+        for name, weight in self.weights.items():
+            flat = torch.empty(weight.length, dtype=weight.lazy.dtype, device="meta")
             self._parameters[name] = nn.Parameter(flat, flat.is_floating_point() or flat.is_complex())
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -132,10 +132,8 @@ class Holder(nn.Module):
         if name not in vars(self).get("weights", ()):
             return super().__setattr__(name, value)
         self._parameters[name] = value
-        if isinstance(value, DTensor):
-            self.weights[name].withdraw()
-        else:
-            self.weights[name].place(value)
+        with torch._C.DisableTorchFunctionSubclass():  # or each look at a lazy tensor would run Python
+            self.weights[name].withdraw() if isinstance(value, DTensor) else self.weights[name].place(value)
 
     def forward(self, job: Callable[[Any], Any], watched: Any) -> Any:
         """Return `job(watched)`. `fully_shard` hooks backward to the tensors in `watched` and in the result."""
@@ -148,15 +146,21 @@ class Collective:
     def __init__(self, comm: ShardComm, kind: str, weights: Sequence[Weight]) -> None:
         self._comm, self._kind, self._weights = comm, kind, weights
 
+    def _taking_part(self) -> list[Weight]:
+        """A reduction leaves out the parameters without a gradient."""
+        return [weight for weight in self._weights if self._kind == "gather" or weight.has_gradient]
+
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        """Return a buffer for the collective."""
+        """Return a tensor for the collective. The smaller of a reduction's two lives on, as the gradients' pieces."""
+        if self._comm.control.size > 1 and size[0] == sum(weight.length for weight in self._taking_part()):
+            return self._comm.buffer(size[0], dtype)
         return torch.empty(*size, dtype=dtype, device=device)
 
     def __call__(self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, **_: Any) -> None:
-        weights, run = self._weights, self._comm.reduce_pieces if self._kind == "reduce" else self._comm.gather_pieces
-        if self._kind == "reduce":  # which leaves out the parameters without a gradient
-            weights = [weight for weight in weights if weight.has_gradient]
+        weights, run = self._taking_part(), self._comm.gather_pieces
+        if self._kind == "reduce":
+            run = self._comm.reduce_pieces  # type: ignore[assignment]
             for weight in weights:
                 weight.has_gradient = False
-        request = Request(self._kind, tuple(Key("weight", weight.number) for weight in weights))
+        request = self._kind, tuple(("weight", weight.number) for weight in weights)
         self._comm.request(request, functools.partial(run, output_tensor, input_tensor))

@@ -31,7 +31,7 @@ class _Together(Access):
 
     def read(self, source: Sharded) -> torch.Tensor:
         wholes: list[torch.Tensor] = []
-        self._comm.request(Request("gather", (source.key,)), lambda: wholes.append(self.gather((source.key,))))
+        self._comm.request(("gather", (tuple(source.key),)), lambda: wholes.append(self.gather((source.key,))))
         return wholes.pop()[: source.shape.numel()].view(source.shape)
 
     def write(self, source: Sharded, whole: torch.Tensor) -> None:
@@ -53,7 +53,8 @@ class _Together(Access):
 
     def serve(self, request: Request) -> None:
         """Take part in a collective that only other devices want."""
-        self.gather(request.keys) if request.kind == "gather" else self.reduce(request.keys)
+        kind, keys = request[0], tuple(Key(*key) for key in request[1])
+        self.gather(keys) if kind == "gather" else self.reduce(keys)
 
 
 class _InTower(_Together):
@@ -168,8 +169,8 @@ class ShardedRunner(TowerRunner):
         if self.settings.towers > 1 and self.gatherer.has_new_hooks():
             raise TowerError(LASTING_HOOK)
         for number, rows in self.gatherer.take_leftovers().items():
-            keys = (Key("weight", number),)
-            self._comm.request(Request("reduce", keys), functools.partial(self._together.reduce, keys, rows.clone()))
+            run = functools.partial(self._together.reduce, (Key("weight", number),), rows.clone())
+            self._comm.request(("reduce", (("weight", number),)), run)
         written = self._end_tower()
         self._written = written if self.tower_state.active == self._first else self._written
 

@@ -110,8 +110,8 @@ class ShardedStore(ParameterStore):
         try:
             with elementwise.watched(optimizer):
                 yield
-            for parameter, entry in optimizer.state.items():
-                values = entry.values() if id(parameter) in self._numbers else [nested.leaves(entry)]
+            for key, entry in optimizer.state.items():
+                values = entry.values() if id(key) in self._numbers else [nested.leaves(entry)]
                 if any(is_piece(leaf) and leaf is not value for value in values for leaf in nested.leaves(value)):
                     elementwise.refuse(optimizer, "its state is not a dict of tensors for each parameter")
             for number, (parameter, piece) in enumerate(pairs):
@@ -120,7 +120,7 @@ class ShardedStore(ParameterStore):
                     state[piece] = optimizer.state[parameter]
         finally:
             optimizer.state = self._views[index]  # type: ignore[assignment]
-            for (parameter, _), own in zip(pairs, lazies, strict=True):
+            for parameter, own in zip(self.runner.parameters, lazies, strict=True):
                 lazy.become(parameter, own)
 
     def _take_back(self, number: int, parameter: torch.Tensor, entry: dict[str, Any]) -> None:
@@ -148,8 +148,8 @@ class ShardedStore(ParameterStore):
                     own = shards.padded(lazy.fetched(gradient).to_dense())[shards.rank]
                     assigned[number] = own.to(shards.weights[number].device, copy=True)
             gradient = None
-            for own in sources:  # which the next step's gradients would show through
-                own.detach_views()
+            for kept in sources:  # which the next step's gradients would show through
+                kept.detach_views()
         for number, gradient in assigned.items():
             shards.weights[number].grad = gradient
 

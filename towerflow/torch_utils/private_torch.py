@@ -115,6 +115,12 @@ def set_gradient_hooks(parameter: torch.Tensor, hooks: list[list[Any]]) -> None:
         parameter.requires_grad_(is_trained)
 
 
+def has_views(tensor: torch.Tensor) -> bool:
+    """Return whether another tensor uses this one's storage, even one that only C++ holds."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # the tensor, and `storage`
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """Return how often autograd has seen the tensor written to."""
     return 0 if tensor.is_inference() else tensor._version
