@@ -138,7 +138,7 @@ def test_large_tensors_stay_in_a_file_that_is_read_lazily():
     write_step("file", 2, "model-1.pt")
     assert [name for name, t in found["model"].items() if isinstance(t, Lazy)] == ["large", "tied", "rows", "kernel"]
     assert isinstance(moment := found["optimizer"]["state"][0]["m"], Lazy) and torch.equal(moment, -weights["large"])
-    assert type(ema := found["callbacks"]["ema"]) is torch.Tensor and torch.equal(ema, weights["large"] * 2)
+    assert isinstance(ema := found["callbacks"]["ema"], Lazy) and torch.equal(ema, weights["large"] * 2)
     assert found["model"]._metadata == weights._metadata
     assert found["model"]["kernel"].fetch().stride() == weights["kernel"].stride()
     assert_same_bits(plain(found["model"]), weights)

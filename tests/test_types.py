@@ -44,4 +44,4 @@ def test_it_reports_the_misspelt_names_and_no_others():
     (path := Path("program.py").resolve()).write_text(program)
     said = subprocess.run([sys.executable, "-m", "mypy", path], cwd=ROOT, capture_output=True, text=True).stdout
     wrong = {number for number, line in enumerate(program.splitlines(), 1) if line.endswith("# wrong")}
-    assert len(with_towers) == 6 and set(map(int, re.findall(r":(\d+): error", said))) == wrong, said
+    assert len(with_towers) == 7 and set(map(int, re.findall(r":(\d+): error", said))) == wrong, said

@@ -136,7 +136,7 @@ def launch(folder, callbacks, kind=tf.SyncMultiGPUTrainer, devices=("cpu",), cra
 def outcome(trainer, folder):
     stats = [{name: name.startswith(TIMINGS) or value for name, value in row.items()} for row in stats_in(folder)]
     files = (f"{folder}/{name}.pt" for name in ("ema", "min-loss", "max-loss"))
-    saved = [torch.load(path)["model"] for path in files if Path(path).exists()]
+    saved = [tf.read_weights(path) for path in files if Path(path).exists()]
     return stats, [trainer.model.state_dict(), *saved]
 
 

@@ -92,7 +92,7 @@ def test_four_towers_on_two_processes_give_the_local_weights_though_torchrun_res
     node = start("node", "--nproc-per-node 2 --max-restarts 1 --master-addr 127.0.0.1 --master-port 29411", "die")
     node.assert_finishes_like_a_local_run()
     assert (node.folder / "died").exists() and node.output.count("Epoch 1 of 4") == 1
-    assert (node.folder / "log/model-3.pt").is_dir()  # the first attempt was sharded
+    assert (node.folder / "log/model-2.pt").is_dir()  # the first attempt was sharded
 
 
 def test_a_killed_host_ends_the_other_and_the_run_finishes_on_one(start):

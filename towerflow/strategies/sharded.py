@@ -15,6 +15,7 @@ from towerflow.device.worker import DeviceWorker
 from towerflow.errors import TowerError
 from towerflow.placement import Placement
 from towerflow.processes.error_context import error_context
+from towerflow.processes.memory_advice import describe_size
 from towerflow.sharded import units
 from towerflow.sharded.comm import ShardComm
 from towerflow.sharded.lending import Loan
@@ -51,10 +52,10 @@ class FullySharded(Strategy):
     worker: ShardedWorker
 
     def __init__(self, wanted: units.Wanted, offload: bool) -> None:
-        self._wanted, self._offload = wanted, offload
+        self._wanted, self.offload = wanted, offload
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_units": self._units, "_offload": self._offload}
+        return {"_units": self._units, "offload": self.offload}
 
     @contextlib.contextmanager
     def borrowing(self, model: torch.nn.Module, placement: Placement) -> Iterator[None]:
@@ -64,16 +65,16 @@ class FullySharded(Strategy):
             type(m) is torch.nn.SyncBatchNorm for m in model.modules()
         ):
             raise ValueError(f"The model has SyncBatchNorm, but {_NEEDS_OWN_DEVICES}")
-        if self._offload and placement.on_cpus:
+        if self.offload and placement.on_cpus:
             logger.info("offload=True has no effect: the devices are CPUs, so the shards are on the host anyway.")
-            self._offload = False
+            self.offload = False
         units.check_model(model)
         self._units, parameters = units.choose(model, self._wanted), list(model.parameters())
         root, *others = (sum(parameters[number].nbytes for number in own) for own in self._units.values())
         self.gathered_bytes = 3 * root + 5 * max(others, default=0)
         logger.info(
-            "The model is sharded in %d unit(s) of up to %.3g MB, beside %.3g MB that are whole throughout a tower.",
-            *(len(others), max(others, default=0) / 1e6, root / 1e6),
+            "The model is sharded in %d unit(s) of up to %s, beside %s that are whole throughout a tower.",
+            *(len(others), describe_size(max(others, default=0)), describe_size(root)),
         )
         self._loan = Loan(model)
         try:
@@ -89,7 +90,7 @@ class FullySharded(Strategy):
 
     def setup(self, worker: DeviceWorker) -> None:
         with error_context(f"sharding the model on device {worker.rank}"):
-            self.worker.shard(self._offload)
+            self.worker.shard(self.offload)
 
     def start(self, chief: Chief) -> None:
         worker = self.worker

@@ -23,9 +23,9 @@ def move(model: Module, device: torch.device, staying: Collection[int] = ()) -> 
 
     An attribute goes along if it is a view of a parameter, or is on a GPU and its id is not among the `staying`.
     """
-    if device.type == "meta" or any(isinstance(parameter, Lazy) for parameter in model.parameters()):
-        return  # the parameters of a sharded model have no memory to move
-    if any(tensor.device != device for tensor in (*model.parameters(), *model.buffers())):
+    if any(isinstance(p, Lazy) or (p.is_meta and device.type == "meta") for p in model.parameters()):
+        return  # the parameters of a sharded model have no memory to move, and its buffers must keep theirs
+    if device.type != "meta" and any(tensor.device != device for tensor in (*model.parameters(), *model.buffers())):
         if device.type != "cpu":
             _check_views_can_follow(model)
         _replace(model, _copies_on(device, model, staying))

@@ -127,6 +127,8 @@ class MemoryPlan:
             parts.append(f"{describe_size(largest.working)} for {purpose}")
         who = "a device" if len(set(self.needs)) == 1 else "the busiest device"
         text = f"Besides activations, {who} needs about {describe_size(sum(largest))}: {'; '.join(parts)}."
+        if getattr(self._strategy, "offload", False):
+            text += " Only the units in use are on the GPU; the rest is on the host."
         if self._count > 1 and self._placement.on_cpus and not self._placement.is_networked:
             text += f" Together, the {self._count} devices need about {describe_size(self.total())}."
         return text
