@@ -9,7 +9,7 @@ from towerflow.torch_utils import lazy, tensors
 from towerflow.torch_utils.moving import move_buffers
 from towerflow.utils import checks, logger
 
-_MOST_SPARE_BYTES = 256 << 20
+_MOST_SPARE_BYTES = 64 << 20
 # Models that have been trained, and whose weights are now only in checkpoints.
 emptied: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()
 

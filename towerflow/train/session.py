@@ -93,7 +93,7 @@ class Session(Engine):
             self._plan(world, saved, stack)
             if saved:
                 saved.check_before_devices(self._identity(), self.model)
-            start = StartingWeights(config, saved, self.seed, self._savers, self.strategy.is_sharded)
+            start = StartingWeights(config, saved, self.seed, self._savers, self.strategy.is_sharded, self.placement)
             if saved and saved.is_finished(config.max_epoch):
                 start.load_finished(saved)
                 show_finished(saved, loop)

@@ -9,6 +9,7 @@ import torch
 from towerflow import checkpoint
 from towerflow.callbacks.saver import ModelSaver
 from towerflow.config import TrainConfig
+from towerflow.placement import Placement
 from towerflow.sessinit import names_loaded_by
 from towerflow.sharded.lending import emptied, has_weights
 from towerflow.torch_utils import lazy
@@ -50,11 +51,18 @@ class StartingWeights:
     """Fills the model, by `filling` and then `load`. If a saver is `trained_only`, `unchanged` then follows it."""
 
     def __init__(
-        self, config: TrainConfig, saved: SavedRun | None, seed: int, savers: list[ModelSaver], is_sharded: bool
+        self,
+        config: TrainConfig,
+        saved: SavedRun | None,
+        seed: int,
+        savers: list[ModelSaver],
+        is_sharded: bool,
+        placement: Placement,
     ) -> None:
         self._model, self._saved, self._seed, self._is_sharded = config.model, saved, seed, is_sharded
         trained_only = self._trained_only = any(saver.trained_only for saver in savers)
-        self.meta = MetaModel(config.model)
+        is_dry_run = placement.devices[0].type == "meta"  # on which there is nothing to fill
+        self.meta = MetaModel(torch.nn.Module() if is_dry_run else config.model)
         self.unchanged: Unchanged | None = None
         self._needs_own = not saved or trained_only or bool(saved.left_out)
         self._init = config.session_init if self._needs_own else None
