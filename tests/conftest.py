@@ -12,6 +12,7 @@ from tests.support.kit import ROOT
 from tests.support.orphans import MARK, Census, command_of
 from tests.support.quick_start import deferred_dynamo
 from towerflow import logger
+from towerflow.folders import remote
 from towerflow.processes import process, user_globals
 
 GPU_TESTS = ROOT.resolve() / "tests/gpu"
@@ -35,6 +36,7 @@ def pytest_configure(config):
     os.environ[deferred_dynamo.VARIABLE] = "" if _runs_only_gpu_tests(config) else "1"
     paths = [str(ROOT / "tests/support/quick_start"), *filter(None, [os.environ.get("PYTHONPATH")])]
     os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # a thread that spins takes its core from another test
 
 
@@ -69,9 +71,12 @@ def census(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def isolated(tmp_path, monkeypatch, request, census):
+def isolated(tmp_path, tmp_path_factory, monkeypatch, request, census):
     """Each test starts in an empty folder with no log folder, and must leave no process."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TOWERFLOW_CACHE", str(tmp_path_factory.getbasetemp() / "caches" / tmp_path.name))
+    for registry in ("_mirrors", "_urls", "_to_sync_at_exit"):
+        monkeypatch.setattr(remote, registry, {})
     torch.manual_seed(0)
     has_card = request.node.get_closest_marker("gpu") and not simulated_gpu.is_installed()
     if not request.node.get_closest_marker("fresh_workers") and not has_card:

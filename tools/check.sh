@@ -22,6 +22,12 @@ if [ -n "${TOWERFLOW_IMAGENET_SAMPLE:-}" ]; then
         echo "timm's weights could not be downloaded, so their test will be skipped."
 fi
 
+# The tests of runs in a bucket need an S3 server. Without one they are skipped.
+if ! command -v minio >/dev/null && [ ! -x "$venv/minio/bin/minio" ] && command -v micromamba >/dev/null; then
+    micromamba create --quiet --yes --prefix "$(realpath "$venv")/minio" --channel conda-forge minio-server
+fi
+PATH=$PATH:$(realpath "$venv")/minio/bin
+
 # Ray, MLflow and W&B contact outside addresses, so the tests get a network with nothing but loopback. Without one,
 # those marked `sealed` are skipped.
 sealed=(tools/sealed.sh)

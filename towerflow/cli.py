@@ -3,11 +3,11 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NoReturn
 
 from towerflow import __version__
 from towerflow.errors import CheckpointError
+from towerflow.folders import remote, transfers
 from towerflow.utils import console, logger
 
 
@@ -15,7 +15,7 @@ def _inspect(options: argparse.Namespace) -> None:
     from towerflow.weight_files import WeightFile
 
     file = WeightFile(options.checkpoint)
-    print(file.describe(), flush=True)
+    print(remote.with_urls(file.describe()), flush=True)
     if file.skipped_newer:
         raise CheckpointError(f"The newest checkpoint is not whole. A resumed run would continue from {file.path}.")
 
@@ -24,7 +24,7 @@ def _export(options: argparse.Namespace) -> None:
     from towerflow.weight_files import WeightFile
 
     file = WeightFile(options.checkpoint)
-    print(f"Wrote the weights of {file.path} to {file.export(options.file)}.")
+    print(remote.with_urls(f"Wrote the weights of {file.path} to {file.export(options.file)}."))
 
 
 def _report(options: argparse.Namespace) -> None:
@@ -40,7 +40,9 @@ def _pack(options: argparse.Namespace) -> None:
         parsers()["pack"].error("--quality needs --resize, as files are otherwise stored as they are")
     on_error, quality = "skip" if options.skip_bad else "raise", 90 if options.quality is None else options.quality
     try:
-        pack_all(options.source, options.target, on_error, options.resize, quality, options.processes)
+        with transfers.delivering(options.target) as target:
+            source = transfers.fetched(options.source, whole=True)
+            pack_all(source, target, on_error, options.resize, quality, options.processes)
     except (ValueError, RuntimeError) as error:  # an error from a data process starts with its traceback
         raise ValueError(str(error).strip().splitlines()[-1].replace('on_error="skip"', "--skip-bad")) from None
 
@@ -62,7 +64,7 @@ class _Parser(argparse.ArgumentParser):
 
 def parsers() -> dict[str, argparse.ArgumentParser]:
     """Return the parser of `towerflow` and that of each subcommand, by name."""
-    parser = _Parser(prog="towerflow", description="Look at runs and checkpoints, and pack images.")
+    parser = _Parser(prog="towerflow", description="Look at runs and checkpoints, and pack images. Paths may be URLs.")
     parser.add_argument("--version", action="version", version=f"towerflow {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     inspect = commands.add_parser("inspect", help="say what a checkpoint holds, and whether it is whole")
@@ -80,8 +82,8 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
     )
     report.add_argument("logdir", metavar="LOGDIR", nargs="+", help="the log folder of a finished or running job")
     report.add_argument("-o", "--output", metavar="FILE", help="where to write the page")
-    pack.add_argument("source", type=Path, help="holds train/<class>/ and val/<class>/, or <class>/; or lists images")
-    pack.add_argument("target", type=Path, help="a folder for train.lmdb and val.lmdb, or else one new file")
+    pack.add_argument("source", help="holds train/<class>/ and val/<class>/, or <class>/; or lists images")
+    pack.add_argument("target", help="a folder for train.lmdb and val.lmdb, or else one new file")
     pack.add_argument("--resize", type=int, metavar="SIDE", help="shrink larger images to this short side")
     pack.add_argument("--quality", type=int, help="of the JPEGs that --resize writes (default: 90)")
     pack.add_argument("--skip-bad", action="store_true", help="leave unreadable images out instead of stopping")
@@ -90,7 +92,7 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
 
 
 def _complain(message: object) -> None:
-    print("towerflow:", *str(message).split(), file=sys.stderr)
+    print("towerflow:", *remote.with_urls(str(message)).split(), file=sys.stderr)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -17,3 +17,7 @@ class CheckpointError(RuntimeError):
 
 class Interrupted(BaseException):
     """A stop signal was noticed at a point from which the run can be resumed."""
+
+
+class StoreError(OSError):
+    """The storage behind a URL has refused a request, or has stayed away for too long."""

@@ -14,7 +14,7 @@ from towerflow.checkpoint import names, pretrained_folder, safetensors_file
 from towerflow.checkpoint.file import Newest
 from towerflow.checkpoint.tensor_bytes import OpenFile, Saved
 from towerflow.checkpoint.torch_file import WEIGHT_KEYS
-from towerflow.folders import files
+from towerflow.folders import files, remote, transfers
 from towerflow.folders.pointer import POINTER, is_sharded, numbered_in
 from towerflow.torch_utils.lazy import Lazy, become
 from towerflow.torch_utils.model_tensors import load_state
@@ -75,16 +75,18 @@ class DictRestore(SessionInit):
 class SaverRestore(SessionInit):
     """Loads the weights in a file, a sharded checkpoint, a Hugging Face folder, or a log folder's newest checkpoint.
 
-    A saved `x` goes into `<prefix>.x`. `ignore` lists saved names to leave out.
+    `model_path` may be a URL. A saved `x` goes into `<prefix>.x`. `ignore` lists saved names to leave out.
     """
 
     ignore_mismatch = False
+    url: str | None = None
 
     def __init__(
         self, model_path: str | os.PathLike[str], prefix: str | None = None, ignore: Sequence[str] = ()
     ) -> None:
+        self.url = files.url_or_path(model_path) if files.is_url(model_path) else None
         # Only the chief loads it.
-        self.path = files.local_path(model_path) if torchrun_env.is_follower() else find_path(model_path)
+        self.path = remote.folder_for(model_path) if torchrun_env.is_follower() else find_path(model_path)
         self.prefix = f"{prefix.rstrip('./')}." if prefix else ""
         self.ignore = {ignore} if isinstance(ignore, str) else set(ignore)
 
@@ -92,24 +94,28 @@ class SaverRestore(SessionInit):
         _load(sess, self._plan(sess))
 
     def _plan(self, model: torch.nn.Module) -> "_Plan":
-        content = read_file(path := find_path(self.path))
+        if self.url and (view := remote.mirror_of(self.path)):
+            view.pull()  # as a live run may have saved again
+        elif self.url:  # it was made in another process
+            self.path = find_path(self.url)
+        content, origin = read_file(path := find_path(self.path)), remote.with_urls(str(self.path))
         parts = weights_in(content), unchanged_in(content)
         if unknown := sorted(self.ignore.difference(*parts)):
-            logger.warning("ignore lists names that %s does not have: %s", self.path, checks.abridge(unknown))
+            logger.warning("ignore lists names that %s does not have: %s", origin, checks.abridge(unknown))
         saved, unchanged = ({name: part[name] for name in part if name not in self.ignore} for part in parts)
         is_pretrained = bool(pretrained_folder.weight_files(path))
-        plan = _plan_for(model, saved, unchanged, str(self.path), self.ignore_mismatch, self.prefix, is_pretrained)
+        plan = _plan_for(model, saved, unchanged, origin, self.ignore_mismatch, self.prefix, is_pretrained)
         config = content["pretrained"]["files"].get("config.json", "") if is_pretrained else ""
         if plan.unused and re.search(r'"quantization_config":\s*{', config):
             raise ValueError(
-                f"{self.path} is quantised, and this model has no place for {checks.abridge(plan.unused, 3)}. "
+                f"{origin} is quantised, and this model has no place for {checks.abridge(plan.unused, 3)}. "
                 "Use the unquantised weights, or build the model with from_pretrained."
             )
         return plan
 
 
 def SmartInit(obj: Any, *, ignore_mismatch: bool = False) -> SessionInit:
-    """Return the initialiser for `obj`, which is a path, a dict of weights, a list of these, or nothing.
+    """Return the initialiser for `obj`, which is a path or a URL, a dict of weights, a list of these, or nothing.
 
     With `ignore_mismatch`, weights whose shapes do not fit the model are skipped with a warning.
     """
@@ -133,15 +139,15 @@ get_model_loader = SmartInit
 
 def find_path(name: str | os.PathLike[str]) -> Path:
     """Return the existing path that `name` stands for, which may lack its `.pt`, or raise a FileNotFoundError."""
-    path = files.local_path(name)
+    path = transfers.fetched(name).absolute()
     for candidate in (path, Path(f"{path}.pt")):
         if candidate.exists():
             return candidate
     if path.name == POINTER and numbered_in(path.parent):
         return path.parent
     raise FileNotFoundError(
-        f"There is no file {path} to load. Give a .pt, .safetensors or .npz file, a log folder, or the local folder "
-        "of a Hugging Face model."
+        f"There is no file {remote.with_urls(str(path))} to load. Give a .pt, .safetensors or .npz file, a log folder, "
+        "or the folder of a Hugging Face model."
     )
 
 
@@ -178,6 +184,7 @@ def read_file(path: Path) -> Any:
         return newest.state
     if path.is_dir():
         return checkpoint.read(path, lazily=True) if is_sharded(path) else pretrained_folder.read(path)
+    remote.download(path)
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors_file.load(OpenFile(path))
@@ -327,5 +334,8 @@ def names_loaded_by(init: SessionInit, model: torch.nn.Module) -> set[str]:
 def files_read_by(init: SessionInit) -> list[Path]:
     """Return the files that `init` will read, which a launch must not delete."""
     if isinstance(init, SaverRestore):
-        return [init.path, *numbered_in(init.path).values(), *pretrained_folder.weight_files(init.path)]
+        log_dir, path = logger.get_logger_dir(), init.path
+        if init.url and log_dir and (mirrored := remote.place_in(Path(log_dir), init.url)):
+            path = mirrored.with_name(path.name)  # which may have gained its .pt
+        return [path, *numbered_in(path).values(), *pretrained_folder.weight_files(path)]
     return [path for part in init.inits for path in files_read_by(part)] if isinstance(init, ChainInit) else []

@@ -12,7 +12,7 @@ from tabulate import tabulate
 from towerflow import checkpoint, sessinit
 from towerflow.checkpoint import encoding, names, pretrained_folder, safetensors_file
 from towerflow.errors import CheckpointError
-from towerflow.folders import files
+from towerflow.folders import files, transfers
 from towerflow.folders.pointer import is_sharded, numbered_in, shares_in
 from towerflow.utils import checks, logger
 
@@ -86,7 +86,11 @@ class WeightFile:
 
     def export(self, name: str | os.PathLike[str]) -> Path:
         """Write the weights in the format of the suffix of `name`, or else as a folder, and return the path."""
-        target = files.local_path(name)
+        with transfers.delivering(name) as target:
+            self._export(target.absolute())
+        return target.absolute()
+
+    def _export(self, target: Path) -> None:
         suffix, is_folder = target.suffix.lower(), target.is_dir()
         is_file = suffix in _SUFFIXES and not is_folder
         if (
@@ -106,7 +110,6 @@ class WeightFile:
             self._export_file(target) if is_file else self._export_folder(target)
         except (OSError, RuntimeError) as error:  # torch reports a failed write as the latter
             raise OSError(f"Could not write {target}: {error}. Free some space, or choose another folder.") from error
-        return target
 
     def _is_input(self, target: Path) -> bool:
         return target.exists() and any(map(target.samefile, [self.path, *pretrained_folder.weight_files(self.path)]))

@@ -17,6 +17,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2  # for the S3 server
       - name: Install Fashion-MNIST
         run: sudo apt-get update -qq && sudo apt-get install -y -qq dataset-fashion-mnist
       - name: Allow user namespaces, without which the sealed tests would be skipped

@@ -3,6 +3,7 @@
 import itertools
 import pickle
 
+import cloudpickle
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -38,7 +39,7 @@ def examples(count):
 def test_devices_that_read_their_own_shares_from_any_step(plan, towers, first_step, batch):
     def read(flow, split):
         shares = [range(0, towers // 2), range(towers // 2, towers)]
-        readers = [IndexedReader(pickle.loads(pickle.dumps(flow)), own, towers, split, 1) for own in shares if own]
+        readers = [IndexedReader(pickle.loads(cloudpickle.dumps(flow)), own, towers, split, 1) for own in shares if own]
         return [[point for reader in readers for point in reader.take(step)] for step in range(first_step, 8)]
 
     flow = build(plan)

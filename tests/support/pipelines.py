@@ -1,7 +1,12 @@
 """Random pipelines. No torch here, so data processes start quickly."""
 
+import gzip
+import io
 import itertools
+import os
 import pickle
+import tarfile
+from pathlib import Path
 
 import numpy as np
 from hypothesis import strategies as st
@@ -65,7 +70,63 @@ def fold(datapoint):
     return [sum(place * value for place, value in enumerate(values, 1)) % 1_000_003 * 1000]
 
 
+def stored(kind):
+    """A source over small files of that kind, in the working directory. Each block is a file."""
+
+    def make(values):
+        paths = [f"{kind}-{values[0]}-{len(values)}-{part}" for part in range(2)]
+        for path, own in zip(paths, np.array_split(values, 2), strict=True):
+            if not os.path.exists(path):
+                WRITERS[kind](path, own.tolist())
+        if kind == "tokens":
+            return df.MapData(df.dataset.Tokens(paths, 1), lambda point: [int(point[0][0])], one_to_one=True)
+        source = {"parquet": df.dataset.Parquet, "tar": df.dataset.TarShards}.get(kind, df.dataset.JsonLines)(paths)
+        return df.MapData(source, lambda row: [int(row["v"])], one_to_one=True)
+
+    return make
+
+
+def write_tar(path, values):
+    with tarfile.open(path, "w") as archive:
+        for value in values:
+            (member := tarfile.TarInfo(f"{value}.v")).size = len(content := str(value).encode())
+            archive.addfile(member, io.BytesIO(content))
+
+
+def write_parquet(path, values):
+    import pyarrow.parquet
+
+    pyarrow.parquet.write_table(pyarrow.table({"v": values}), path, row_group_size=2)
+
+
+def as_lines(values):
+    return "".join(f'{{"v": {value}}}\n' for value in values).encode()
+
+
+def as_document(datapoint):
+    """From 0 to 6 tokens, and at least one for a value that `fold` or `drop_some` has made."""
+    return {"input_ids": [datapoint[0] + place for place in range((datapoint[0] % 1000 + 3) % 7)]}
+
+
+def packed(ds, n, batch=None):
+    rows = df.PackedData(df.MapData(ds, as_document, one_to_one=True), n)
+    rows = df.SelectComponent(df.BatchData(rows, batch) if batch else rows, ["input_ids", "position_ids"])
+    return df.FixedSizeData(df.MapData(rows, fold, one_to_one=True), 5)
+
+
+def collate(samples):
+    return [fold(samples)[0] + 1000 * int(seeding.ambient_rng().randint(1000))]
+
+
+WRITERS = {
+    "parquet": write_parquet,
+    "tar": write_tar,
+    "lines": lambda path, values: Path(path).write_bytes(as_lines(values)),
+    "gzip": lambda path, values: Path(path).write_bytes(gzip.compress(as_lines(values))),
+    "tokens": lambda path, values: np.uint16([*values, 0]).tofile(path),
+}
 SOURCES = {
+    **{kind: stored(kind) for kind in WRITERS},
     "list": lambda values: df.DataFromList([[value] for value in values]),
     "arrays": lambda values: df.DataFromArrays(values),
     "dataset": lambda values: df.DataFromDataset([(value,) for value in values]),
@@ -77,6 +138,9 @@ STAGES = {
     "map": lambda ds, n, workers: df.MapData(ds, noisy, one_to_one=True),
     "filter": lambda ds, n, workers: df.MapData(ds, drop_some),
     "batch": lambda ds, n, workers: df.MapData(df.BatchData(ds, n, remainder=True), fold, one_to_one=True),
+    "collate": lambda ds, n, workers: df.BatchData(ds, n, remainder=True, collate_fn=collate),
+    "pack": lambda ds, n, workers: packed(ds, n),
+    "pack and batch": lambda ds, n, workers: packed(ds, 1 + n // 3, batch=2),
     "fixed": lambda ds, n, workers: df.FixedSizeData(ds, 2 * n + 1),
     "fixed afresh": lambda ds, n, workers: df.FixedSizeData(ds, 2 * n + 1, keep_state=False),
     "repeat": lambda ds, n, workers: df.RepeatedData(ds, n),
@@ -94,9 +158,11 @@ STAGES = {
 JOINS = {
     "concat": df.ConcatData,
     "mix": df.RandomMixData,
+    "weighted": lambda flows: df.RandomMixData(flows, [0.7, 0.3]),
     "join": lambda flows: df.MapData(df.JoinData(flows), fold, one_to_one=True),
 }
 INDEXED = {"list", "arrays", "dataset", "map", "batch", "fixed", "fixed afresh", "repeat", "endless", "select"}
+INDEXED |= {*WRITERS, "collate"}
 IN_PROCESSES = {"processes", "process map", "strict process map"}
 
 

@@ -250,11 +250,13 @@ def test_killing_the_chief_takes_workers_and_data_processes_with_it_and_frees_th
     assert train(tf.ModelSaver()).global_step == 5
 
 
-def test_a_dataloaders_workers_end_with_the_run():
-    loader = torch.utils.data.DataLoader(list(zip(*line_data(), strict=True)), 4, num_workers=2)
-    before, during, trainer = set(psutil.Process().children()), set(), sync()
+@slow
+@pytest.mark.parametrize("timeout", [0, 60], ids=["data processes", "torch's own"])
+def test_a_dataloaders_workers_end_with_the_run(timeout):
+    loader = torch.utils.data.DataLoader(list(zip(*line_data(), strict=True)), 4, num_workers=2, timeout=timeout)
+    before, during, trainer = set(psutil.Process().children(recursive=True)), set(), sync()
     with pytest.raises(Crash):
-        watch = on(trigger_step=lambda self: during.update(psutil.Process().children()))
+        watch = on(trigger_step=lambda self: during.update(psutil.Process().children(recursive=True)))
         train(watch, crash_at(2), dataflow=loader, trainer=trainer)
     assert len(during - before) == 2 and all(map(is_gone, during - before))
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from towerflow.callbacks.base import innermost
 from towerflow.callbacks.param import HyperParam, HyperParamSetter
-from towerflow.folders import files
+from towerflow.folders import files, remote
 from towerflow.utils import checks, text
 
 _LONGEST_SETTING = 300
@@ -34,6 +34,7 @@ class HumanHyperParamSetter(HyperParamSetter):
 
     def _setup_graph(self) -> None:
         self._path = self.file_name if self.file_name.is_absolute() else self._log_folder() / self.file_name
+        remote.watch(self._path)
 
     def _get_value_to_set(self) -> Any:
         try:

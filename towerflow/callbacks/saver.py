@@ -27,7 +27,7 @@ from towerflow.checkpoint.file import saved_at
 from towerflow.checkpoint.history_file import HistoryFile
 from towerflow.checkpoint.snapshot import Snapshot
 from towerflow.errors import CheckpointError
-from towerflow.folders import files, locks
+from towerflow.folders import files, locks, remote
 from towerflow.folders.pointer import numbered_in
 from towerflow.utils import checks, logger
 
@@ -48,13 +48,13 @@ class Saver(Callback):
     filename: str | None = None  # for a saver that keeps one file
 
     def folder(self) -> Path:
-        """Return `checkpoint_dir` or else the log folder, or raise a ValueError if there is neither."""
-        folder = self.checkpoint_dir or logger.get_logger_dir()
-        if folder is None:
+        """Return `checkpoint_dir` or else the log folder, or raise if there is neither. A URL gives its mirror."""
+        log_dir = logger.get_logger_dir()
+        if (folder := self.checkpoint_dir or log_dir) is None:
             raise ValueError(
                 f"{self} has nowhere to save. Call logger.set_logger_dir(path), or give it checkpoint_dir."
             )
-        return files.local_path(folder)
+        return remote.folder_for(folder, Path(log_dir) if log_dir else None)
 
     def setup_graph(self, trainer: "TowerTrainer") -> None:
         """Create the folder, forget any earlier launch, and attach this callback to `trainer`."""
@@ -97,6 +97,7 @@ class Saver(Callback):
                 if saver._folder == self._folder and name in saver._earlier:
                     saver._earlier.remove(name)
             if (path := self._folder / name).exists():
+                remote.download(path)  # it is uploaded again under its new name
                 logger.info("An earlier run's %s is now %s.", name, path.rename(files.stamped(path)).name)
 
     def _take(self, make: Callable[[], dict[str, Any]], is_part: bool = False) -> Snapshot:
@@ -135,6 +136,8 @@ class Saver(Callback):
                         raise
             for old in outdated if locks.losses(folder) == losses else ():
                 checkpoint.shards.remove(path.with_name(old))
+                remote.discard(path.with_name(old))
+            remote.upload_soon(path)
             logger.info("Saved %s.", path)
 
         self.trainer.writer.submit(write, key=self._write_key(name), delay=delay)

@@ -12,7 +12,7 @@ import torch
 from towerflow.checkpoint import references, torch_file
 from towerflow.checkpoint.tensor_bytes import OpenFile
 from towerflow.errors import CheckpointError
-from towerflow.folders import files
+from towerflow.folders import files, remote
 from towerflow.folders.pointer import INDEX, POINTER, SHARE_NAME, is_sharded, named_by_pointer, numbered_in
 from towerflow.utils import logger
 
@@ -91,6 +91,7 @@ def read(path: Path, need_seal: bool = True, lazily: bool = False) -> Any:
 
     Sharded tensors are `Lazy`, and with `lazily` so are the other large tensors of the model and the optimizer.
     """
+    remote.download(path.parent if path.name == INDEX else path)
     if not path.is_dir():
         state = _read_file(path, need_seal, lazily)
         is_index = isinstance(state, dict) and state.get("format_version") == SHARDED_VERSION and "shares" in state
@@ -159,6 +160,7 @@ def _newest_first(found: dict[int, Path]) -> list[int]:
     """Return the steps by when they were saved, as an earlier run in the same folder may have got further."""
     order, moment = [], -math.inf
     for step in sorted(found):
+        remote.download(found[step])
         moment = saved_at(found[step]) or moment
         order.append((moment, step))
     return [step for _, step in sorted(order, reverse=True)]
@@ -191,7 +193,9 @@ def find_newest(folder: Path, lazily: bool = False) -> Newest | None:
         if problems:
             logger.warning("%s %s is loaded instead.", " ".join(problems.values()), path.name)
         if step == named and step < max(found):
-            newest = found[_newest_first({later: found[later] for later in found if later >= step})[0]]
+            # One that is only in a store is not worth a download.
+            here = {later: each for later, each in found.items() if later >= step and remote.is_here(each)}
+            newest = found[_newest_first(here)[0]]
             if newest != path:  # only a warning, as editing the pointer is the way to go back to an older checkpoint
                 problem = f"{folder / POINTER} names {path.name}, so that is loaded although {newest.name} is newer."
                 logger.warning("%s To load the newest, delete that pointer file.", problem)

@@ -13,7 +13,7 @@ import torch
 from towerflow.checkpoint import file, safetensors_file
 from towerflow.checkpoint.pretrained import FILES
 from towerflow.checkpoint.tensor_bytes import OpenFile
-from towerflow.folders import files
+from towerflow.folders import files, remote
 from towerflow.folders.pointer import POINTER, is_sharded, numbered_in
 
 MOST_BYTES_IN_A_FILE = 2 * 10**9
@@ -48,6 +48,7 @@ def read(folder: Path) -> dict[str, Any]:
     weights: dict[str, Any] = {}
     for path in weight_files(folder):
         try:
+            remote.download(path)
             is_safetensors = path.suffix == ".safetensors"
             weights |= safetensors_file.load(OpenFile(path)) if is_safetensors else file.read(path, False, lazily=True)
         except (FileNotFoundError, ValueError) as error:

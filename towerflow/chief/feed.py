@@ -83,6 +83,9 @@ class Feed:
         """Return whether the data of this epoch is used up. Only a feed that `ends_epochs` can tell."""
         return False
 
+    def end_epoch(self) -> None:
+        """Note that an epoch's steps are over, and that its callbacks come next."""
+
     def has_more_now(self) -> bool:
         """Return whether a step can be read without waiting for a queue."""
         return self.flow is not None

@@ -22,6 +22,7 @@ from towerflow.dataflow.stage import (
     in_data_processes,
     indexed_length,
     is_indexed,
+    library_stages,
     stage_runs_user_code,
 )
 from towerflow.dataflow.stream import EMPTY_FLOW, Stream
@@ -58,6 +59,8 @@ class FlowFeed(Feed):
         self._epochs = EpochSetter(self.flow, seed, first_epoch)
         device = placement.devices[0] if len(placement.devices) == 1 else None
         devices_read = self.indexed and device is None and not chief_reads_all
+        for batching in (stage for stage in stages(self.flow) if isinstance(stage, BatchData)):
+            batching.announces_rows = devices_read and placement.is_networked
         self._serialized = pack_for_workers(self.flow) if devices_read else None
         self._reader: IndexedReader | StreamReader
         if self.indexed:
@@ -111,7 +114,14 @@ class FlowFeed(Feed):
             "split_batch": self._split,
             "list of classes": [name for classes in named_classes(self.flow) for name in classes],
             "dataflow length": self._length,
+            **self._orders(),
         }
+
+    def _orders(self) -> dict[str, list[Any]]:
+        settings: dict[str, list[Any]] = {}
+        for name, value in (item for stage in library_stages(self.flow) for item in stage.describe_order().items()):
+            settings.setdefault(name, []).append(value)
+        return settings
 
     @functools.cached_property
     def _batch_sizes(self) -> list[int]:

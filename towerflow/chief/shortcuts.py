@@ -96,7 +96,7 @@ class Shortcuts:
     def _first_datapoint(self, batches: Sequence[Batches]) -> Any:
         """Return that of the first tower that will run, whichever device has it."""
         for rank, own in enumerate(batches):
-            if rank and isinstance(own, int):
+            if rank and not isinstance(own, list):
                 each: list[Batches] = [own if other == rank else [] for other in range(self._pool.count)]
                 found = self._pool.run(self._worker.first_datapoint, each=each)[rank]
             else:

@@ -6,6 +6,7 @@ from towerflow.dataflow.base import DataFlow, ProxyDataFlow, RNGDataFlow
 from towerflow.dataflow.combine import ConcatData, JoinData, RandomMixData
 from towerflow.dataflow.diagnostics import PrintData, TestDataSpeed
 from towerflow.dataflow.input_source import FeedInput, PerTowerInput, QueueInput, StagingInput, TFDatasetInput
+from towerflow.dataflow.packing import PackedData
 from towerflow.dataflow.parallel_map import MultiProcessMapData, MultiProcessMapDataZMQ, MultiThreadMapData
 from towerflow.dataflow.passes import CacheData, FixedSizeData, LocallyShuffleData, RepeatedData
 from towerflow.dataflow.prefetch import (
@@ -55,6 +56,7 @@ __all__ = [
     "MultiThreadPrefetchData",
     "MultiThreadRunner",
     "NumpySerializer",
+    "PackedData",
     "PerTowerInput",
     "PrefetchData",
     "PrefetchDataZMQ",

@@ -1,7 +1,7 @@
 """Applying `imgaug` steps to a flow's images."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,8 @@ import numpy as np
 from towerflow.dataflow import datapoints, imgaug
 from towerflow.dataflow.base import stages
 from towerflow.dataflow.dataset.image_source import ImageSource
-from towerflow.dataflow.images import BadImage, Resized, TooThin, pixels_of
-from towerflow.dataflow.stage import Dropped, Router, indexed_length
+from towerflow.dataflow.images import BadImage, Resized, TooThin, open_image, pixels_of
+from towerflow.dataflow.stage import Dropped, Router, indexed_length, library_stages
 from towerflow.dataflow.transforms import MapDataComponent
 from towerflow.utils import checks, logger
 
@@ -23,10 +23,15 @@ def _is_builtin(step: imgaug.ImageAugmentor) -> bool:
     return ours and all(map(_is_builtin, getattr(step, "augmentors", ())))
 
 
+def _is_encoded(image: Any) -> bool:
+    return image is None or isinstance(image, (bytes, bytearray)) or (isinstance(image, Mapping) and "bytes" in image)
+
+
 class AugmentImageComponent(MapDataComponent):
     """Applies `imgaug` steps to the image at `index`.
 
-    Over an image dataset, leading crops and resizes come before decoding, which then does only what they need.
+    The component may be an array, the bytes of an image file, or a dict with those as "bytes", as Hugging Face stores
+    them. For those and over an image dataset, leading crops and resizes come before decoding, which then does less.
     `copy` protects any other source from steps that work in place. With `catch_exceptions`, a datapoint whose
     augmentation fails is logged and dropped, so the flow is streamed.
     """
@@ -42,8 +47,38 @@ class AugmentImageComponent(MapDataComponent):
         self._copy = copy
         self.may_keep_state, self.may_drop = False, catch_exceptions
         self.calls_user_code = not _is_builtin(self.augs)
+        if skipping := [stage for stage in library_stages(self.ds) if stage.skips_bad_records]:
+            self.may_drop, self.skipped = True, skipping[0].skipped
+
+    def map_datapoint(self, datapoint: Any, number: int) -> Any:
+        try:
+            return super().map_datapoint(datapoint, number)
+        except (BadImage, LookupError) as error:
+            name, source = self._trace(number)
+            is_missing = isinstance(datapoint, Mapping) and self.index not in datapoint
+            if not (name if is_missing else isinstance(error, BadImage) and _is_encoded(datapoint[self.index])):
+                raise
+            key = datapoint.get("__key__", number) if isinstance(datapoint, Mapping) else number
+            subject = f"{name}," if name else f"Datapoint {key}"
+            if isinstance(error, BadImage):
+                problem = error.about(f"{subject} has an image that")
+            else:
+                problem = f"{subject} has no {self.index!r}, only {list(datapoint)}."
+            skips = source.skips_bad_records if name else self.skipped is not None
+            if skips:
+                return Dropped(name or f"datapoint {key}", problem)
+            if not self.one_to_one:
+                logger.warning("Dropped a datapoint whose augmentation failed: %s", problem)
+                return Dropped()
+            fix = 'To leave such images out, pass on_error="skip" to the dataset, or catch_exceptions=True here.'
+            raise ValueError(f"{problem} {fix}") from error.__cause__
 
     def _augment_array(self, image: Any) -> Any:
+        if _is_encoded(image):
+            content = image["bytes"] if isinstance(image, Mapping) else image
+            if content is None:
+                raise BadImage("has no bytes. Store the images themselves in the dataset, and not only their paths.")
+            return self._augment(open_image(bytes(content)))
         if np.ndim(image) < 2:
             raise TypeError(
                 f"Component {self.index!r} is not an HWC image, but {checks.quote(image, 60)}. "

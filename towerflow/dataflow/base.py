@@ -95,6 +95,7 @@ class DataFlow:
     """
 
     affects_seeds = True  # False for a stage that can be added to a pipeline without changing its random draws
+    _has_no_inputs = False  # True spares looking for inputs among its attributes
     _flow_state: FlowState | None = None
     _pass_listener: Callable[[int], None] | None = None
 
@@ -192,7 +193,7 @@ def pass_listener_of(flow: DataFlow) -> Callable[[int], None] | None:
 
 def inputs_of(flow: DataFlow) -> list[DataFlow]:
     """Return the flows among the attributes of `flow`, so that users' wrappers need no code to pass the seed on."""
-    return [held for value in vars(flow).values() for held in _held_flows(value)]
+    return [] if flow._has_no_inputs else [held for value in vars(flow).values() for held in _held_flows(value)]
 
 
 def _held_flows(value: Any) -> list[DataFlow]:
@@ -228,6 +229,11 @@ def copy_without_input(flow: ProxyDataFlow) -> Any:
     twin = copy.copy(flow)
     twin.ds, twin._flow_state = None, copy.copy(state_of(flow))
     return twin
+
+
+def source_lengths(flow: DataFlow) -> list[int | None]:
+    """Return the length of each stage of `flow` that reads no other."""
+    return [length_of(stage) for stage in stages(flow) if not inputs_of(stage)]
 
 
 def length_of(flow: Any) -> int | None:

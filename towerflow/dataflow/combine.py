@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from towerflow.dataflow.base import DataFlow, Transient, length_of, state_of
+from towerflow.dataflow.base import DataFlow, Transient, length_of, separate_copy, source_lengths, stages, state_of
+from towerflow.dataflow.passes import forever, wrap_round
 from towerflow.dataflow.rows import as_components
+from towerflow.dataflow.shares import Shares, Stretch
 from towerflow.dataflow.stage import Router, Stage, as_dataflow, indexed_length, is_indexed, library_stages, one_pass
 from towerflow.utils import checks, seeding
 
@@ -89,14 +91,44 @@ def _join(parts: Iterable[Any]) -> Any:
 
 
 class RandomMixData(_Several, Router):
-    """Mixes the datapoints of all flows at random. Each flow gives as many as its length, in its own order."""
+    """Mixes the datapoints of all flows at random, each in its own order. A pass is as long as theirs together.
 
+    Without `weights`, each flow gives one pass. With them, each gets that share of the datapoints: it repeats as
+    needed, and goes on in the next pass where it stopped. The mixture is then endless if a flow has no length.
+    """
+
+    _shares: Shares | None = None
     _turns_of_pass = Transient[tuple[int, np.ndarray]]()
+    _stretch = Transient[Stretch]()
+    _sources = Transient[list[Iterator[Any]]](is_positional=True)
 
-    def __init__(self, df_lists: Iterable[Any]) -> None:
+    def __init__(self, df_lists: Iterable[Any], weights: Iterable[float] | None = None) -> None:
         super().__init__(df_lists)
-        if unsized := [type(flow).__name__ for flow in self.df_lists if length_of(flow) is None]:
-            raise ValueError(f"RandomMixData needs lengths, but {unsized[0]} has none. Wrap it in FixedSizeData.")
+        if weights is not None:
+            self._shares = Shares(weights, len(self.df_lists))
+            self.spans_passes, self.keeps_passes = True, False
+            if checks.repeated(map(id, stages(self))):  # two readers of one stage would move each other on
+                self.df_lists = list(map(separate_copy, self.df_lists))
+            for number, flow in enumerate(self.df_lists):
+                if self._shares.fractions[number] and length_of(flow) == 0:
+                    raise ValueError(f"Flow {number} of RandomMixData is empty. Check its source, or give it weight 0.")
+        elif unsized := [type(flow).__name__ for flow in self.df_lists if length_of(flow) is None]:
+            raise ValueError(
+                f"RandomMixData needs lengths, but {unsized[0]} has none. Give it weights, or use FixedSizeData."
+            )
+
+    def describe_order(self) -> dict[str, Any]:
+        if not self._shares:
+            return {}
+        shares = ":".join(f"{float(part):.6g}" for part in self._shares.fractions)
+        return {"mixture": shares, "length of the mixed sources": str(source_lengths(self))}
+
+    def _weighted_turn(self, shares: Shares, pass_num: int, index: int) -> tuple[int, int]:
+        """Return the number of the flow that gives a datapoint, and how many that flow has given before."""
+        known = self._stretch
+        if known is None or known.pass_num != pass_num or not 0 <= index - known.first < len(known.flows):
+            known = self._stretch = shares.stretch(state_of(self).seed, pass_num, index, indexed_length(self))
+        return known.flows[index - known.first], known.counts[index - known.first]
 
     def _turns(self, pass_num: int) -> np.ndarray:
         """Return, for each datapoint of a pass, the number of its flow and its index there."""
@@ -110,10 +142,27 @@ class RandomMixData(_Several, Router):
         return known[1]
 
     def route_at(self, pass_num: int, index: int) -> tuple[Any, int, int]:
+        if self._shares:
+            number, count = self._weighted_turn(self._shares, pass_num, index)
+            return wrap_round(self.df_lists[number], 0, count)
         number, index = self._turns(pass_num)[index].tolist()
         return self.df_lists[number], pass_num, index
 
     def _stream(self) -> Iterator[Any]:
+        return self._weighted_pass(self._shares) if self._shares else self._pass_of_each()
+
+    def _weighted_pass(self, shares: Shares) -> Iterator[Any]:
+        state = state_of(self)
+        sources = self._sources = self._sources or [forever(flow) for flow in self.df_lists]
+        for index in range(state.index, indexed_length(self)):
+            try:
+                datapoint = next(sources[self._weighted_turn(shares, state.pass_num, index)[0]])
+            except Exception:
+                self._sources = None  # that iterator has ended with its error
+                raise
+            yield datapoint
+
+    def _pass_of_each(self) -> Iterator[Any]:
         state, passes = state_of(self), [one_pass(flow) for flow in self.df_lists]
         turns = self._turns(state.pass_num)[:, 0]
         for number in turns[state.cursor :]:

@@ -12,7 +12,8 @@ from towerflow.dataflow.stage import MOST_EMPTY_PASSES, Router, Wrapper, indexed
 from towerflow.utils import checks, seeding
 
 
-def _forever(flow: DataFlow) -> Iterator[Any]:
+def forever(flow: DataFlow) -> Iterator[Any]:
+    """Yield pass after pass of `flow`."""
     empty_passes = 0
     while empty_passes < MOST_EMPTY_PASSES:
         empty_passes += 1
@@ -22,7 +23,7 @@ def _forever(flow: DataFlow) -> Iterator[Any]:
     raise _cannot_repeat(flow)
 
 
-def _wrap_round(flow: DataFlow, first_pass: int, number: int) -> tuple[Any, int, int]:
+def wrap_round(flow: DataFlow, first_pass: int, number: int) -> tuple[Any, int, int]:
     """Return the flow, pass and index of datapoint `number`, counting on through the passes from `first_pass`."""
     if not (length := indexed_length(flow)):
         raise _cannot_repeat(flow)
@@ -51,11 +52,11 @@ class FixedSizeData(Wrapper, Router):
 
     def route_at(self, pass_num: int, index: int) -> tuple[Any, int, int]:
         if self.spans_passes:
-            return _wrap_round(self.ds, 0, pass_num * self._size + index)
-        return _wrap_round(self.ds, pass_num * -(-self._size // (indexed_length(self.ds) or 1)), index)
+            return wrap_round(self.ds, 0, pass_num * self._size + index)
+        return wrap_round(self.ds, pass_num * -(-self._size // (indexed_length(self.ds) or 1)), index)
 
     def _stream(self) -> Iterator[Any]:
-        source = self._continue_pass(_forever(self.ds)) if self.spans_passes else _forever(self.ds)
+        source = self._continue_pass(forever(self.ds)) if self.spans_passes else forever(self.ds)
         return itertools.islice(source, self._size - state_of(self).index)
 
 
@@ -74,12 +75,12 @@ class RepeatedData(Wrapper, Router):
         return len(self.ds) * self.num if self.num else 0
 
     def route_at(self, pass_num: int, index: int) -> tuple[Any, int, int]:
-        return _wrap_round(self.ds, pass_num * (2**32 if self.num == -1 else self.num), index)
+        return wrap_round(self.ds, pass_num * (2**32 if self.num == -1 else self.num), index)
 
     def _stream(self) -> Iterator[Any]:
         state = state_of(self)
         if self.num == -1:
-            yield from _forever(self.ds)
+            yield from forever(self.ds)
         while state.cursor < self.num:
             yield from one_pass(self.ds)
             state.cursor += 1
@@ -120,7 +121,7 @@ class LocallyShuffleData(Wrapper):
             waiting = waiting[step:]
 
     def _shuffled(self) -> Iterator[Any]:
-        state, reuse, source = state_of(self), self.num_reuse, _forever(self.ds)
+        state, reuse, source = state_of(self), self.num_reuse, forever(self.ds)
         buffer: dict[int, Any] = {}
         entered = -(-(state.count - 1 + self.buffer_size) // reuse) * reuse if state.count else 0
         for entry in self._entries(state.count):
@@ -132,7 +133,7 @@ class LocallyShuffleData(Wrapper):
             if entry in buffer:
                 yield buffer.pop(entry)
             elif self.is_seekable:  # it entered before the run was resumed
-                yield self.ds.read_at(*_wrap_round(self.ds, 0, entry // reuse)[1:])
+                yield self.ds.read_at(*wrap_round(self.ds, 0, entry // reuse)[1:])
 
 
 class CacheData(Wrapper):

@@ -19,7 +19,7 @@ from typing import Any
 
 from towerflow.processes import process
 from towerflow.processes.channel import Channel
-from towerflow.processes.serialization import Allocate, Serialized
+from towerflow.processes.serialization import Allocate, Call, Serialized
 from towerflow.processes.user_globals import WithUserGlobals
 from towerflow.utils import linux, logger
 from towerflow.utils.concurrency import GRACE_SECONDS, join_briefly
@@ -178,7 +178,14 @@ def receive_datapoint(child: process.Child) -> Any:
 
 def pack_flow(flow: Any) -> Serialized:
     """Return `flow` serialized for another process, with the globals of the user's modules."""
+    if (torch := sys.modules.get("torch")) and torch.get_default_dtype() is not torch.float32:
+        flow = Call(_set_default_type, torch.get_default_dtype(), flow)
     return Serialized.pack(WithUserGlobals(flow))
+
+
+def _set_default_type(dtype: Any, flow: Any) -> Any:
+    sys.modules["torch"].set_default_dtype(dtype)
+    return flow
 
 
 def open_flow(packed: Serialized) -> Any:
@@ -206,6 +213,7 @@ class ReaderPool:
         self, packed: Serialized, processes: int, ahead: int, sharers: int = 1, allocate: Allocate | None = None
     ) -> None:
         processes, ahead = _within_open_files(-(-processes // sharers), ahead, sharers)
+        self.size = processes  # which take the requests of each `answer` in turn
         self._children: list[process.Child] = []
         self.close = weakref.finalize(self, _stop, self._children)
         self._children.extend(process.Child(f"Data process {n}", _serve, allocate=allocate) for n in range(processes))

@@ -45,6 +45,7 @@ class StreamPosition(TypedDict, total=False):
     position: StagePosition | None  # now, if the flow can seek
     last: str  # a hash of the last datapoint, which a replay must reproduce
     epochs: EpochNumbers
+    generator: Any  # the present state of a DataLoader's generator, which other loaders may draw from too
     has_ended: bool  # whether a tower's own flow has finished its pass
 
 
@@ -54,5 +55,7 @@ class DataPosition(TypedDict, total=False):
     steps: int
     stream: StreamPosition | None  # for a streamed flow
     epochs: EpochNumbers  # for an indexed flow
+    of_indices: bool  # for a DataLoader, whether `stream` is that of its sampler and not of its batches
+    sample: tuple[str, str] | None  # for a DataLoader, hashes of some indices and of their batch
     may_begin: bool  # for a PerTowerInput, whether the next step may start a new pass
     shards: list[StreamPosition]  # for a PerTowerInput, one for each tower

@@ -246,6 +246,12 @@ def _cut_packed(packed: Any, span: range) -> Any:
     return rnn.pack_sequence(sequences, enforce_sorted=packed.sorted_indices is None)
 
 
+def as_collated_by(collate_fn: Any, batch: Any) -> Any:
+    """Return the `batch` that `collate_fn` has made, marked as `mark_collated` does if that is torch's default."""
+    torch_data = sys.modules.get("torch.utils.data")
+    return mark_collated(batch) if torch_data is not None and collate_fn is torch_data.default_collate else batch
+
+
 def mark_collated(datapoint: Any) -> Any:
     """Return `datapoint`, a result of torch's default collation, with its lists (except of strings) as `Batches`."""
 

@@ -12,8 +12,6 @@ from towerflow.dataflow.base import Transient, UnknownLength, pass_listener_of, 
 from towerflow.dataflow.stage import DataFromIterable, Stage
 from towerflow.utils import checks, logger, seeding
 
-_GENERATORS = ("Random", "RandomState", "Generator")  # Python's, NumPy's and torch's
-
 
 class Shuffled(Stage):
     """The base class of indexed sources whose items come in a new order in each pass, if `shuffle` is set."""
@@ -95,7 +93,7 @@ class DataFromDataset(Shuffled):
                 f"{type(torch_dataset).__name__} lacks __len__ or __getitem__. "
                 "Pass an iterable dataset straight to BatchData."
             )
-        if any(type(held).__name__ in _GENERATORS for held in getattr(torch_dataset, "__dict__", {}).values()):
+        if any(map(seeding.is_private_generator, getattr(torch_dataset, "__dict__", {}).values())):
             logger.warning(
                 "%s holds a random generator. Copies in workers would repeat its draws, and a resumed run too. "
                 "In __getitem__, draw from the global generators, which are seeded for each item.",

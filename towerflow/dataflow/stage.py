@@ -8,8 +8,7 @@
 
 import contextlib
 import itertools
-import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -18,7 +17,7 @@ from towerflow.dataflow.base import DataFlow, Transient, inputs_of, length_of, s
 from towerflow.dataflow.datapoints import stack
 from towerflow.dataflow.pools import ReadAhead, ReaderPool, Threads, pack_flow
 from towerflow.dataflow.position import StagePosition
-from towerflow.dataflow.rows import mark_collated, split
+from towerflow.dataflow.rows import as_collated_by, split
 from towerflow.processes.serialization import Allocate, Serialized
 from towerflow.utils import linux, logger, seeding
 
@@ -90,6 +89,10 @@ class Stage(base.RNGDataFlow):
     spans_passes = False  # a new pass carries on with the current pass of the input
     tracks_input = False  # it reads ahead, so `input_positions` says where its input logically is
     keeps_passes = True  # each of its passes is one pass of its inputs
+    keeps_indices = False  # its datapoint k is made from datapoint k of its one input
+    loses_nothing = False  # what is left at the end of a pass opens the next, in it and in a BatchData over it
+    skips_bad_records = False  # a source that was told to, which goes for the images in its records too
+    replays_cheaply = False  # no pass depends on those before it, and reading one again loads no data
     uses_threads = False  # it runs its input or its function in threads, unless it is addressable
     skipped: dict[str, str] | None = None  # the reason for each bad file, if it is a source that can skip files
     input_positions = Transient[list[StagePosition | None]]()
@@ -118,6 +121,21 @@ class Stage(base.RNGDataFlow):
     def read_parts_at(self, pass_num: int, index: int, wanted: range, parts: int) -> list[Any]:
         """Return the `wanted` parts of a datapoint that is cut into `parts` along its rows."""
         return split(self.read_at(pass_num, index), wanted, parts)
+
+    def expect(self, wanted: Sequence[tuple[int, int]]) -> None:
+        """Hear the passes and indices that this process reads next, in a run that spans several machines."""
+
+    def name_at(self, pass_num: int, index: int) -> str | None:
+        """Return the file and the place that a datapoint comes from, if this is a source that can tell."""
+        return None
+
+    def has_record(self, name: str) -> bool:
+        """Return whether `name_at` may have given this `name`."""
+        return False
+
+    def describe_order(self) -> dict[str, Any]:
+        """Return, by name, the settings that decide its datapoints but show in neither a length nor a batch size."""
+        return {}
 
     def answer_request(self, request: Request) -> Any:
         """Return the datapoint, or the parts of it, that `request` names."""
@@ -156,10 +174,7 @@ class Stage(base.RNGDataFlow):
                 yield answer
             elif answer.bad_file:
                 bad_files += 1
-                (record,) = skip_records(self)
-                if answer.bad_file not in record:
-                    logger.warning("Skipping an image. %s", answer.reason)
-                record[answer.bad_file] = answer.reason
+                note_skipped(self, answer)
         if bad_files:
             logger.warning("Skipped %d of %d images in this pass.", bad_files, state.cursor)
 
@@ -280,11 +295,10 @@ class DataFromIterable(Stage):
         return _seeded(self, self._pass)
 
     def _pass(self) -> Iterator[Any]:
-        iterator, torch_data = iter(self.source), sys.modules.get("torch.utils.data")
-        is_collated = torch_data is not None and getattr(self.source, "collate_fn", None) is torch_data.default_collate
+        iterator, collate_fn = iter(self.source), getattr(self.source, "collate_fn", None)
         try:
             for datapoint in iterator:
-                yield mark_collated(datapoint) if is_collated else datapoint
+                yield as_collated_by(collate_fn, datapoint)
         finally:  # a traceback can keep a DataLoader's iterator alive, and its workers with it
             if hasattr(iterator, "_shutdown_workers") and not getattr(self.source, "persistent_workers", False):
                 iterator._shutdown_workers()
@@ -353,6 +367,24 @@ def indexed_length(flow: DataFlow) -> int:
 def skip_records(flow: DataFlow) -> list[dict[str, str]]:
     """Return the dicts in which the sources of `flow` list the bad files that they have skipped."""
     return [stage.skipped for stage in library_stages(flow) if stage.skipped is not None]
+
+
+def note_skipped(flow: DataFlow, dropped: Dropped) -> None:
+    """Record a bad image that `flow` has left out, and log it the first time."""
+    holders = (stage.skipped for stage in library_stages(flow) if stage.has_record(str(dropped.bad_file)))
+    record = next((record for record in holders if record is not None), skip_records(flow)[0])
+    if dropped.bad_file not in record:
+        logger.warning("Skipping an image. %s", dropped.reason)
+    record[str(dropped.bad_file)] = dropped.reason
+
+
+def origin_of(flow: Any, pass_num: int, index: int) -> tuple[Any, int, int]:
+    """Return the lowest stage, its pass and its index that a datapoint of the addressable `flow` can be traced to."""
+    while isinstance(flow, Router) or flow.keeps_indices:
+        flow, pass_num, index = (
+            flow.route_at(pass_num, index) if isinstance(flow, Router) else (flow.ds, pass_num, index)
+        )
+    return flow, pass_num, index
 
 
 def can_rewind(flow: DataFlow) -> bool:

@@ -102,6 +102,10 @@ class Stream:
     def __init__(self, flow: DataFlow, saved: StreamPosition | None = None, epochs: EpochSetter | None = None) -> None:
         self._flow, self._epochs = flow, EpochSetter(DataFlow(), 0) if epochs is None else epochs
         self._saved = saved  # not acted on until a datapoint is wanted
+        self._generator = _loader_generator(flow)
+        self._keeps_generator = self._generator is not None and "generator" in (saved or {})
+        if saved and self._keeps_generator:
+            self._generator.set_state(saved["generator"])
         self._pass: Iterator[Any] | None = None
         self._last: Any = None
         self._state: StreamPosition = {
@@ -171,9 +175,10 @@ class Stream:
 
     def state_dict(self) -> StreamPosition:
         """Return the position from which a new `Stream` continues with the next datapoint."""
-        if self._saved is not None:
-            return self._saved
-        return self._describe(self._state, self._position(), self._last)
+        position = self._saved or self._describe(self._state, self._position(), self._last)
+        if self._generator is not None and (self._saved is None or self._keeps_generator):
+            return {**position, "generator": self._generator.get_state()}
+        return position
 
     def _describe(self, state: StreamPosition, position: StagePosition | None, last: Any) -> StreamPosition:
         return {**state, "position": position, "last": fingerprint(last), "epochs": self._epochs.state_dict()}
@@ -194,8 +199,12 @@ class Stream:
         elif self._should_seek(saved):
             problem = self._go_to(saved)
         else:
+            present = self._generator.get_state() if self._keeps_generator else None
             with self._epochs.replaying():
                 problem = self._replay(saved)
+            if present is not None:
+                self._keeps_generator = False
+                self._generator.set_state(present)
         if problem is None:
             self._state = cast(StreamPosition, {key: value for key, value in saved.items() if key in self._state})
             return
@@ -239,13 +248,15 @@ class Stream:
     def _replay(self, saved: StreamPosition) -> str | None:
         too_slow = f"replaying it takes over {REPLAY_LIMIT_SECONDS:.0f} seconds"
         one_pass_is_enough = all(can_seek(stage) for stage in library_stages(self._flow) if stage.spans_passes)
-        whole = saved["seconds"] <= REPLAY_ALL_SECONDS or not one_pass_is_enough
+        is_cheap = isinstance(self._flow, Stage) and self._flow.replays_cheaply
+        whole = (saved["seconds"] <= REPLAY_ALL_SECONDS and not is_cheap) or not one_pass_is_enough
         if whole and saved["seconds"] > REPLAY_LIMIT_SECONDS:
             return too_slow
         count = saved["taken" if whole else "taken_in_pass"]
         if problem := self._seek(saved["start" if whole else "pass_start"], mid_pass=False):
             return problem
-        logger.info("Replaying %d datapoints to find the place in the dataflow.", count)
+        if not is_cheap:
+            logger.info("Replaying %d datapoints to find the place in the dataflow.", count)
         self._state["taken"] = saved["taken"] - count
         deadline = time.monotonic() + REPLAY_LIMIT_SECONDS
         for _ in range(count):

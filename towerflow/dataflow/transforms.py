@@ -1,54 +1,130 @@
 """Flows that batch or change another flow's datapoints."""
 
+import contextlib
 import copy as copying
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from towerflow.dataflow import datapoints
-from towerflow.dataflow.base import state_of
-from towerflow.dataflow.rows import part_range
-from towerflow.dataflow.stage import Dropped, Wrapper, indexed_length, is_addressable, one_pass, runs_user_code
+from towerflow.dataflow.base import Transient, length_of, state_of
+from towerflow.dataflow.packing import Regrouping
+from towerflow.dataflow.rows import as_collated_by, part_range
+from towerflow.dataflow.stage import (
+    Dropped,
+    Wrapper,
+    indexed_length,
+    is_addressable,
+    library_stages,
+    note_skipped,
+    one_pass,
+    origin_of,
+    runs_user_code,
+)
+from towerflow.processes.serialization import objects_in
 from towerflow.utils import checks, nested, seeding
 
 
-class BatchData(Wrapper):
-    """Stacks `batch_size` datapoints. A short last batch is dropped unless `remainder` is set."""
+def _refuse_own_generator(collate_fn: Any) -> None:
+    held: list[Any] = []
+    with contextlib.suppress(Exception):  # what cannot be pickled is never copied
+        held = objects_in(collate_fn)
+    if any(map(seeding.is_private_generator, held)):
+        raise ValueError(
+            "collate_fn has a random generator of its own, so every device and every resumed run would repeat its "
+            "draws. Draw from the global generators, which are seeded for each batch. A Hugging Face collator does "
+            "that if it is given no seed."
+        )
 
-    def __init__(self, ds: Any, batch_size: int, remainder: bool = False, use_list: bool = False) -> None:
+
+class BatchData(Regrouping):
+    """Stacks `batch_size` datapoints. A short last batch is dropped unless `remainder` is set.
+
+    `collate_fn` gets the list of datapoints and returns the batch, as a DataLoader's does. It must keep no state.
+    Over PackedData, the datapoints of a short last batch open the next pass.
+    """
+
+    collate_fn: Callable[[list[Any]], Any] | None = None
+    _has_checked_collate_fn = Transient[bool]()
+    announces_rows = False  # whether the sources hear which rows are next, through `expect`
+
+    def __init__(
+        self,
+        ds: Any,
+        batch_size: int,
+        remainder: bool = False,
+        use_list: bool = False,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+    ) -> None:
         super().__init__(ds)
         self.batch_size = checks.whole_number("batch_size", batch_size)
         self.remainder = remainder
         self.use_list = use_list
+        if collate_fn is not None:
+            if use_list:
+                raise ValueError("collate_fn makes the batch, so use_list would have no effect. Leave one out.")
+            self.collate_fn, self.calls_user_code = checks.function("collate_fn", collate_fn), True
+        if not remainder and any(s.loses_nothing for s in library_stages(self.ds)) and length_of(self.ds) is None:
+            self._lose_nothing()
 
     def __len__(self) -> int:
         full, rest = divmod(len(self.ds), self.batch_size)
         return full + bool(rest and self.remainder)
 
     def read_at(self, pass_num: int, index: int) -> Any:
-        return self._stack(pass_num, self._rows(index))
+        self._announce(pass_num, rows := self._rows(index))
+        if self.collate_fn:
+            return self._collate([self.ds.read_at(pass_num, row) for row in rows], pass_num, index)
+        return self._stack(pass_num, rows)
 
     def read_parts_at(self, pass_num: int, index: int, wanted: range, parts: int) -> list[Any]:
+        if self.collate_fn:  # it may pad or mix the rows, and so must see them all
+            return super().read_parts_at(pass_num, index, wanted, parts)
         rows = self._rows(index)
-        spans = (part_range(len(rows), part, parts) for part in wanted)
+        spans = [part_range(len(rows), part, parts) for part in wanted]
+        self._announce(pass_num, [rows[place] for span in spans for place in span] if self.announces_rows else ())
         return [self._stack(pass_num, rows[span.start : span.stop]) if span else None for span in spans]
 
     def _rows(self, index: int) -> range:
         start, stop = index * self.batch_size, (index + 1) * self.batch_size
         return range(start, min(stop, indexed_length(self.ds)) if self.remainder else stop)
 
+    def _announce(self, pass_num: int, rows: Sequence[int]) -> None:
+        if self.announces_rows:
+            origins = [origin_of(self.ds, pass_num, row) for row in rows]
+            for source in {id(origin[0]): origin[0] for origin in origins}.values():
+                source.expect([origin[1:] for origin in origins if origin[0] is source])
+
     def _stack(self, pass_num: int, rows: range) -> Any:
         if self.use_list:
             return datapoints.stack([self.ds.read_at(pass_num, row) for row in rows], use_list=True)
         return self.ds.read_batch_at(pass_num, rows)
 
+    def _collate(self, samples: list[Any], pass_num: int, index: int) -> Any:
+        if not self.collate_fn:
+            return datapoints.stack(samples, self.use_list)
+        seeding.seed_globals(seeding.derive(state_of(self).seed, "collate", pass_num, index))
+        if (batch := self.collate_fn(samples)) is None:
+            raise ValueError(
+                "collate_fn returned None. Return the batch, and drop datapoints with a MapData before it."
+            )
+        if not self._has_checked_collate_fn:  # only now, as some make their generator at the first call
+            _refuse_own_generator(self.collate_fn)
+            self._has_checked_collate_fn = True
+        return as_collated_by(self.collate_fn, batch)
+
     def _stream(self) -> Iterator[Any]:
-        source = one_pass(self.ds)
-        if runs_user_code(self.ds):  # which may reuse its buffers
-            source = map(datapoints.copy_components, source)
-        while samples := list(itertools.islice(source, self.batch_size)):
+        state, keep = state_of(self), datapoints.copy_arrays if self.collate_fn else datapoints.copy_components
+        if self.loses_nothing:
+            groups = self._regrouped_pass(self.batch_size, lambda sample: [keep(sample)])
+            batches: Iterator[list[Any]] = ([sample for (sample,) in group] for group in groups)
+        else:
+            # A user's code may reuse its buffers.
+            source = map(keep, one_pass(self.ds)) if runs_user_code(self.ds) else one_pass(self.ds)
+            batches = iter(lambda: list(itertools.islice(source, self.batch_size)), [])
+        for samples in batches:
             if len(samples) == self.batch_size or self.remainder:
-                yield datapoints.stack(samples, self.use_list)
+                yield self._collate(samples, state.pass_num, state.index)
 
     def _read_ahead(self) -> tuple[int, int]:
         processes, ahead = super()._read_ahead()
@@ -62,7 +138,7 @@ class MapData(Wrapper):
     which lets the flow stay indexed.
     """
 
-    calls_user_code = True
+    calls_user_code = keeps_indices = True
 
     def __init__(self, ds: Any, func: Callable[[Any], Any], one_to_one: bool = False) -> None:
         super().__init__(ds)
@@ -82,12 +158,30 @@ class MapData(Wrapper):
         seed = seeding.seed_globals if self.calls_user_code else seeding.seed_ambient
         seed(seeding.derive(state_of(self).seed, "map", number))
 
+    def _trace(self, number: int) -> tuple[str | None, Any]:
+        """Return the file and the place of the datapoint in hand, and its source, if those can be told."""
+        source = self.ds
+        if source is not None and is_addressable(self):
+            source, pass_num, index = origin_of(source, *divmod(number, indexed_length(self)))
+            return source.name_at(pass_num, index), source
+        while type(source) in (MapData, MapDataComponent, SelectComponent) and not is_addressable(source):
+            source = source.ds  # which has just given it
+        if source is None or self.tracks_input or not is_addressable(source):
+            return None, None
+        source, pass_num, index = origin_of(source, state_of(source).pass_num, state_of(source).cursor - 1)
+        return source.name_at(pass_num, index), source
+
     def map_datapoint(self, datapoint: Any, number: int) -> Any:
         """Return the result for `datapoint`, or `Dropped`. Its `number` seeds the random draws."""
         if isinstance(datapoint, Dropped):
             return datapoint
         self._seed_for(number)
-        result = self._apply(datapoint)
+        try:
+            result = self._apply(datapoint)
+        except Exception as error:
+            if hasattr(error, "add_note") and (name := self._trace(number)[0]):  # from Python 3.11
+                error.add_note(f"The datapoint is from {name}.")
+            raise
         if result is None and self.one_to_one:
             raise ValueError(
                 "The map function returned None, which one_to_one=True and strict=True forbid. "
@@ -105,6 +199,8 @@ class MapData(Wrapper):
             state.count += 1
             if not isinstance(result, Dropped):
                 yield result
+            elif result.bad_file:
+                note_skipped(self, result)
 
 
 class MapDataComponent(MapData):
@@ -127,7 +223,7 @@ class MapDataComponent(MapData):
 class SelectComponent(Wrapper):
     """Keeps the components at `idxs`, which are positions or keys, as a list in that order."""
 
-    affects_seeds = False
+    affects_seeds, keeps_indices = False, True
 
     def __init__(self, ds: Any, idxs: Sequence[Any]) -> None:
         super().__init__(ds)

@@ -1,9 +1,33 @@
 """What the chief asks of a device in one step, and what the device answers."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-Batches = list[Any] | int  # a datapoint for each of a device's towers or, if it reads them itself, the step to read
+from towerflow.processes.serialization import Serialized
+
+
+class Draw(NamedTuple):
+    """What a DataLoader's sampler has drawn for one batch."""
+
+    seed: int  # of the global generators, while it is loaded
+    indices: Any
+    version: int | None  # of the dataset's copy, or None for the dataset itself
+    number: int
+
+
+@dataclass
+class Order:
+    """The batches of a DataLoader that a device is to load for a step, and those that its `workers` may start on."""
+
+    step: int
+    draws: list[Draw] = field(compare=False)
+    ahead: list[Draw] = field(compare=False)
+    versions: dict[int, Serialized] = field(compare=False)  # those that the device does not have yet
+    workers: int
+
+
+Batches = list[Any] | int | Order  # a datapoint for each of a device's towers or, if it reads them itself, what to read
 Fetched = list[tuple[float, list[Any]]]  # the batch weight and the fetched values of each tower that ran
 Scalars = tuple[int, int, float, dict[str, float]]  # the request's number, a tower, its batch weight and its scalars
 Record = tuple[int, str, float]  # a tower, and the name and value that a tower hook recorded on it

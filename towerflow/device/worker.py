@@ -30,7 +30,7 @@ from towerflow.utils import logger, seeding
 class Reader(Protocol):
     """Any source of training data, for a run of towers."""
 
-    def take(self, step: int) -> list[Any]:
+    def take(self, step: Any) -> list[Any]:
         """Return each tower's datapoint for a step, or None for a tower that has none."""
 
 
@@ -48,7 +48,7 @@ class DeviceWorker:
         self.comm = Communicator(self.control, placement, self.runner.parameters)
         self.tower_threads: list[TowerThread] = []  # for towers that meet at collectives
         self._reader: Reader | None = None
-        self._last_read: tuple[int, list[Any]] | None = None
+        self._last_read: tuple[Batches, list[Any]] | None = None
 
     def _build(self, model: ModelDesc, settings: Settings) -> None:
         self.runner = TowerRunner(model, self.placement.devices[self.rank], settings, Hooks(), self.towers[0])
@@ -103,7 +103,7 @@ class DeviceWorker:
 
     def read(self, batches: Batches, keep: bool = False) -> list[Any]:
         """Return a datapoint for each of this device's towers. With `keep`, the next call can have them again."""
-        if not isinstance(batches, int):
+        if isinstance(batches, list):
             return batches
         if self._last_read is None or self._last_read[0] != batches:
             assert self._reader is not None

@@ -16,7 +16,7 @@ from towerflow.config import TrainConfig
 from towerflow.estimator import prediction, settings
 from towerflow.estimator.data import Columns, Source, engine_of
 from towerflow.estimator.learner import Fitting, Learner, inferencers, metrics_from
-from towerflow.folders import files
+from towerflow.folders import files, transfers
 from towerflow.sessinit import read_weights
 from towerflow.strategies.synchronous import ParameterServer
 from towerflow.torch_utils.model_tensors import deep_copy
@@ -192,13 +192,15 @@ class Estimator:
         state = checkpoint.of_weights(self._steps, self._learner.net.state_dict())
         loss = self._learner.loss.state_dict() if isinstance(self._learner.loss, torch.nn.Module) else {}
         state |= {"optimizer": self._optimizer_state, "epoch": self._epochs, "loss": loss}
-        (file := files.local_path(path)).parent.mkdir(parents=True, exist_ok=True)
-        checkpoint.write(encoding.plain(state, "The Estimator's state"), file)
-        return str(file)
+        with transfers.delivering(path) as file:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            checkpoint.write(encoding.plain(state, "The Estimator's state"), file)
+        return files.url_or_path(path) if files.is_url(path) else str(file.absolute())
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Load what `save` wrote to `path`. With any other file of weights, the optimizer starts afresh."""
-        weights, file, learner = read_weights(path), files.local_path(path), deep_copy(self._learner)
+        file = transfers.fetched(path)
+        weights, learner = read_weights(file), deep_copy(self._learner)
         state: dict[str, Any] = {"global_step": 0, "epoch": 0, "optimizer": None, "loss": {}}
         with contextlib.suppress(OSError, checkpoint.DamagedCheckpoint):
             if "epoch" in (saved := checkpoint.read(file)):
@@ -208,7 +210,9 @@ class Estimator:
             if state["loss"]:
                 learner.loss.load_state_dict(state["loss"])
         except RuntimeError as error:
-            raise ValueError(f"{path} does not fit this model, so nothing was loaded. {error}") from None
+            raise ValueError(
+                f"{files.redact(str(path))} does not fit this model, so nothing was loaded. {error}"
+            ) from None
         self._learner, self._optimizer_state = learner, state["optimizer"]
         self._steps, self._epochs = state["global_step"], state["epoch"]
 

@@ -77,7 +77,7 @@ def initialise(model: torch.nn.Module, init: Any) -> None:
 
     A name or a function of torch.nn.init acts on weight matrices and kernels. Other functions get each module.
     """
-    if isinstance(init, str) and not (init and files.local_path(init).exists()):
+    if isinstance(init, str) and not (init and (files.is_url(init) or files.local_path(init).exists())):
         if init.lower() not in _INITIALISERS:
             raise ValueError(f"init={init!r} is neither a file nor a known name. {checks.suggest(init, _INITIALISERS)}")
         init = _INITIALISERS[init.lower()]

@@ -1,1 +1,1 @@
-"""Files and folders that survive a kill: atomic writes, locks, and the pointer to the newest checkpoint."""
+"""Files and folders that survive a kill: atomic writes, locks, the pointer to the newest checkpoint, and stores."""

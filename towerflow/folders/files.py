@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import itertools
 import os
 import re
 import secrets
@@ -17,17 +18,42 @@ _ASIDE_SUFFIX = ".being-replaced"
 # A Path keeps only one of the two slashes. A single letter is a drive, and fsspec chains schemes with "::".
 _URL = re.compile(r"\s*([a-z][\w+.-]+::)*[a-z][\w+.-]+:[/\\]", re.IGNORECASE)
 _SCHEMES = {f"{name}:" for name in ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "hdfs", "hf", "http", "https")}
+# Azure and Oracle put the name of a container before the "@".
+_USER = re.compile(r"\b(?!(?:abfss?|az|wasbs?|oci):)([a-z][\w+.-]+://)(?:[^\s/@:]*:(?!\d+/)\S*|[^\s/@]+)@", re.I)
+_QUERY = re.compile(r"(://[^\s?]*)\?[^\s=]*=[^\s'\"]*")
+
+
+def redact(text: str) -> str:
+    """Return `text` without the user names, passwords and signatures of the URLs in it."""
+    return _QUERY.sub(r"\1?***", _USER.sub(r"\1***@", text)) if "://" in text else text
+
+
+def users_in(url: str) -> list[str]:
+    """Return what `redact` hides before each "@" in `url`."""
+    return [match[0][len(match[1]) : -1] for match in _USER.finditer(url)]
+
+
+def url_or_path(name: str | os.PathLike[str]) -> str:
+    """Return a user's `name` as text. A URL gets back the slash that a Path has dropped, and `file:` becomes a path."""
+    text = os.fspath(name)
+    if not _URL.match(text):
+        return text
+    text = re.sub(r"(^|::)([\w+.-]+):[/\\]/?", lambda match: f"{match[1]}{match[2].lower()}://", text.strip())
+    return re.sub(r"^(file|local)://(localhost)?/?", "/", text)
+
+
+def is_url(name: str | os.PathLike[str]) -> bool:
+    """Return whether `name` is a URL of anything but a local file."""
+    return bool(_URL.match(url_or_path(name)))
 
 
 def local_path(name: str | os.PathLike[str]) -> Path:
     """Return the absolute path for a user's `name`. A URL is refused, as it would become a folder such as `s3:`."""
-    path = Path(name).expanduser().absolute()
+    path = Path(name := url_or_path(name)).expanduser().absolute()
     was_made_absolute = any(folder.name in _SCHEMES and not folder.exists() for folder in path.parents)
-    if was_made_absolute or _URL.match(os.fspath(name)):
-        raise ValueError(
-            f"{os.fspath(name)} is a URL, and towerflow reads and writes only local paths. "
-            "Mount the storage and give the path there, or use a local folder and copy the files."
-        )
+    if was_made_absolute or _URL.match(name):
+        where = "only a local path works here" if _URL.match(name) else "it has been made an absolute path"
+        raise ValueError(f"{redact(name)} is a URL, but {where}. Mount the storage, and give the path there.")
     return path
 
 
@@ -96,6 +122,11 @@ def swap_in(new: Path, path: Path) -> None:
         _settle(aside)
 
 
+def is_aside(name: str) -> bool:
+    """Return whether `swap_in` has given a file or a folder this `name`, for a moment."""
+    return name.endswith(_ASIDE_SUFFIX)
+
+
 def _settle(aside: Path) -> None:
     """Delete what `swap_in` moved aside if its successor has arrived, or else move it back."""
     if os.path.lexists(aside):
@@ -126,14 +157,16 @@ def size_of(path: Path) -> int:
     return sum(file.stat().st_size for file in path.iterdir()) if path.is_dir() else path.stat().st_size
 
 
+def stamps() -> Iterator[str]:
+    """Yield endings for a name, to be tried in turn: the date and time, and then those with a count."""
+    yield (stamp := time.strftime(".%m%d-%H%M%S"))
+    yield from (f"{stamp}-{count}" for count in itertools.count(2))
+
+
 def stamped(path: Path) -> Path:
     """Return an unused name beside `path` that ends in the date and time."""
-    base = f"{path.name}.{time.strftime('%m%d-%H%M%S')}"
-    candidate, count = path.with_name(base), 1
-    while candidate.exists():
-        count += 1
-        candidate = path.with_name(f"{base}-{count}")
-    return candidate
+    candidates = (path.with_name(path.name + stamp) for stamp in stamps())
+    return next(candidate for candidate in candidates if not candidate.exists())
 
 
 def is_still_at(file: IO[bytes], path: Path) -> bool:

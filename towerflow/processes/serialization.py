@@ -10,6 +10,7 @@ import os
 import pickle
 import sys
 import types
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -19,6 +20,7 @@ import numpy as np
 
 from towerflow.processes.memory_maps import MappedFiles
 from towerflow.processes.user_globals import WithUserGlobals
+from towerflow.utils import seeding
 from towerflow.utils.linux import SharedBlock, aligned
 
 if TYPE_CHECKING:  # data processes need not import torch
@@ -89,12 +91,42 @@ class Serialized:
         return unpickler.load()
 
 
+class Call:
+    """Pickles as a call of `function`, so whoever unpickles it runs that and gets its result."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._function, self._arguments = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._function, self._arguments
+
+
 def is_copied_with(value: Any, target: Any, known: Sequence[Any] = ()) -> bool:
     """Return whether a process that is sent `Serialized.pack(value, known)` gets its own copy of `target`."""
     pickler = _Pickler(known, lambda buffer: False, MappedFiles())
     with contextlib.suppress(Exception):  # what cannot be pickled is not sent anywhere
         pickler.dumps(value)
     return id(target) in pickler.memo.copy()
+
+
+def objects_in(value: Any) -> list[Any]:
+    """Return the objects that pickling `value` reaches, other than numbers, or raise if it cannot be pickled."""
+    pickler = _Pickler((), lambda buffer: False, MappedFiles())
+    pickler.dumps(value)
+    return [held for _, held in pickler.memo.copy().values()]
+
+
+def checksum_of(value: Any) -> int:
+    """Return a checksum of `value` as it would be sent to another process, without copying its arrays."""
+    checksum = 0
+
+    def add(buffer: pickle.PickleBuffer) -> bool:
+        nonlocal checksum
+        checksum = zlib.crc32(buffer.raw(), checksum)
+        return False
+
+    payload, _ = _Pickler((), add, MappedFiles()).dumps(value)
+    return zlib.crc32(payload, checksum)
 
 
 def module_state(module: "torch.nn.Module") -> Any:
@@ -182,6 +214,8 @@ class _Pickler(cloudpickle.Pickler):
             return _look_up, (False, self._known[id(obj)])
         if id(obj) in self._recipes:
             return self._recipes[id(obj)]
+        if name := seeding.name_of_global(obj):  # as after `from random import random`; a copy would never be seeded
+            return seeding.global_generator, (name,)
         if isinstance(obj, SharedBlock):
             self._blocks.append(obj)
             return _look_up, (True, len(self._blocks) - 1)

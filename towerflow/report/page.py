@@ -10,8 +10,9 @@ import re
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
-from towerflow.folders import files
+from towerflow.folders import files, remote, transfers
 from towerflow.launches import PHASES, Launch
 from towerflow.report import charts
 from towerflow.report.runs import Run, read_runs
@@ -56,16 +57,22 @@ def note(text: str) -> Markup:
     return tag("p", text, kind="note")
 
 
-def write_report(folders: Sequence[str | os.PathLike[str]], output: str | os.PathLike[str] | None = None) -> Path:
-    """Write one self-contained page for the runs in `folders`, and return its path.
+def write_report(folders: Sequence[str | os.PathLike[str]], output: str | os.PathLike[str] | None = None) -> Any:
+    """Write one self-contained page for the runs in `folders`, and return its Path or its URL.
 
     By default that is `report.html`: in the log folder if there is one, or else in the working directory.
     """
     checks.import_extra("matplotlib", "matplotlib")
     runs = read_runs(folders)
-    default = (runs[0].folder if len(runs) == 1 else Path.cwd()) / "report.html"
-    path = default if output is None else Path(output).expanduser()
-    files.local_path(output or path)
+    if output is None:
+        folder = folders[0] if files.is_url(folders[0]) else runs[0].folder
+        output = f"{files.url_or_path(folder if len(runs) == 1 else Path.cwd()).rstrip('/')}/report.html"
+    with transfers.delivering(output) as path:
+        _write(runs, path)
+    return files.redact(files.url_or_path(output)) if files.is_url(output) else path
+
+
+def _write(runs: list[Run], path: Path) -> None:
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Name a file for the report, such as {path / 'report.html'}.")
     if not path.parent.is_dir():
@@ -76,7 +83,6 @@ def write_report(folders: Sequence[str | os.PathLike[str]], output: str | os.Pat
             file.write(content)
     except OSError as error:
         raise OSError(f"Could not write {path}: {error.strerror}. Name another file for the report.") from error
-    return path
 
 
 def _page(runs: list[Run]) -> str:
@@ -206,7 +212,7 @@ def checkpoints(runs: Sequence[Run]) -> Markup:
     for number, run in enumerate(runs):
         for file, kept_for, step in run.checkpoints():
             try:
-                size = f"{files.size_of(run.folder / file) / 1e6:,.2f} MB"
+                size = f"{remote.size_of(run.folder / file) / 1e6:,.2f} MB"
             except FileNotFoundError:
                 size = "not in the log folder"
             rows.append((_label(number, run), file, kept_for, "" if step is None else f"{step:,}", size))

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from towerflow import launches
-from towerflow.folders import files, pointer
+from towerflow.folders import pointer, remote, transfers
 from towerflow.utils import checks
 
 
@@ -59,12 +59,14 @@ def read_runs(folders: Sequence[str | os.PathLike[str]]) -> list[Run]:
     """Return the run in each of the log `folders`, or raise an error that says why one is no log folder."""
     if isinstance(folders, (str, os.PathLike)):
         raise TypeError(f"folders must be a list, such as [{os.fspath(folders)!r}].")
-    paths = [Path(os.path.abspath(files.local_path(folder))) for folder in folders]
+    paths = [Path(os.path.abspath(transfers.fetched(folder))) for folder in folders]
     if not paths:
         raise ValueError("Give at least one log folder.")
-    for twice in checks.repeated(paths):
+    shown = [remote.with_urls(str(path)) for path in paths]
+    for twice in checks.repeated(shown):
         raise ValueError(f"{twice} is listed twice. Give each log folder once.")
-    return [_read(path, _short_name(path, paths)) for path in paths]
+    names = list(map(Path, shown))
+    return [_read(path, _short_name(name, names)) for path, name in zip(paths, names, strict=True)]
 
 
 def _short_name(path: Path, paths: list[Path]) -> str:

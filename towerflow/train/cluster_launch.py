@@ -7,6 +7,7 @@ import os
 import socket
 import tempfile
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from towerflow.cluster.rank_process import unpack
 from towerflow.cluster.remote_workers import World
 from towerflow.config import TrainConfig
 from towerflow.errors import Interrupted
+from towerflow.folders import remote
 from towerflow.folders.pointer import POINTER
 from towerflow.placement import Hardware
 from towerflow.processes import process
@@ -29,6 +31,7 @@ from towerflow.processes.serialization import Serialized
 from towerflow.processes.user_globals import WithUserGlobals
 from towerflow.sharded.lending import emptied, has_weights
 from towerflow.torch_utils.process_settings import adopt_process_settings, process_settings
+from towerflow.train import preparation
 from towerflow.train.base import TowerTrainer
 from towerflow.train.components import load_weights
 from towerflow.train.meta_model import MetaModel
@@ -53,20 +56,40 @@ def launch_on_cluster(config: TrainConfig, trainer: TowerTrainer, cluster: Clust
     """Train on the cluster, restart after a lost worker, and leave the results in the model and the trainer."""
     session = trainer.new_session(config)
     request = _request(session.hardware, cluster)
-    with session.claiming_folders(config.resumes) as folders:
+    with preparation.claiming_folders(session.loop, config, config.resumes) as folders:
         pass  # the chief locks them for itself
     if cluster.max_restarts and not savers_among(trainer.callbacks):
         logger.warning("There is no ModelSaver among the callbacks, so a restart would begin at the first step.")
+    mirrored = preparation.mirrored_folders(trainer.callbacks)
+    shared = [folder for folder in folders if folder not in mirrored]
     packed, pointers = _pack(config, trainer), _read_pointers(folders)
-    with cluster.session(), trainer.stop_signals.handling(), contextlib.suppress(Interrupted):
+    with (
+        _syncing_after(mirrored),
+        cluster.session(),
+        trainer.stop_signals.handling(),
+        contextlib.suppress(Interrupted),
+    ):
         for restarts in range(cluster.max_restarts + 1):
             try:
-                return _attempt(session, cluster, request, packed, folders, _read_pointers(folders) != pointers)
+                resume = restarts > 0 and _read_pointers(folders) != pointers
+                return _attempt(session, cluster, request, packed, shared, resume)
             except WorkerLost as error:
                 if restarts == cluster.max_restarts or trainer.stop_signals.received:
                     more = f"\nThe run was restarted {restarts} time(s)." if restarts else ""
                     raise WorkerLost(f"{error}{more}") from None
                 logger.warning("%s\nRestart %d of at most %d follows.", error, restarts + 1, cluster.max_restarts)
+
+
+@contextlib.contextmanager
+def _syncing_after(mirrored: list[Path]) -> Iterator[None]:
+    """The chief has uploaded its own files. This process writes `log.log`, and its caller may want to read the rest."""
+    try:
+        yield
+    finally:
+        try:
+            remote.sync(mirrored)
+        except (OSError, RuntimeError) as error:
+            logger.warning("The end of log.log was not uploaded. %s", error)
 
 
 def _request(hardware: Hardware, cluster: Cluster) -> Request:
@@ -86,6 +109,7 @@ def _read_pointers(folders: list[Path]) -> list[Any]:
     """These differ once this launch has saved. An earlier run's checkpoints must not be taken for its own."""
     stamps = []
     for folder in folders:
+        remote.refresh(folder)
         with contextlib.suppress(FileNotFoundError), open(folder / POINTER, "rb") as file:
             stamps.append((folder, file.read(), os.fstat(file.fileno()).st_mtime_ns))
     return stamps
@@ -109,12 +133,12 @@ def _pack(config: TrainConfig, trainer: TowerTrainer) -> Serialized:
 
 
 def _attempt(
-    session: Session, cluster: Cluster, request: Request, packed: Serialized, folders: Any, resume: bool
+    session: Session, cluster: Cluster, request: Request, packed: Serialized, shared: list[Path], resume: bool
 ) -> None:
     loop = session.loop
     loop.stand_at(loop.position, {})
     with contextlib.ExitStack() as stack:
-        probes = [stack.enter_context(tempfile.NamedTemporaryFile(dir=f, prefix=".probe-")).name for f in folders]
+        probes = [stack.enter_context(tempfile.NamedTemporaryFile(dir=f, prefix=".probe-")).name for f in shared]
         job = functools.partial(_lead, packed, process_settings(), logger.settings(), probes, resume)
         driver = Driver(Serialized.pack(job), lambda: loop.signals.received, loop.follow_stat)
         result = driver.run(cluster, cluster.offer(request))
@@ -154,7 +178,9 @@ def _check_folders(probes: list[str], trainer: TowerTrainer) -> None:
     for folder in (Path(probe).parent for probe in probes if not os.path.exists(probe)):
         problem = f"The chief runs on {socket.gethostname()}, which does not share {folder} with the caller"
         if savers_among(trainer.callbacks):
-            raise ValueError(f"{problem}, so the checkpoints would be lost. Use a folder that every machine mounts.")
+            raise ValueError(
+                f"{problem}, so the checkpoints would be lost. Use a folder that every machine mounts, or a URL."
+            )
         logger.warning("%s. Only log.log is written on the caller's side.", problem)
 
 

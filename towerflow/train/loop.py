@@ -157,6 +157,9 @@ class Loop:
         if self.folders.recover_lost(self.callbacks.listed):
             self._engine.save_now(always=True)
             self.folders.refuse_if_taken()
+        if failure := self.folders.store_failure():
+            self._engine.save_now(always=True)
+            raise failure
 
     @contextlib.contextmanager
     def running(self, restore: Callable[[], None] | None = None) -> Iterator[None]:

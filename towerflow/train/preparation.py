@@ -1,25 +1,34 @@
 """What a launch works out from its config before any device starts."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 from tabulate import tabulate
 
-from towerflow.callbacks.saver import ModelSaver
+from towerflow.callbacks.actions import runs_users_code
+from towerflow.callbacks.base import Callback, innermost, layers, step_hooks
+from towerflow.callbacks.param import ObjAttrParam
+from towerflow.callbacks.saver import ModelSaver, Saver, savers_among
 from towerflow.chief.feed import Feed
 from towerflow.chief.flow_feed import FlowFeed
+from towerflow.chief.loader_feed import LoaderFeed
 from towerflow.chief.shard_feed import ShardFeed
 from towerflow.cluster.remote_workers import World
 from towerflow.config import TrainConfig
 from towerflow.dataflow.input_source import PerTowerInput
+from towerflow.device.loader_trial import is_plain_loader
 from towerflow.device.settings import COMPILE_MODES, Settings
+from towerflow.folders import files, remote
 from towerflow.folders.pointer import numbered_in
 from towerflow.placement import Hardware, Placement, place
 from towerflow.ranks.functions import NEEDS_SYNCHRONOUS
 from towerflow.sessinit import files_read_by
 from towerflow.strategies.asynchronous import refuse_other_machines
 from towerflow.strategies.base import Strategy
+from towerflow.train.loop import Loop
 from towerflow.utils import logger
 
 
@@ -36,6 +45,24 @@ def files_needed(config: TrainConfig, resuming_from: list[Path]) -> list[Path]:
     """Return the files that the launch may read, which clearing the log folder must spare."""
     starting_weights = files_read_by(config.session_init) if config.session_init else []
     return [*starting_weights, *(path for folder in resuming_from for path in numbered_in(folder).values())]
+
+
+def mirrored_folders(callbacks: Sequence[Callback]) -> list[Path]:
+    """Return the local folders that stand for the URLs of the log folder and of any saver."""
+    log_dir = logger.get_logger_dir()
+    savers = (s for s in map(innermost, callbacks) if isinstance(s, Saver) and files.is_url(s.checkpoint_dir or ""))
+    own = [Path(log_dir)] if log_dir and remote.url_of(Path(log_dir)) else []
+    return [*own, *(saver.folder() for saver in savers)]
+
+
+@contextlib.contextmanager
+def claiming_folders(loop: Loop, config: TrainConfig, resumes: bool) -> Iterator[list[Path]]:
+    """Lock the folders that the run writes to, and yield those that it could continue from."""
+    savers = savers_among(loop.callbacks.listed)
+    folders = resumable_folders(savers, resumes)
+    with loop.folders.claiming([saver.folder() for saver in savers] + mirrored_folders(loop.callbacks.listed)):
+        logger.finish_deleting(files_needed(config, folders if resumes else []))
+        yield folders
 
 
 def choose_placement(
@@ -63,8 +90,15 @@ def _run_together(placement: Placement, strategy: Strategy) -> bool:
     return strategy.runs_in_lockstep and has_own_gpus and not strategy.is_sharded
 
 
-def make_feed(config: TrainConfig, placement: Placement, strategy: Strategy, seed: int) -> Feed:
-    """Return the feed for the config's kind of data."""
+def make_feed(
+    config: TrainConfig,
+    placement: Placement,
+    strategy: Strategy,
+    seed: int,
+    callbacks: Sequence[Callback],
+    has_own_steps: bool,
+) -> Feed:
+    """Return the feed for the config's kind of data. With `has_own_steps`, the user's code runs between all steps."""
     reads_all = strategy.is_asynchronous  # it reads ahead, and so must know where the epoch ends
     first_epoch = config.starting_epoch - 1  # as `set_epoch` counts
     if isinstance(config.source, PerTowerInput):
@@ -72,7 +106,17 @@ def make_feed(config: TrainConfig, placement: Placement, strategy: Strategy, see
         return ShardFeed(config.source, placement, seed, reads_all, ends_epochs, first_epoch)
     if config.source is None:
         return Feed(placement)
+    if is_plain_loader(config.source):
+        watched = has_own_steps or any(map(_may_change_data_in_an_epoch, callbacks))
+        return LoaderFeed(config.source, config.split_batch, placement, seed, reads_all, first_epoch, watched)
     return FlowFeed(config.source, config.split_batch, placement, seed, reads_all, first_epoch)
+
+
+def _may_change_data_in_an_epoch(callback: Callback) -> bool:
+    inner = innermost(callback)
+    is_users = any(not type(layer).__module__.startswith("towerflow.") for layer in layers(callback))
+    may_change = is_users or runs_users_code(callback) or isinstance(getattr(inner, "param", None), ObjAttrParam)
+    return may_change and any(step_hooks([""], [callback]).values())
 
 
 def device_settings(

@@ -8,24 +8,27 @@ from pathlib import Path
 from towerflow.callbacks.base import Callback, innermost
 from towerflow.callbacks.saver import Saver
 from towerflow.errors import CheckpointError
-from towerflow.folders import locks
+from towerflow.folders import locks, remote
+from towerflow.folders.uploader import Uploader
 from towerflow.utils import logger
 
 _SECONDS_BETWEEN_CHECKS = 1  # within an epoch, as a network file system is slow to answer
 
 
 class RunFolders:
-    """The locks on a launch's folders."""
+    """The locks on a launch's folders, and the leases on those that are remote."""
 
     def __init__(self) -> None:
         self._losses: dict[locks.Claim, int] = {}
+        self._uploaders: list[Uploader] = []
         self._next_check = 0.0
 
     @contextlib.contextmanager
     def claiming(self, folders: Sequence[Path]) -> Iterator[None]:
         """Lock these folders and the log folder for the length of the block."""
         log_dir = logger.get_logger_dir()
-        with locks.claiming([*([Path(log_dir)] if log_dir else []), *folders]) as own:
+        every = [*([Path(log_dir)] if log_dir else []), *folders]
+        with locks.claiming(every) as own, remote.holding(every) as self._uploaders:
             logger.keep_log_file()
             self._losses = {claim: claim.losses for claim in own}
             for folder in (claim.folder for claim in own if not claim.lock.works):
@@ -33,7 +36,11 @@ class RunFolders:
             try:
                 yield
             finally:
-                self._losses = {}
+                self._losses, self._uploaders = {}, []
+
+    def store_failure(self) -> Exception | None:
+        """Return the error that must end the run, if a remote folder cannot be written any more."""
+        return next(filter(None, (uploader.failure() for uploader in self._uploaders)), None)
 
     def is_check_due(self) -> bool:
         """Return whether it is time to call `recover_lost` again."""

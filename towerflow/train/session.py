@@ -4,7 +4,6 @@ import copy
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from towerflow.callbacks.actions import runs_users_code
@@ -88,9 +87,9 @@ class Session(Engine):
         """Start or resume the run. `world` has the processes that a cluster started, which may have `restarted` it."""
         config, loop, resumes = self.config, self.loop, restarted or self.config.resumes
         with loop.signals.handling(), seeding.owning_globals(), memory_advice.for_one_launch(), ExitStack() as stack:
-            folders = stack.enter_context(self.claiming_folders(resumes))
+            folders = stack.enter_context(preparation.claiming_folders(loop, config, resumes))
             saved = SavedRun.find(folders, self._savers) if resumes else None
-            self._plan(world, saved, stack)
+            self._plan(world, saved, own_loop, stack)
             if saved:
                 saved.check_before_devices(self._identity(), self.model)
             start = StartingWeights(config, saved, self.seed, self._savers, self.strategy.is_sharded, self.placement)
@@ -116,20 +115,15 @@ class Session(Engine):
                 yield
             self._wind_down()
 
-    @contextmanager
-    def claiming_folders(self, resumes: bool) -> Iterator[list[Path]]:
-        """Lock the folders that the run writes to, and yield those that it could continue from."""
-        folders = preparation.resumable_folders(self._savers, resumes)
-        with self.loop.folders.claiming([saver.folder() for saver in self._savers]):
-            logger.finish_deleting(preparation.files_needed(self.config, folders if resumes else []))
-            yield folders
-
-    def _plan(self, world: World | None, saved: SavedRun | None, stack: ExitStack) -> None:
+    def _plan(self, world: World | None, saved: SavedRun | None, own_loop: bool, stack: ExitStack) -> None:
         config, strategy = self.config, self.strategy
         self.seed, threads = (saved.run["seed"], saved.run["threads"]) if saved else (config.seed, None)
         self.placement = preparation.choose_placement(self.hardware, strategy, world, threads)
         preparation.check_model(self.model, strategy)
-        self.feed = preparation.make_feed(config, self.placement, strategy, self.seed)
+        own_steps = own_loop or not type(self._trainer).__module__.startswith("towerflow.")
+        self.feed = preparation.make_feed(
+            config, self.placement, strategy, self.seed, self.loop.callbacks.listed, own_steps
+        )
         stack.callback(self.feed.close)
         self.fixed_steps = config.steps_per_epoch
         if self.fixed_steps is None and not isinstance(config.source, PerTowerInput):  # whose devices count it later
@@ -335,6 +329,7 @@ class Session(Engine):
 
     def end_epoch(self) -> None:
         self._check_devices()
+        self.feed.end_epoch()
         self._trainer.log_means(self.chief.scalars.means)
         if self.loop.steps_per_epoch:
             self.strategy.end_epoch()

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from towerflow.errors import CheckpointError
-from towerflow.folders import files, locks
+from towerflow.folders import files, locks, remote
 from towerflow.folders.pointer import is_sharded
 from towerflow.utils import checks, console, torchrun_env
 
@@ -22,7 +22,7 @@ _PLAIN = logging.Formatter()
 
 def _format(record: logging.LogRecord) -> str:
     level = f"{record.levelname} " if record.levelno >= logging.WARNING else ""
-    return f"[{_PLAIN.formatTime(record, '%m-%d %H:%M:%S')}] {level}{_PLAIN.format(record)}"
+    return f"[{_PLAIN.formatTime(record, '%m-%d %H:%M:%S')}] {level}{files.redact(_PLAIN.format(record))}"
 
 
 class _Handler(logging.Handler):
@@ -206,25 +206,25 @@ def redirected(write: Callable[[int, str], None]) -> Iterator[None]:
         _logger.handlers = own
 
 
-def settings() -> tuple[Path | None, int]:
-    """Return the log folder and the log level, for a chief in another process to `adopt`."""
-    return _current().path, _logger.level
+def settings() -> tuple[Path | str | None, int]:
+    """Return the log folder or its URL, and the log level, for a chief in another process to `adopt`."""
+    return remote.url_of(_current().path) or _current().path, _logger.level
 
 
-def adopt(folder: Path | None, level: int) -> None:
+def adopt(folder: Path | str | None, level: int) -> None:
     """Take on another process's `settings()`. The lines go back to that process, so `log.log` is not opened here."""
-    _choose(_LogFolder(folder, has_file=False))
+    _choose(_LogFolder(remote.folder_for(folder) if folder else None, has_file=False))
     _logger.setLevel(level)
 
 
 def get_logger_dir() -> str | None:
-    """Return the absolute path of the log folder, or None if none was chosen."""
+    """Return the absolute path of the log folder, or None if none was chosen. For a URL, it is the local mirror."""
     folder = _current().path
     return None if folder is None else str(folder)
 
 
 def set_logger_dir(dirname: str | os.PathLike[str] | None, action: str | None = None) -> None:
-    """Choose the run's folder; None chooses no folder. It never prompts.
+    """Choose the run's folder, by a path or an fsspec URL; None chooses no folder. It never prompts.
 
     If the folder has files, `action` says what to do: "k" keeps them (the default), "d" deletes them,
     "b" moves them to a backup folder, and "n" uses a new folder beside it.
@@ -232,14 +232,16 @@ def set_logger_dir(dirname: str | os.PathLike[str] | None, action: str | None = 
     thread's.
     """
     checks.one_of("action", action, (None, "k", "d", "b", "n"))
-    folder = None if dirname is None else files.local_path(dirname)
+    folder = None if dirname is None else remote.folder_for(dirname)
     if folder is None or torchrun_env.is_follower():
         _choose(_LogFolder(folder, has_file=False))
         return
     console.plug_closed_descriptors()
-    folder, to_delete = _prepare(folder, action)
+    if url := remote.url_of(folder):
+        folder = remote.open_log_folder(url, action)
+    folder, to_delete = _prepare(folder, None if url and action != "d" else action)
     _choose(_LogFolder(folder, to_delete))
-    info("Log folder: %s", folder)
+    info("Log folder: %s", f"{remote.url_of(folder)} (mirrored in {folder})" if url else folder)
     if to_delete:
         info("Its old files include weights, so they are deleted only when training starts.")
 
@@ -289,8 +291,8 @@ def finish_deleting(needed: Iterable[Path]) -> None:
     for path in needed:
         if any(path.resolve().is_relative_to(entry.resolve()) for entry in to_delete):
             raise ValueError(
-                f"This run loads {path}, which set_logger_dir(action='d') would delete. Nothing was deleted. "
-                "Drop the action to keep the files, or log to another folder."
+                f"This run loads {remote.with_urls(str(path))}, which set_logger_dir(action='d') would delete. "
+                "Nothing was deleted. Drop the action to keep the files, or log to another folder."
             )
     _delete(to_delete)
     to_delete.clear()
@@ -302,3 +304,4 @@ def _delete(entries: list[Path]) -> None:
             shutil.rmtree(entry)
         else:
             files.remove(entry)
+        remote.discard(entry)  # only now, as an upload keeps whatever it still finds here

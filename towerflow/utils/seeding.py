@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import importlib
 import random
 import sys
 import threading
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+_GENERATORS = frozenset(("Random", "RandomState", "Generator"))  # Python's, NumPy's and torch's
 # Only one thread may reseed the global generators, or it would change another's draws.
 _owner = threading.main_thread()
 _in_thread = threading.local()
@@ -92,6 +94,24 @@ def preserved_globals() -> Iterator[None]:
         yield
     finally:
         set_global_states(states)
+
+
+def global_generator(name: str) -> Any:
+    """Return the global generator of "random", "numpy" or "torch"."""
+    if name == "torch":
+        return importlib.import_module(name).default_generator
+    return random.random.__self__ if name == "random" else np.random.rand.__self__  # type: ignore[attr-defined]
+
+
+def name_of_global(value: Any) -> str | None:
+    """Return the name that `global_generator` knows `value` by, if it is one of those."""
+    names = ("random", "numpy", "torch") if type(value).__name__ in _GENERATORS else ()
+    return next((name for name in names if name in sys.modules and value is global_generator(name)), None)
+
+
+def is_private_generator(value: Any) -> bool:
+    """Return whether `value` is a random generator that no seed of towerflow's reaches, and whose copies repeat it."""
+    return type(value).__name__ in _GENERATORS and name_of_global(value) is None
 
 
 def owns_globals() -> bool:
