@@ -19,6 +19,7 @@ NEEDS = {
     "imagenet_resnet": {"resnet", "image_utils"},
     "imagenet_shufflenet": {"shufflenet", "image_utils"},
     "imagenet_vgg16": {"dense_head", "image_utils"},
+    "pretrain_gpt": {"image_utils"},
     "simclr": {"resnet", "image_utils"},
 }
 
