@@ -19,6 +19,7 @@ COMPARISONS = list(all_comparisons())
 # Each row's function and summary. A module is imported only when its row runs, as imports take time and memory.
 STANDALONE_ROWS = {
     "data": ("data_loading:data", "images a second, beside torchvision's loaders"),
+    "sources": ("sources:sources", "tar, Parquet and JSON lines, beside webdataset and datasets"),
     "file-list": ("data_loading:file_list", "the memory of a list of a million files"),
     "long-run": ("long_run:long_run", "seeking and memory late in a run"),
     "trainers": ("trainers:trainers", "accuracy and traffic under each trainer, or speed with a slow device"),
