@@ -1,6 +1,7 @@
 """A plain DataLoader: the chief draws the indices, and each device loads its own batches."""
 
 import collections
+import functools
 import os
 import random
 import threading
@@ -99,12 +100,13 @@ def centred(samples):
         ({"collate_fn": centred}, True),
     ],
 )
-def test_it_trains_as_a_loop_over_the_loader_does(options, split):
+def test_it_trains_as_a_loop_over_the_loader_does(options, split, capsys):
     def loader():
         kind = Rows if options.get("persistent_workers") else WithEpochs
         return DataLoader(kind(), 4, shuffle=True, generator=torch.Generator().manual_seed(3), **options)
 
     ours = run(loader(), devices=2, split_batch=split)
+    assert "changed itself" not in capsys.readouterr().out
     by_process = reads()
     if "collate_fn" not in options:
         assert max(by_process.values()) < 0.56 * by_process.total()
@@ -124,7 +126,7 @@ def test_the_same_bits_on_any_devices_and_after_a_stop_that_loads_nothing_again(
         run(loader(), saver, crash_at(39), devices=3, **settings)
     reads()
     assert_same_bits(run(loader(), saver, devices=2, kind=tf.AutoResumeTrainConfig, **settings), expected)
-    assert reads().total() <= 16 + 12 + 27 * bool(workers) < total / 3  # the trial, the step, and reading ahead
+    assert reads().total() <= 36 + 12 + 35 * bool(workers) < total / 3  # the trial, the step, and reading ahead
 
 
 @slow
@@ -138,7 +140,7 @@ def test_the_same_bits_on_any_devices_and_after_a_stop_that_loads_nothing_again(
         ("trigger_step", 1, "attribute"),
     ],
 )
-def test_a_callbacks_changes_reach_the_devices_when_the_loader_would_see_them(hook, workers, what, monkeypatch):
+def test_a_callbacks_changes_reach_the_devices_when_the_loader_would_see_them(hook, workers, what, monkeypatch, capsys):
     def change(dataset, step):
         if step == 4 and what == "array":
             dataset.x[::2] *= 0.5
@@ -151,7 +153,7 @@ def test_a_callbacks_changes_reach_the_devices_when_the_loader_would_see_them(ho
     monkeypatch.setenv("ROWS_SHIFT", "0")
     ours, theirs = (DataLoader(Rows(), 4, num_workers=workers) for _ in range(2))
     model = run(ours, on(**{hook: lambda self: change(ours.dataset, self.global_step)}), devices=2)
-    assert len(reads()) > 2
+    assert len(reads()) > 2 and "changed itself" not in capsys.readouterr().out
     SETTINGS["shift"], os.environ["ROWS_SHIFT"] = 0.0, "0"
     assert_close(model, as_torch_does(theirs, before_step=lambda step, *_: change(theirs.dataset, step)))
 
@@ -179,6 +181,12 @@ class Counting(Rows):
         return super().__getitem__(row)
 
 
+class ScalesLaterRowsInPlace(Rows):
+    def __getitem__(self, row):
+        self.x[row] *= 0.5 if row >= 16 else 1
+        return super().__getitem__(row)
+
+
 class Locked(Rows):
     def __init__(self):
         super().__init__()
@@ -192,12 +200,70 @@ class Locked(Rows):
         (OwnGenerator, "generator of its own"),
         (Caching, "changes as it"),
         (Counting, "changes as it"),
+        (ScalesLaterRowsInPlace, "changes as it"),
         (Locked, "be pickled"),
     ],
 )
 def test_a_dataset_that_copies_cannot_stand_in_for_is_read_by_the_chief(kind, reason, capsys):
     assert_close(run(DataLoader(kind(), 4), devices=2), as_torch_does(DataLoader(kind(), 4)))
     assert reason in next(line for line in capsys.readouterr().out.splitlines() if "chief reads all" in line)
+
+
+class ScalesOneRowInPlace(Rows):
+    """It has too many rows for the launch's trial to come upon that one."""
+
+    def __init__(self):
+        super().__init__()
+        self.x, self.y = line_data(200)
+
+    def __getitem__(self, row):
+        self.x[row] *= 0.5 if row == 25 else 1
+        return self.x[row], self.y[row]
+
+
+@slow
+@pytest.mark.parametrize(("workers", "wrapped"), [(0, False), (1, False), (0, True)])
+def test_a_rare_change_in_place_is_forgotten_with_torchs_workers_and_is_always_told(workers, wrapped, capsys):
+    ours, theirs = (DataLoader(ScalesOneRowInPlace(), 4, num_workers=workers) for _ in range(2))
+    model = run(tf.RepeatedData(ours, 1) if wrapped else ours, devices=1 + wrapped, steps_per_epoch=25)
+    assert_close(model, as_torch_does(theirs, steps=75))
+    assert capsys.readouterr().out.count("has changed itself") == (not wrapped)
+
+
+@functools.cache
+def shift_on_disk():
+    return np.float32(Path("shift").read_text())
+
+
+class Shifted(Rows):
+    def __getitem__(self, row):
+        return self.x[row] + shift_on_disk(), self.y[row]
+
+
+@slow
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_cached_function_whose_file_a_callback_rewrites(workers):
+    def write(step):
+        if step in (0, 4):
+            Path("shift").write_text(str(step))
+            shift_on_disk.cache_clear()
+
+    ours, theirs = (DataLoader(Shifted(), 4, num_workers=workers, prefetch_factor=workers or None) for _ in range(2))
+    theirs.dataset.x, theirs.dataset.y = ours.dataset.x, ours.dataset.y = line_data(32)
+    write(0)
+    model = run(ours, on(trigger_epoch=lambda self: write(self.global_step)), devices=2)
+    write(0)
+    assert_close(model, as_torch_does(theirs, before_step=lambda step, *_: write(step)))
+
+
+@slow
+def test_a_dataset_that_depends_on_its_worker():
+    class ByWorker(Rows):
+        def __getitem__(self, row):
+            return self.x[row] + np.float32(get_worker_info().id), self.y[row]
+
+    ours, theirs = (DataLoader(ByWorker(), 4, num_workers=2) for _ in range(2))
+    assert_close(run(ours, devices=2), as_torch_does(theirs))
 
 
 @slow

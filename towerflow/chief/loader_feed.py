@@ -17,7 +17,7 @@ from towerflow.dataflow.pools import pack_flow
 from towerflow.dataflow.position import DataPosition
 from towerflow.dataflow.stage import DataFromIterable
 from towerflow.device import loader_trial
-from towerflow.device.loader_reader import Fetcher, LoaderReader
+from towerflow.device.loader_reader import ChangeWatch, Fetcher, LoaderReader
 from towerflow.device.loader_trial import sampler_of
 from towerflow.device.messages import Batches, Draw, Order
 from towerflow.device.readers import StreamReader
@@ -94,7 +94,7 @@ class LoaderFeed(FlowFeed):
         self._loader, self._has_step_hooks, self._workers = loader, has_step_hooks, loader.num_workers
         self.flow.ahead = self._workers * (loader.prefetch_factor or 0) * self._per_step
         self._readers: list[LoaderReader] = []  # those in this process, of which the last is in use
-        self._chief_reads = chief_reads_all
+        self._chief_reads, self._watch = chief_reads_all, ChangeWatch()
         self._surroundings: Surroundings | None = None
         self._checksum: int | None = None  # of what the copies were made from
         self._version, self._is_check_due, self._slow_checks = 0, True, 0
@@ -124,6 +124,7 @@ class LoaderFeed(FlowFeed):
 
     def _use(self, reader: LoaderReader) -> None:
         reader.use(Fetcher.of(self._loader))
+        reader.watch = None if self._has_step_hooks or self._verdict.obstacle else self._watch
         self._readers.append(reader)
 
     def _read_in_chief(self, reason: str | None) -> None:
@@ -133,6 +134,7 @@ class LoaderFeed(FlowFeed):
         self._use(LoaderReader(range(towers), towers, self._split, 1, None))
 
     def end_epoch(self) -> None:
+        self._watch.end_stretch()
         self._is_check_due |= not self._workers
 
     def deal(self) -> list[Batches]:
@@ -150,6 +152,8 @@ class LoaderFeed(FlowFeed):
         state, draws, loaded = state_of(self.flow), list[Draw](), dict[int, list[Any]]()
         self._is_check_due |= self._has_step_hooks and not self._workers
         for place in range(self._per_step):
+            if state.index == self._length:  # before `set_epoch` and the sampler run
+                self._watch.end_stretch()
             ((indices,),) = self._reader.stream.take(1)
             if self._is_check_due or state.index == 1:
                 self._renew_copies()
@@ -169,7 +173,8 @@ class LoaderFeed(FlowFeed):
         return [self._own_part(orders[0], shares[0], loaded, False), *orders[1:]]
 
     def _draw(self, number: int, indices: Any) -> Draw:
-        return Draw(seeding.derive(state_of(self.flow).seed, "load", number), indices, self._version, number)
+        state = state_of(self.flow)
+        return Draw(seeding.derive(state.seed, "load", number), indices, self._version, number, state.pass_num)
 
     def _announce(self, served: int) -> list[Draw]:
         """Return the upcoming draws that the readers have not yet heard of."""

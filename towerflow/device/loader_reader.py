@@ -1,13 +1,16 @@
 """Loading the batches of a DataLoader on a device, given the indices that its sampler has drawn in the chief."""
 
 import collections
+import functools
 import itertools
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
-from torch.utils.data import DataLoader, Subset, default_collate
+from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, default_collate
 
 from towerflow.dataflow import rows
 from towerflow.dataflow.datapoints import copy_arrays
@@ -16,10 +19,20 @@ from towerflow.device.inputs import staging_for
 from towerflow.device.messages import Draw, Order
 from towerflow.device.worker import DeviceWorker
 from towerflow.processes.serialization import Serialized
-from towerflow.utils import seeding
+from towerflow.processes.surroundings import Surroundings
+from towerflow.utils import notices, seeding
 
 # A draw, the parts of its batch that are wanted, how many parts there are, and the number of the data process.
 Request = tuple[Draw, range, int, int | None]
+_FIRST_COMPARISON = 64  # loads, in a long pass
+
+
+def _is_plain_data(dataset: Any) -> bool:
+    if type(dataset) is Subset:
+        return _is_plain_data(dataset.dataset)
+    if type(dataset) is ConcatDataset:
+        return all(map(_is_plain_data, dataset.datasets))
+    return type(dataset) in (TensorDataset, list, tuple, range, np.ndarray, torch.Tensor)
 
 
 @dataclass
@@ -31,13 +44,20 @@ class Fetcher:
     is_batched: bool
     workers: int
     worker_init_fn: Callable[[int], None] | None
+    forks_each_pass: bool  # so that the workers forget what they have changed
     _is_set_up: bool = False
 
     @classmethod
     def of(cls, loader: DataLoader[Any]) -> "Fetcher":
         """Return the fetcher of `loader` as that is now."""
-        init = loader.worker_init_fn if loader.num_workers else None
-        return cls(loader.dataset, loader.collate_fn, loader.batch_sampler is not None, loader.num_workers, init)
+        workers, is_batched = loader.num_workers, loader.batch_sampler is not None
+        init, forks = (loader.worker_init_fn, not loader.persistent_workers) if workers else (None, False)
+        return cls(loader.dataset, loader.collate_fn, is_batched, workers, init, forks)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether loading runs none of the user's code."""
+        return _is_plain_data(self.dataset) and self.collate_fn is default_collate and not self.worker_init_fn
 
     @property
     def loads_parts(self) -> bool:
@@ -83,14 +103,65 @@ class Fetcher:
         ]
 
 
+class ChangeWatch:
+    """Warns of a dataset that changes itself too rarely for the launch's trial to have seen it.
+
+    It compares checksums over stretches of loads in which no other code runs, and ever more rarely, as they are slow.
+    """
+
+    def __init__(self) -> None:
+        self._stretches = self._loads = 0
+        self._checksum: Callable[[], int | None] | None = None
+
+    def note_load(self, fetcher: Fetcher) -> None:
+        """Hear that `fetcher` has loaded a batch. The first of a stretch is not watched, as it may open files."""
+        self._loads += 1
+        if self._loads == 1:
+            self._stretches += 1
+            if self._stretches.bit_count() == 1 and not fetcher.is_plain:
+                self._checksum = functools.partial(Surroundings(fetcher, os.environ).checksum, fetcher)
+                self._before = self._checksum()
+        elif self._loads >= _FIRST_COMPARISON and self._loads.bit_count() == 1:
+            self._compare()
+
+    def end_stretch(self) -> None:
+        """Hear that other code may change the dataset from now on."""
+        if self._loads > 1:
+            self._compare()
+        self._loads, self._checksum = 0, None
+
+    def _compare(self) -> None:
+        if self._checksum and self._before is not None and self._checksum() not in (self._before, None):
+            self._checksum = None
+            notices.warn_once(
+                "The DataLoader's dataset has changed itself while it was read. If that alters later samples, as "
+                "`x *= -1` on a stored row does, the run depends on the number of devices and does not resume exactly. "
+                "Change a copy of the row, or wrap the loader in RepeatedData(loader, 1), which the chief reads."
+            )
+
+
 class _Copy:
     """A process's copy of a fetcher. A request brings a new one along, if the dataset has changed."""
 
+    def __init__(self) -> None:
+        self._watch, self._pass_num = ChangeWatch(), -1
+
     def answer_request(self, request: tuple[Serialized | None, Request]) -> list[Any]:
         """Return what the fetcher answers."""
-        if (packed := request[0]) is not None:
-            self._fetcher: Fetcher = packed.open(share=True)
-        return self._fetcher.answer_request(request[1])
+        packed, pass_num = request[0], request[1][0].pass_num
+        if packed or pass_num != self._pass_num:
+            self._watch.end_stretch()
+            if packed or (self._fetcher.forks_each_pass and not self._fetcher.is_plain):
+                self._open(packed or self._packed)
+        self._pass_num, answer = pass_num, self._fetcher.answer_request(request[1])
+        self._watch.note_load(self._fetcher)
+        return answer
+
+    def _open(self, packed: Serialized) -> None:
+        self._packed: Serialized = packed
+        self._fetcher: Fetcher = packed.open(share=True)
+        for function in Surroundings(self._fetcher, os.environ).caches if self._fetcher.forks_each_pass else ():
+            function.cache_clear()
 
 
 class LoaderReader:
@@ -104,6 +175,7 @@ class LoaderReader:
         staging = staging_for(None, device, 1)
         self._sharers, self._allocate = sharers, staging.allocate if staging else None
         self._copy = _Copy()
+        self.watch: ChangeWatch | None = None  # on the dataset itself
         self._pool: ReaderPool | None = None
         self._versions: dict[int, Serialized] = {}
         self._held: dict[int | None, int] = {}  # the version that each data process has, or under None this one
@@ -136,9 +208,12 @@ class LoaderReader:
 
     def load(self, draw: Draw) -> list[Any]:
         """Return the towers' datapoints for one draw, loaded in this process."""
-        if draw.version is None:
-            return self._original.answer_request((draw, *self._parts, None))
-        return self._copy.answer_request(self._request(draw, None))
+        if draw.version is not None:
+            return self._copy.answer_request(self._request(draw, None))
+        answer = self._original.answer_request((draw, *self._parts, None))
+        if self.watch:
+            self.watch.note_load(self._original)
+        return answer
 
     def _request(self, draw: Draw, process: int | None) -> tuple[Serialized | None, Request]:
         assert draw.version is not None

@@ -6,9 +6,8 @@ import itertools
 import os
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset
 
 from towerflow.dataflow.datapoints import fingerprint
 from towerflow.dataflow.pools import ReaderPool, pack_flow
@@ -18,7 +17,7 @@ from towerflow.processes.surroundings import Surroundings
 from towerflow.utils import checks, linux, seeding
 
 _ITERATING = ("__iter__", "_get_iterator", "_index_sampler", "_auto_collation")
-_SEED, _DRAWS = 1 << 40, 256
+_SEED, _DRAWS, _SAMPLES = 1 << 40, 256, 64
 
 
 class Verdict(NamedTuple):
@@ -44,14 +43,6 @@ def sampler_of(loader: DataLoader[Any]) -> Any:
     return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
 
 
-def _is_plain_data(dataset: Any) -> bool:
-    if type(dataset) is Subset:
-        return _is_plain_data(dataset.dataset)
-    if type(dataset) is ConcatDataset:
-        return all(map(_is_plain_data, dataset.datasets))
-    return type(dataset) in (TensorDataset, list, tuple, range, np.ndarray, torch.Tensor)
-
-
 def _has_own_sampler(loader: DataLoader[Any]) -> bool:
     sampler = sampler_of(loader)
     return any(
@@ -65,20 +56,22 @@ def examine(loader: DataLoader[Any], has_copies: bool) -> Verdict:
         return Verdict("it has a timeout")
     fetcher = Fetcher.of(loader)
     try:
-        whole = Surroundings(fetcher, dict(os.environ)).around(fetcher)
-        held = objects_in(whole)
+        surroundings = Surroundings(fetcher, dict(os.environ))
+        held = objects_in(surroundings.around(fetcher))
         if any(isinstance(t, torch.nn.Parameter) or (isinstance(t, torch.Tensor) and t.is_shared()) for t in held):
             return Verdict("its dataset holds a model's weights, or tensors in shared memory or on a GPU")
         if any(map(seeding.is_private_generator, held)):
             return Verdict("its dataset or its collate_fn has a random generator of its own")
-        is_plain = _is_plain_data(loader.dataset) and loader.collate_fn is default_collate
-        if is_plain and not fetcher.worker_init_fn and not _has_own_sampler(loader):
+        if fetcher.is_plain and not _has_own_sampler(loader):
             rows = [fetcher.dataset[row] for row in range(min(len(fetcher.dataset), 8))]
             return Verdict(sample=("", fingerprint(rows)))
         packed = pack_trial(loader)
     except Exception as error:
         return Verdict(f"it cannot be pickled ({checks.shorten(str(error))})")
     verdict = try_out(packed)
+    if verdict.obstacle is None and surroundings.caches and not loader.num_workers:
+        reason = "its dataset calls a function with a cache, which a callback might clear"
+        return verdict._replace(obstacle=reason if has_copies else None, needs_replay=False)
     if verdict.obstacle is None and has_copies and verdict.sample != _own_sample(loader, verdict.indices):
         reason = "a copy of its dataset in a new process gives other values"
         return verdict._replace(obstacle=reason, needs_replay=loader.num_workers > 0)
@@ -126,18 +119,24 @@ class _Trial(NamedTuple):
     def answer_request(self, request: None) -> Verdict:
         """Return the verdict on the packed loader."""
         try:
-            return _load_and_watch(*self.packed.open(share=True))
+            fetcher, *sampling = self.packed.open(share=True)
+            verdict = _load_and_watch(fetcher, *sampling)
+            if verdict.sample and fetcher.workers > 1:
+                (other := self.packed.open(share=True)[0]).become_worker(1, 0)
+                if fingerprint(other.fetch(verdict.indices, _SEED)) != verdict.sample[1]:
+                    return Verdict("its dataset gives other values in another worker")
+            return verdict
         except Exception as error:
             return Verdict(f"a copy of it has failed ({checks.shorten(repr(error))})")
 
 
 def _load_and_watch(fetcher: Fetcher, sampler: Any, has_own_sampler: bool) -> Verdict:
-    """Run the sampler for a while, load the first batch twice and then another, and see what changes."""
+    """Run the sampler for a while, load the first batch twice and then some others, and see what changes."""
     torch.set_num_threads(1)
     checksum = functools.partial(Surroundings(fetcher, os.environ).checksum, fetcher)
     seeding.seed_globals(0)
     before, draws = checksum() if has_own_sampler else None, []
-    for count, drawn in enumerate(itertools.islice(sampler, _DRAWS if has_own_sampler else 2), 1):
+    for count, drawn in enumerate(itertools.islice(sampler, _DRAWS), 1):
         draws.append(list(drawn) if fetcher.is_batched else drawn)
         if has_own_sampler and count.bit_count() == 1 and checksum() != before:
             return Verdict("its sampler changes its dataset")
@@ -147,7 +146,9 @@ def _load_and_watch(fetcher: Fetcher, sampler: Any, has_own_sampler: bool) -> Ve
     if fingerprint(fetcher.fetch(draws[0], _SEED)) != first:
         return Verdict("its dataset gives other values for the same indices and the same global seeds")
     counts = checksum() != before
-    fetcher.fetch(draws[-1], 0)
+    wanted = -(-_SAMPLES // max(len(draws[0]), 1)) if fetcher.is_batched else 1
+    for seed, indices in enumerate(draws[: 0 : -max(len(draws) // wanted, 1)][:wanted]):
+        fetcher.fetch(indices, seed)
     with contextlib.suppress(Exception):  # it has opened a file
         if any(map(seeding.is_private_generator, objects_in(fetcher))):
             return Verdict("its dataset or its collate_fn makes a random generator of its own")

@@ -14,6 +14,7 @@ class Draw(NamedTuple):
     indices: Any
     version: int | None  # of the dataset's copy, or None for the dataset itself
     number: int
+    pass_num: int
 
 
 @dataclass

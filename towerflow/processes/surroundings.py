@@ -50,8 +50,16 @@ def _is_code(value: Any) -> bool:
     return inspect.isroutine(value) or inspect.isdatadescriptor(value) or isinstance(value, (type, types.ModuleType))
 
 
-def _variables_read_by(value: Any) -> list[Place]:
-    """Return the variables in the user's modules and classes that the code in `value` may read, and can be pickled."""
+def _is_own_cache(item: Any) -> bool:
+    """Return whether `item` is a function that the user has given a `functools` cache."""
+    if not hasattr(type(item), "cache_clear"):
+        return False
+    module, name = getattr(item, "__module__", ""), getattr(item, "__name__", "")
+    return _is_own(module) or getattr(sys.modules.get(module), name, None) is not item
+
+
+def _read_by(value: Any) -> tuple[list[Place], list[Any]]:
+    """Return the user's variables that the code in `value` may read and that can be pickled, and the code reached."""
     places: dict[Place, None] = {}
     waiting = list(filter(_is_code, objects_in(value)))
     seen = set(map(id, waiting))
@@ -63,7 +71,7 @@ def _variables_read_by(value: Any) -> list[Place]:
                     reached, places[holder, name] = list(filter(_is_code, objects_in(found))), None
             waiting += [new for new in reached if id(new) not in seen]
             seen.update(map(id, reached))
-    return list(places)
+    return list(places), waiting
 
 
 def _holder(place: Place) -> Any:
@@ -81,10 +89,14 @@ def _settle(value: Any, variables: list[tuple[Place, Any]], environment: dict[st
 
 
 class Surroundings:
-    """Finds the variables that the code in `value` reads. It also follows the changes to an `environment`."""
+    """Finds the variables that the code in `value` reads. It also follows the changes to an `environment`.
+
+    `caches` are the functions with a cache that it calls, whose content can neither be seen nor sent.
+    """
 
     def __init__(self, value: Any, environment: Mapping[str, str]) -> None:
-        self._places, self._environment = _variables_read_by(value), environment
+        (self._places, code), self._environment = _read_by(value), environment
+        self.caches = list(filter(_is_own_cache, code))
 
     def around(self, value: Any) -> Any:
         """Return what pickles as `value`, and gives whoever unpickles it the surroundings as they are now."""
