@@ -19,6 +19,7 @@ from pathlib import Path
 
 import fsspec
 import numpy as np
+import pandas
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -29,11 +30,13 @@ from hypothesis import strategies as st
 import towerflow as tf
 from tests.dataflow.test_properties import examples
 from tests.support.counted_files import bytes_read
+from tests.support.kit import assert_same_bits, line_data, train
 from tests.support.pictures import distance, encode, picture
 from towerflow.dataflow import imgaug
 from towerflow.dataflow.dataset import JsonLines, Parquet, TarShards, Tokens, block_order, file_source
 from towerflow.dataflow.lifecycle import fresh_pass
 from towerflow.dataflow.stage import is_indexed
+from towerflow.utils import notices
 
 ROWS = [{"id": row, "text": f"naïve \u2028 {row}", "ids": list(range(row % 4))} for row in range(20)]
 COMPRESSORS = {"gz": gzip.compress, "zst": zstandard.compress, "bz2": bz2.compress, "xz": lzma.compress}
@@ -163,15 +166,26 @@ def test_token_files(dtype):
     assert (np.stack(list(remote), 1) == [inputs, targets]).all()
 
 
+@pytest.mark.parametrize(("magic", "dtype"), [(20240520, "<u2"), (20240801, "<u4")])
+def test_token_files_with_the_header_of_llm_c(magic, dtype):
+    put("a.bin", np.array([magic, 1, 9, *[0] * 253], "<i4").tobytes() + np.arange(9, dtype=dtype).tobytes())
+    assert [inputs.tolist() for inputs, _ in Tokens("a.bin", 4, shuffle=False)] == [[0, 1, 2, 3], [4, 5, 6, 7]]
+
+
 def test_bad_token_files():
     np.save("objects.npy", np.array([{}], object)), np.save("rows.npy", np.zeros((9, 9), int)), np.savez("z", [1])
-    np.save("a.npy", np.arange(99))
+    np.save("a.npy", np.arange(99)), np.savetxt("text.bin", np.arange(1000, 1100), "%d")
     for name, dtype, message in [
         ("objects.npy", "uint16", "holds object"),
         ("rows.npy", "uint16", r"shape \(9, 9\)"),
         ("z.npz", "uint16", "packed with zip"),
         ("a.npy", "uint32", "holds int64, not uint32"),
         (put("cut.npy", Path("a.npy").read_bytes()[:-8]), "uint16", "its header makes it"),
+        *((put(f"a.bin.{end}", pack(bytes(range(200)))), "uint8", "packed with") for end, pack in COMPRESSORS.items()),
+        (put("int64.bin", np.arange(99).tobytes()), "uint16", "wider numbers"),
+        ("int64.bin", "uint32", "wider numbers"),
+        (put("uint32.bin", np.arange(0, 128_000, 500, "uint32").tobytes()), "uint16", "wider numbers"),
+        ("text.bin", "uint16", "holds text"),
         (put("odd.bin", bytes(99)), "uint16", "no whole number of uint16"),
         (put("short.bin", bytes(8)), "uint16", "too few tokens"),
     ]:
@@ -445,3 +459,82 @@ def test_an_error_in_a_map_names_the_row_and_a_rare_column_is_left_out(capsys):
     assert in_order(Parquet, ".")[-1] == {"x": 4} and "c.parquet, are left out: rare" in capsys.readouterr().out
     with pytest.raises(ZeroDivisionError, match=r"from .*b\.parquet, row 1"):
         list(tf.MapData(Parquet("."), lambda row: [1 / row["x"]]))
+
+
+def test_what_pandas_writes(capsys):
+    frame = pandas.DataFrame({"id": range(10, 30, 2), "x": range(10)})
+    Path("parts").mkdir()
+    frame.to_parquet("parts/a.parquet"), frame.iloc[[0, 3, 4]].to_parquet("parts/b.parquet")
+    pandas.DataFrame([]).to_parquet("parts/c.parquet"), pandas.DataFrame([]).to_parquet("parts/d.parquet")
+    assert in_order(Parquet, "parts") == pandas.read_parquet("parts").to_dict("records")
+    assert "left out" not in capsys.readouterr().out
+    frame.set_index(pandas.RangeIndex(5, 35, 3, name="key")).to_parquet("keyed.parquet", row_group_size=4)
+    assert in_order(Parquet, "keyed.parquet") == pandas.read_parquet("keyed.parquet").reset_index().to_dict("records")
+    frame.to_parquet("by", partition_cols=["x"])
+    assert in_order(Parquet, "by/x=1/*.parquet", ["id", "x"]) == [{"id": 12, "x": 1}]
+    frame.to_json("whole.json"), frame.to_json("a.jsonl.zip", orient="records", lines=True)
+    for name, fix in {"whole.json": "orient='records'", "a.jsonl.zip": "is a zip archive"}.items():
+        with pytest.raises(ValueError, match=f"{name}.*{fix}"):
+            JsonLines(name)
+
+
+def test_files_without_a_column_in_common():
+    for name in "abc":
+        pq.write_table(pa.table({name: [1]}), f"{name}.parquet")
+    with pytest.raises(ValueError, match="No column is in most"):
+        Parquet(".", on_error="skip")
+
+
+def test_padded_gzip_and_a_long_zstd_window():
+    assert in_order(JsonLines, put("a.jsonl.gz", gzip.compress(lines()) + bytes(999))) == ROWS
+    assert len(in_order(TarShards, put("a.tgz", gzip.compress(tar_of(samples())) + bytes(999)))) == 6
+    settings = zstandard.ZstdCompressionParameters(window_log=31)
+    writer = zstandard.ZstdCompressor(compression_params=settings).compressobj()
+    with pytest.raises(ValueError, match="zstd --long"):
+        JsonLines(put("a.jsonl.zst", writer.compress(lines()) + writer.flush()))
+
+
+def test_what_a_glob_finds(monkeypatch):
+    for name in ("a.jsonl", "_b.jsonl", "_SUCCESS", "_temporary/c.jsonl", "._a.jsonl"):
+        put(f"data [v2]/{name}", lines([{"name": name}]))
+    monkeypatch.chdir("data [v2]")
+    for pattern, found in {"*": 2, "*.jsonl": 2, "**/*.jsonl": 2, "_b*": 1, "_t*/*": 1, "./*.jsonl": 2}.items():
+        assert len(JsonLines(pattern)) == found
+    put("a.jsonl.gz", gzip.compress(lines()))
+    for paths, message in {".": "twice", "a.*": "twice", "{2..1}.jsonl": "smaller number first"}.items():
+        with pytest.raises(ValueError, match=message):
+            JsonLines(paths)
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_resuming_with_the_files_in_another_order(shuffle, logdir):
+    def launch(names, epochs, **fields):
+        rows = tf.MapData(JsonLines(names, shuffle), lambda row: list(map(np.float32, row.values())), one_to_one=True)
+        return train(tf.ModelSaver(), dataflow=tf.BatchData(rows, 4), steps_per_epoch=2, max_epoch=epochs, **fields)
+
+    rows = [{"x": x.tolist(), "y": y.tolist()} for x, y in zip(*line_data(32), strict=True)]
+    names = [put("a.jsonl", lines(rows[:16])), put("b.jsonl", lines(rows[16:]))]
+    expected, _ = launch(names, 2), launch(names, 1)
+    if shuffle:
+        assert_same_bits(launch(names[::-1], 2, kind=tf.AutoResumeTrainConfig), expected)
+    else:
+        with pytest.raises(tf.CheckpointError, match="order of the files was by name"):
+            launch(names[::-1], 2, kind=tf.AutoResumeTrainConfig)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="exceptions have no notes")
+@pytest.mark.parametrize("odd", [{"other": [1, 2]}, {"input_ids": [[1], 2]}, {"input_ids": None}])
+def test_a_record_that_cannot_be_batched_or_packed_is_named(odd):
+    source = JsonLines(put("a.jsonl", lines([{"input_ids": [1, 2]}] * 5 + [odd] + [{"input_ids": [1, 2]}] * 2)))
+    for flow in (tf.BatchData(source, 4), tf.PackedData(source, 4)):
+        if odd == {"input_ids": None} and isinstance(flow, tf.BatchData):
+            continue  # a column that begins with None stays a list
+        with pytest.raises((ValueError, LookupError, TypeError), match=r"is from .*a\.jsonl, record 5"):
+            list(flow)
+
+
+@pytest.mark.parametrize("column", [[1.5, None], [None, 1.5], [1, "n/a"]])
+def test_a_gap_in_a_column_of_numbers_is_told(column, capsys):
+    with notices.for_one_run():
+        list(tf.BatchData(JsonLines(put("a.jsonl", lines([{"y": y} for y in column])), False), 2))
+    assert "Component y has None or text among its numbers" in capsys.readouterr().out

@@ -16,6 +16,7 @@ from tests.dataflow.test_properties import examples
 from tests.support.kit import train
 from towerflow.dataflow.base import restart
 from towerflow.dataflow.lifecycle import release
+from towerflow.dataflow.passes import forever
 from towerflow.dataflow.stage import is_indexed
 from towerflow.dataflow.stream import Stream
 from towerflow.processes.serialization import Serialized
@@ -203,3 +204,17 @@ def test_resuming_with_more_documents_is_refused(logdir):
     launch(9)
     with pytest.raises(tf.CheckpointError, match=r"number of documents was \[9\] and is now \[10\]"):
         launch(10)
+
+
+def test_a_row_may_take_many_passes_but_a_flow_without_tokens_ends():
+    def packed(tokens):
+        return tf.PackedData(tf.DataFromList([{"input_ids": tokens}], shuffle=False), 64)
+
+    for batch in (
+        Stream(tf.BatchData(packed([1, 2, 3]), 8)).take(1)[0],
+        next(forever(tf.BatchData(packed([1, 2, 3]), 8))),
+    ):
+        assert batch["input_ids"].ravel().tolist() == ([1, 2, 3] * 200)[:512]
+    for flow in (packed([]), tf.MapData(packed([1, 2, 3]), lambda row: None)):
+        with pytest.raises(ValueError, match="a whole pass gave no datapoint"):
+            next(forever(flow))

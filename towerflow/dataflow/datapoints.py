@@ -1,5 +1,6 @@
 """Stacking, copying and comparing datapoints."""
 
+import collections
 import hashlib
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,10 +9,23 @@ from typing import Any
 import numpy as np
 
 from towerflow.dataflow.rows import Rows, as_components, count_rows, is_array, part_range, split  # noqa: F401
-from towerflow.utils import nested
+from towerflow.utils import nested, notices
 from towerflow.utils.nested import map_leaves, map_values
 
 _MOST_DENSE = 1 << 24  # elements of a sparse tensor that is hashed as its dense form
+
+
+class UnevenSamples(ValueError):
+    """Samples cannot be stacked. `odd_one` is the place of the first whose layout is the rarest."""
+
+    odd_one = 0
+
+    @classmethod
+    def among(cls, layouts: Sequence[Any], message: str) -> "UnevenSamples":
+        """Return the error for samples that have these `layouts`."""
+        error, counts = cls(message), collections.Counter(layouts)
+        error.odd_one = min(range(len(layouts)), key=lambda place: counts[layouts[place]])
+        return error
 
 
 def stack(samples: Sequence[Any], use_list: bool = False) -> Any:
@@ -25,10 +39,11 @@ def stack(samples: Sequence[Any], use_list: bool = False) -> Any:
 
 def _by_column(samples: Sequence[Any], join: Any, prefix: str) -> Any:
     named = isinstance(samples[0], Mapping)
-    layouts = {frozenset(map(str, s)) if isinstance(s, Mapping) else len(s) for s in samples}
-    if len(layouts) > 1:
-        found = " and ".join(str(sorted(k) if isinstance(k, frozenset) else k) for k in layouts)
-        raise ValueError(f"The samples of a batch must have the same components, but they have {found}.")
+    layouts = [frozenset(map(str, s)) if isinstance(s, Mapping) else None if s is None else len(s) for s in samples]
+    if len(set(layouts)) > 1:
+        found = " and ".join(str(sorted(k) if isinstance(k, frozenset) else k) for k in dict.fromkeys(layouts))
+        message = f"The samples of a batch must have the same components, but they have {found}."
+        raise UnevenSamples.among(layouts, message)
     keys = list(samples[0]) if named else range(len(samples[0]))
     columns = [join(f"{prefix}{key}", [sample[key] for sample in samples]) for key in keys]
     return dict(zip(keys, columns, strict=True)) if named else columns
@@ -39,23 +54,35 @@ def _stack_column(name: str, column: list[Any]) -> Any:
     if isinstance(first, Mapping):
         return _by_column(column, _stack_column, f"{name}.")
     if not is_array(first) and not isinstance(first, (int, float, list, tuple, np.number, np.bool_)):
+        if first is None and any(isinstance(value, (int, float)) for value in column):
+            _warn_of_mixture(name)
         return column
     try:
         if is_array(first) and not isinstance(first, np.ndarray):
             return sys.modules["torch"].stack(column)
         batch = np.asarray(column)
     except (ValueError, RuntimeError) as error:
-        shapes = dict.fromkeys(tuple(x.shape) if is_array(x) else np.asarray(x, object).shape for x in column)
-        raise ValueError(
-            f"Component {name} cannot be stacked: its samples have the shapes {', '.join(map(str, shapes))}. "
-            "Resize or pad them to one shape, or keep them as a list with BatchData(..., use_list=True)."
+        shapes = [str(tuple(x.shape) if is_array(x) else np.asarray(x, object).shape) for x in column]
+        raise UnevenSamples.among(
+            shapes,
+            f"Component {name} cannot be stacked: its samples have the shapes {', '.join(dict.fromkeys(shapes))}. "
+            "Resize or pad them to one shape, or keep them as a list with BatchData(..., use_list=True).",
         ) from error
     if type(first) in (int, float):
         if batch.dtype.kind == "f":
             return batch if loses_whole_units(batch) else batch.astype(np.float32)
         if batch.dtype.kind == "i" and np.abs(batch).max() < 2**31:
             return batch.astype(np.int32)
+        if batch.dtype.kind in "OU":
+            _warn_of_mixture(name)
     return batch
+
+
+def _warn_of_mixture(name: str) -> None:
+    notices.warn_once(
+        f"Component {name} has None or text among its numbers, so such a batch of it is no array of numbers. pandas "
+        "stores NaN as None. If the model uses it, fill or drop those samples with MapData."
+    )
 
 
 def loses_whole_units(values: Any) -> bool:

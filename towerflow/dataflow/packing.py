@@ -7,7 +7,7 @@ import numpy as np
 
 from towerflow.dataflow import datapoints
 from towerflow.dataflow.base import Transient, UnknownLength, source_lengths, state_of
-from towerflow.dataflow.stage import Wrapper, one_pass
+from towerflow.dataflow.stage import Wrapper, note_origin, one_pass, origin_of_last
 from towerflow.dataflow.stream import can_seek, position_of, seek
 from towerflow.utils import checks
 
@@ -51,7 +51,11 @@ class Regrouping(Wrapper):
         pieces, room, used, ends = list[Any](), size, state.count, 0
         while True:
             for datapoint in one_pass(self.ds):
-                whole = units(datapoint)
+                try:
+                    whole = units(datapoint)
+                except Exception as error:
+                    note_origin(error, origin_of_last(self.ds)[0])
+                    raise
                 while used < len(whole):
                     pieces.append(piece := whole[used : used + room])
                     used, room = used + len(piece), room - len(piece)
@@ -61,7 +65,7 @@ class Regrouping(Wrapper):
                         pieces, room = [], size
                 used, before = 0, position_of(self.ds) if is_seekable else before
             state_of(self.ds).leave_pass()
-            before, ends = position_of(self.ds), ends + 1
+            before, ends, self.left_over = position_of(self.ds), ends + 1, size - room
             if ends > state.served:
                 state.served = ends
                 yield None

@@ -8,19 +8,22 @@ import numpy as np
 
 from towerflow.dataflow import datapoints
 from towerflow.dataflow.base import DataFlow, Transient, UnknownLength, state_of
-from towerflow.dataflow.stage import MOST_EMPTY_PASSES, Router, Wrapper, indexed_length, is_indexed, one_pass
+from towerflow.dataflow.stage import Router, Wrapper, indexed_length, is_indexed, one_pass, passes_to_try
 from towerflow.utils import checks, seeding
 
 
 def forever(flow: DataFlow) -> Iterator[Any]:
     """Yield pass after pass of `flow`."""
-    empty_passes = 0
-    while empty_passes < MOST_EMPTY_PASSES:
-        empty_passes += 1
-        for datapoint in one_pass(flow):
-            empty_passes = 0
-            yield datapoint
-    raise _cannot_repeat(flow)
+    while True:
+        for _ in passes_to_try(flow):
+            is_empty = True
+            for datapoint in one_pass(flow):
+                is_empty = False
+                yield datapoint
+            if not is_empty:
+                break
+        else:
+            raise _cannot_repeat(flow)
 
 
 def wrap_round(flow: DataFlow, first_pass: int, number: int) -> tuple[Any, int, int]:

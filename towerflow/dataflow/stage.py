@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 from towerflow.dataflow import base
 from towerflow.dataflow.base import DataFlow, Transient, inputs_of, length_of, stages, state_of
-from towerflow.dataflow.datapoints import stack
+from towerflow.dataflow.datapoints import UnevenSamples, stack
 from towerflow.dataflow.pools import ReadAhead, ReaderPool, Threads, pack_flow
 from towerflow.dataflow.position import StagePosition
 from towerflow.dataflow.rows import as_collated_by, split
@@ -28,7 +28,7 @@ Start = tuple[StagePosition | None, bool]  # a position, and whether to continue
 Item = tuple[bool, Any, StagePosition]
 ENDLESS = 2**62
 # A flow is empty only after this many passes in a row: a resumed one may have nothing left, and a filter be unlucky.
-MOST_EMPTY_PASSES = 3
+_MOST_EMPTY_PASSES = 3
 OPEN_LATER = "That is slower. Open files and connections on first use, and leave them out in __getstate__."
 
 
@@ -96,6 +96,7 @@ class Stage(base.RNGDataFlow):
     uses_threads = False  # it runs its input or its function in threads, unless it is addressable
     skipped: dict[str, str] | None = None  # the reason for each bad file, if it is a source that can skip files
     input_positions = Transient[list[StagePosition | None]]()
+    left_over = Transient[int]()  # how much the last pass has left for the next, if it `loses_nothing`
 
     _always_streams = False
     _thread_count, _process_count, _ahead = 1, 0, 0
@@ -116,7 +117,13 @@ class Stage(base.RNGDataFlow):
 
     def read_batch_at(self, pass_num: int, rows: range) -> Any:
         """Return the datapoints of pass `pass_num` whose indices are `rows`, stacked into a batch."""
-        return stack([self.read_at(pass_num, index) for index in rows])
+        samples = [self.read_at(pass_num, index) for index in rows]
+        try:
+            return stack(samples)
+        except UnevenSamples as error:
+            source, pass_num, index = origin_of(self, pass_num, rows[error.odd_one])
+            note_origin(error, source.name_at(pass_num, index))
+            raise
 
     def read_parts_at(self, pass_num: int, index: int, wanted: range, parts: int) -> list[Any]:
         """Return the `wanted` parts of a datapoint that is cut into `parts` along its rows."""
@@ -385,6 +392,31 @@ def origin_of(flow: Any, pass_num: int, index: int) -> tuple[Any, int, int]:
             flow.route_at(pass_num, index) if isinstance(flow, Router) else (flow.ds, pass_num, index)
         )
     return flow, pass_num, index
+
+
+def origin_of_last(flow: Any) -> tuple[str | None, Any]:
+    """Return the file and the place of the datapoint that `flow` has just given, and its source, if they are known."""
+    while is_builtin(flow) and flow.keeps_indices and not flow.tracks_input and not is_addressable(flow):
+        flow = flow.ds
+    if not is_addressable(flow):
+        return None, None
+    source, pass_num, index = origin_of(flow, state_of(flow).pass_num, state_of(flow).cursor - 1)
+    return source.name_at(pass_num, index), source
+
+
+def note_origin(error: Exception, name: str | None) -> None:
+    """Add to `error` the `name` of the record that has caused it, where exceptions have notes."""
+    if name and hasattr(error, "add_note"):  # from Python 3.11
+        error.add_note(f"The datapoint is from {name}.")
+
+
+def passes_to_try(flow: DataFlow) -> Iterator[None]:
+    """Yield before each pass that may still give a datapoint, while none does. Filling up a packed row is progress."""
+    tries = _MOST_EMPTY_PASSES
+    while tries:
+        before = [stage.left_over or 0 for stage in library_stages(flow)]
+        yield
+        tries -= [stage.left_over or 0 for stage in library_stages(flow)] <= before
 
 
 def can_rewind(flow: DataFlow) -> bool:

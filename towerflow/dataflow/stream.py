@@ -11,13 +11,13 @@ from towerflow.dataflow.position import StagePosition, StreamPosition
 from towerflow.dataflow.rows import as_components
 from towerflow.dataflow.set_epoch import EpochSetter
 from towerflow.dataflow.stage import (
-    MOST_EMPTY_PASSES,
     DataFromIterable,
     Stage,
     can_rewind,
     is_builtin,
     library_stages,
     one_pass,
+    passes_to_try,
 )
 from towerflow.errors import START_ANEW, CheckpointError, StopTraining
 from towerflow.processes import process
@@ -153,7 +153,7 @@ class Stream:
         if self._pass is not None and not all(stage.repeats_in_training for stage in library_stages(self._flow)):
             logger.warning("The input gives one pass, which ended after %d datapoints.", self._state["taken"])
             raise StopTraining("the input has ended")
-        for _ in range(MOST_EMPTY_PASSES):
+        for _ in passes_to_try(self._flow):
             for datapoint in self._begin_pass():
                 return datapoint
         if self._state["taken"] and not can_rewind(self._flow):

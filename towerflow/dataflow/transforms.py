@@ -16,9 +16,11 @@ from towerflow.dataflow.stage import (
     indexed_length,
     is_addressable,
     library_stages,
+    note_origin,
     note_skipped,
     one_pass,
     origin_of,
+    origin_of_last,
     runs_user_code,
 )
 from towerflow.processes.serialization import objects_in
@@ -164,12 +166,7 @@ class MapData(Wrapper):
         if source is not None and is_addressable(self):
             source, pass_num, index = origin_of(source, *divmod(number, indexed_length(self)))
             return source.name_at(pass_num, index), source
-        while type(source) in (MapData, MapDataComponent, SelectComponent) and not is_addressable(source):
-            source = source.ds  # which has just given it
-        if source is None or self.tracks_input or not is_addressable(source):
-            return None, None
-        source, pass_num, index = origin_of(source, state_of(source).pass_num, state_of(source).cursor - 1)
-        return source.name_at(pass_num, index), source
+        return (None, None) if source is None or self.tracks_input else origin_of_last(source)
 
     def map_datapoint(self, datapoint: Any, number: int) -> Any:
         """Return the result for `datapoint`, or `Dropped`. Its `number` seeds the random draws."""
@@ -179,8 +176,7 @@ class MapData(Wrapper):
         try:
             result = self._apply(datapoint)
         except Exception as error:
-            if hasattr(error, "add_note") and (name := self._trace(number)[0]):  # from Python 3.11
-                error.add_note(f"The datapoint is from {name}.")
+            note_origin(error, self._trace(number)[0])
             raise
         if result is None and self.one_to_one:
             raise ValueError(

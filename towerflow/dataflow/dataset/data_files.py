@@ -1,15 +1,19 @@
 """Finding the files of a dataset, on a disk or behind URLs, and reading ranges of their bytes."""
 
 import contextlib
+import fnmatch
 import glob
+import gzip
 import io
 import lzma
 import os
 import pickle
 import re
 import socket
-from collections.abc import Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import IO, Any
 
 from towerflow.folders import files, stores
@@ -18,8 +22,16 @@ from towerflow.utils import checks, logger, notices
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
-_CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd", b"\x04\x22\x4d\x18": "lz4"}
-_BZIP2 = re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)")
+DECOMPRESSION_ERRORS = (OSError, EOFError, lzma.LZMAError, zlib.error)
+
+_MAGIC = {
+    "gzip": rb"\x1f\x8b\x08",
+    "zstd": rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18",
+    "lz4": rb"\x04\x22\x4d\x18",
+    "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
+    "xz": rb"\xfd7zXZ\x00",
+    "zip": rb"PK\x03\x04",
+}
 _COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|lz4|xz)$")
 _BRACES = re.compile(r"\{(\d+)\.\.(\d+)\}")
 _READ_BYTES = 8 << 20  # at a time, when a whole file is read
@@ -139,12 +151,26 @@ class _Ranges(io.RawIOBase):
         return len(content)
 
 
+def codec_of(head: bytes) -> str | None:
+    """Return what a file that begins with `head` is compressed with."""
+    return next((name for name, magic in _MAGIC.items() if re.match(magic, head)), None)
+
+
+def describe_damage(error: Exception, where: str, guess: str = "is cut short or damaged") -> str:
+    """Return the reason to reject a file whose reading has failed `where` with `error`."""
+    if "too much memory" in str(error):
+        return "was compressed with zstd --long, which pyarrow cannot read. Compress it again without that."
+    if isinstance(error, io.UnsupportedOperation):
+        return "is a zip archive. Unpack it, or compress it with gzip or zstd."
+    return f"{guess} {where} ({error}). Replace it."
+
+
 def decompressed(stream: Any) -> IO[bytes]:
     """Return the content of a buffered `stream`, which is the stream itself unless it is compressed."""
-    head = stream.peek(10)[:10]
-    if head.startswith(b"\xfd7zXZ\0"):
-        return lzma.LZMAFile(stream)
-    codec = "bz2" if _BZIP2.match(head) else next((_CODECS[magic] for magic in _CODECS if head.startswith(magic)), None)
+    if (codec := codec_of(stream.peek(10)[:10])) == "zip":
+        raise io.UnsupportedOperation("a zip archive cannot be read as a stream")
+    if codec in ("gzip", "xz"):  # pyarrow lacks xz, and fails at the zeros with which BSD's tar pads gzip
+        return io.BufferedReader({"gzip": gzip, "xz": lzma}[codec].open(stream), 1 << 18)
     return io.BufferedReader(pyarrow().CompressedInputStream(stream, codec), 1 << 18) if codec else stream
 
 
@@ -169,13 +195,27 @@ def find_files(paths: Paths, suffixes: Sequence[Sequence[str]], options: Mapping
     names = [name for path in listed for name in _expand_braces(files.url_or_path(path))]
     if options and not any(map(files.is_url, names)):
         raise ValueError("storage_options are for URLs, and these paths are local. Leave them out.")
-    return [file for name in names for file in _Search(name, suffixes, options).files()]
+    return [file for name in names for file in _without_twins(_Search(name, suffixes, options).files())]
+
+
+def _without_twins(found: list[DataFile]) -> list[DataFile]:
+    """Return the files of one folder or glob, or raise if one is there both compressed and not."""
+    first: dict[str, DataFile] = {}
+    for file in found:
+        if (twin := first.setdefault(_COMPRESSED_SUFFIX.sub("", file.path), file)) is not file:
+            raise ValueError(
+                f"Both {twin.name} and {file.name} are there, which would give their records twice. "
+                "Remove one, or give a glob that matches only one."
+            )
+    return found
 
 
 def _expand_braces(name: str) -> list[str]:
     """Return the names that WebDataset's `shard-{000..127}.tar` stands for."""
     if not (match := _BRACES.search(name)) or os.path.exists(name):
         return [name]
+    if int(match[1]) > int(match[2]):
+        raise ValueError(f"The range {match[0]} in {files.redact(name)} is empty. Put the smaller number first.")
     numbers = (f"{number:0{len(match[1])}d}" for number in range(int(match[1]), int(match[2]) + 1))
     return [each for number in numbers for each in _expand_braces(name[: match.start()] + number + name[match.end() :])]
 
@@ -191,6 +231,8 @@ class _Search:
     def __init__(self, name: str, suffixes: Sequence[Sequence[str]], options: Mapping[str, Any] | None) -> None:
         self._store = Store(name, options) if files.is_url(name) else None
         self._path = self._store.path if self._store else files.local_path(name).as_posix()
+        # The name of the working directory is no part of a glob.
+        self._pattern = self._path if self._store else Path(name).expanduser().as_posix()
         self._name, self._suffixes = files.redact(name), suffixes
 
     def files(self) -> list[DataFile]:
@@ -198,8 +240,11 @@ class _Search:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             if not (self._store and "*" in self._path):
                 return self._at(self._path, self._store.info(self._path) if self._store else None, "")
-        root = re.split(r"[^/]*[*?\[]", self._path)[0]
-        matches = {path: info for path, info in self._matches().items() if not _is_hidden(path[len(root) :])}
+        varying = self._pattern[len(re.split(r"[^/]*[*?\[]", self._pattern)[0]) :]
+        root = self._path.removesuffix(varying)
+        every = self._matches()
+        matches = {path: info for path, info in every.items() if self._is_meant(path[len(root) :], varying)}
+        self._tell_others(path[len(root) :] for path in every.keys() - matches.keys())
         found = {
             file.path: file
             for path, info in matches.items()
@@ -210,13 +255,24 @@ class _Search:
             raise FileNotFoundError(f"No file matches {self._name}. Check the path.")
         return [found[path] for path in sorted(found)]
 
+    def _tell_others(self, names: Iterable[str]) -> None:
+        if others := sorted(names):
+            logger.info("Not part of the dataset in %s: %s.", self._name, checks.abridge(others))
+
+    def _is_meant(self, below: str, pattern: str) -> bool:
+        """Return whether each hidden name in a match is one that the `pattern` asks for, or has the format's ending."""
+        asked = [part for part in pattern.split("/") if _is_hidden(part)]
+        endings = [f"_*{suffix}*" for group in self._suffixes for suffix in group if not suffix.endswith(".json")]
+        hidden = filter(_is_hidden, below.split("/"))
+        return all(any(fnmatch.fnmatchcase(name, each) for each in asked + endings) for name in hidden)
+
     def _matches(self) -> dict[str, Any]:
-        if not glob.has_magic(self._path):
+        if not glob.has_magic(self._pattern):
             return {}
         if self._store:
             self._store.fs.invalidate_cache()
             return self._store.call(self._store.fs.glob, self._path, detail=True)
-        return dict.fromkeys(path.replace(os.sep, "/") for path in glob.glob(self._path, recursive=True))
+        return dict.fromkeys(Path(path).absolute().as_posix() for path in glob.glob(self._pattern, recursive=True))
 
     def _is_folder(self, path: str, info: Any) -> bool:
         return info["type"] == "directory" if self._store else os.path.isdir(path)
@@ -224,12 +280,12 @@ class _Search:
     def _at(self, path: str, info: Any, below: str) -> list[DataFile]:
         if not self._is_folder(path, info):
             return [self._file(path, info, below)]
-        inside = {name: info for name, info in self._list(path).items() if not _is_hidden(name)}
+        inside = {name: info for name, info in self._list(path).items() if "/." not in f"/{name}"}
         plain = {name: (name.lower(), _COMPRESSED_SUFFIX.sub("", name.lower())) for name in inside}
         for group in self._suffixes:
-            if wanted := [name for name in inside if any(form.endswith(tuple(group)) for form in plain[name])]:
-                if others := sorted(inside.keys() - set(wanted)):
-                    logger.info("Not part of the dataset in %s: %s.", self._name, checks.abridge(others))
+            having = (name for name in inside if any(form.endswith(tuple(group)) for form in plain[name]))
+            if wanted := [name for name in having if not _is_hidden(name)]:
+                self._tell_others(inside.keys() - set(wanted))
                 prefix = f"{below}/" if below else ""
                 return [self._file(f"{path.rstrip('/')}/{name}", inside[name], prefix + name) for name in wanted]
         if below:

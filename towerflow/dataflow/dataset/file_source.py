@@ -2,6 +2,7 @@
 
 import functools
 import os
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -62,6 +63,8 @@ class FileSource(Stage):
         self.max_record_bytes = checks.whole_number("max_record_bytes", max_record_bytes)
         self.skipped: dict[str, str] = {}
         self._files = find_files(paths, self.suffixes, storage_options)
+        if shuffle:  # a list from `glob` or `os.listdir` has another order on another machine
+            self._files.sort(key=lambda file: file.name)
         self._is_remote = any(file.store for file in self._files)
         self._cache = BlockCache()
 
@@ -146,7 +149,11 @@ class FileSource(Stage):
         return any(name.startswith(f"{file.name}, ") for file in self._files)
 
     def describe_order(self) -> dict[str, Any]:
-        return {"content of the files": f"{self._length:,} records in {len(self._blocks):,} blocks"}
+        order = sorted(range(len(self._files)), key=lambda number: self._files[number].name)
+        return {
+            "content of the files": f"{self._length:,} records in {len(self._blocks):,} blocks",
+            "order of the files": "by name" if order == sorted(order) else f"#{zlib.crc32(repr(order).encode()):08x}",
+        }
 
     def _locate(self, pass_num: int, index: int) -> _Neighbours:
         last = self._neighbours

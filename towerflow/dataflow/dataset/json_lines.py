@@ -3,12 +3,11 @@
 import functools
 import io
 import json
-import lzma
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from towerflow.dataflow.dataset.block_cache import batches_of
-from towerflow.dataflow.dataset.data_files import Paths, decompressed
+from towerflow.dataflow.dataset.data_files import DECOMPRESSION_ERRORS, Paths, decompressed, describe_damage
 from towerflow.dataflow.dataset.file_index import BLOCK_BYTES, Block, Scan
 from towerflow.dataflow.dataset.file_source import MAX_RECORD_BYTES, FileSource, Folder, Options
 
@@ -58,6 +57,11 @@ def _fault_in(text: str, number: int) -> str | None:
     return None
 
 
+def _is_whole_frame(record: dict[str, Any]) -> bool:
+    """pandas' `to_json` gives, for each column, a dict from the number of each row to its value."""
+    return bool(record) and all(isinstance(v, dict) and v and all(map(str.isdigit, v)) for v in record.values())
+
+
 class JsonLines(FileSource):
     """Yields a dict for each line of JSON lines files, which may be compressed with gzip or zstd.
 
@@ -91,9 +95,9 @@ class JsonLines(FileSource):
                 self._scan_lines(scan, stream, stored)
                 if stream is not stored:
                     scan.make_one_block(scan.file.size)
-            except (OSError, EOFError, UnicodeError, lzma.LZMAError) as error:
+            except (*DECOMPRESSION_ERRORS, UnicodeError) as error:
                 reached = sum(block.records for block in scan.blocks)
-                scan.reject("", f"is cut short or damaged after about {reached:,} records ({error}). Replace it.")
+                scan.reject("", describe_damage(error, f"after about {reached:,} records"))
 
     def _scan_lines(self, scan: Scan, stream: IO[bytes], stored: IO[bytes]) -> None:
         at = number = good = 0
@@ -119,6 +123,8 @@ class JsonLines(FileSource):
                 scan.reach(stored.tell())
                 start, first, records = at, number, 0
         scan.blocks += [Block(start, at, first, records, at - start)] if records else []
+        if number == good == 1 and _is_whole_frame(_parse(text)[0]):
+            scan.reject("", "holds a whole DataFrame in one object. Write it with orient='records', lines=True.")
 
     def _decode(self, number: int) -> Iterator[Any]:
         file, block = self._block(number)

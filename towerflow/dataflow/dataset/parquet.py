@@ -18,13 +18,18 @@ from towerflow.utils import checks, logger
 _MOST_ROWS_IN_A_BATCH = 1 << 14
 _MOST_READ_AT_ONCE = 64 << 20  # a larger row group is streamed
 _KEPT_FOOTERS = 64
+_UNNAMED_INDEX = "__index_level_"  # which pandas writes for a filtered frame, and not for a whole one
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
-def _partitions(listed: Sequence[DataFile]) -> list[dict[str, Any]]:
-    """Return each file's columns that are only in the names of its folders, as in `year=2024/part-0.parquet`."""
+def _partitions(listed: Sequence[DataFile], from_the_root: bool) -> list[dict[str, Any]]:
+    """Return each file's columns that are only in the names of its folders, as in `year=2024/part-0.parquet`.
+
+    The folders above the dataset's own count only with `from_the_root`.
+    """
     each: list[dict[str, Any]] = []
-    shared = min(len(file.path.split("/")) for file in listed) - 1  # a list names no folder, so theirs is found
+    # A list names no folder, so theirs is found.
+    shared = 0 if from_the_root else min(len(file.path.split("/")) for file in listed) - 1
     while len({tuple(file.path.split("/")[:shared]) for file in listed}) > 1:
         shared -= 1
     for file in listed:
@@ -37,6 +42,14 @@ def _partitions(listed: Sequence[DataFile]) -> list[dict[str, Any]]:
             for own in having:
                 own[name] = int(own[name])
     return each
+
+
+def _range_columns(schema: Any, rows: int) -> dict[str, list[int]]:
+    """Return the start and the step of a named index of consecutive numbers, which pandas keeps only as metadata."""
+    listed = (schema.pandas_metadata or {}).get("index_columns", ())
+    ranges = (each for each in listed if isinstance(each, dict) and each["kind"] == "range" and each["name"])
+    whole = (each for each in ranges if len(range(each["start"], each["stop"], each["step"])) == rows)
+    return {str(each["name"]): [each["start"], each["step"]] for each in whole}
 
 
 def _faults() -> tuple[type[Exception], ...]:
@@ -69,27 +82,33 @@ class Parquet(FileSource):
         if self.columns == []:
             raise ValueError("columns is empty. Name at least one, or leave it out to read them all.")
         super().__init__(paths, shuffle, on_error, max_record_bytes, storage_options)
-        self._partitions = _partitions(self._files)
+        self._partitions = _partitions(self._files, self.columns is not None)
         indexes = self._index(index_dir, storage_options, self.columns, on_error)
+        self._ranges: list[dict[str, list[int]]] = [index.details.get("ranges", {}) for index in indexes]
         self._check_columns(indexes)
         self._adopt(indexes)
 
     def _check_columns(self, indexes: list[FileIndex]) -> None:
         """Deal with the files that lack a column which was asked for, or which most files have."""
         present = {
-            number: list(dict.fromkeys([*index.details["columns"], *self._partitions[number]]))
+            number: list(dict.fromkeys([*index.details["columns"], *self._ranges[number], *self._partitions[number]]))
             for number, index in enumerate(indexes)
-            if index.details
+            if index.blocks
         }
         counts = collections.Counter(name for names in present.values() for name in names)
-        wanted = self.columns or [name for name, count in counts.items() if 2 * count >= len(present)]
+        least = {name: len(present) if name.startswith(_UNNAMED_INDEX) else len(present) / 2 for name in counts}
+        wanted = self.columns or [name for name, count in counts.items() if count >= least[name]]
+        if present and not wanted:
+            examples = checks.abridge(self._files[number].name for number in present)
+            raise BadData(f"No column is in most of the files {examples}. Give only the files of one table.")
         for name in (name for name in wanted if present and name not in counts):
             where = self._files[min(present)].name
             raise BadData(f"{where} has no column {name!r}, nor has any other file. {checks.suggest(name, counts)}")
-        if self.columns is None and (rare := sorted(counts.keys() - set(wanted))):
+        left_out = [] if self.columns else sorted(counts.keys() - set(wanted))
+        if rare := [name for name in left_out if not name.startswith(_UNNAMED_INDEX)]:
             having = self._files[next(number for number in present if rare[0] in present[number])].name
             logger.warning("Columns that only a few files have, such as %s, are left out: %s.", having, ", ".join(rare))
-            self.columns = wanted
+        self.columns = wanted if left_out else self.columns
         for number, names in present.items():
             if missing := [name for name in wanted if name not in names]:
                 reason = f"has no column {missing[0]!r}. Add it, or pass the columns that all files have."
@@ -106,7 +125,8 @@ class Parquet(FileSource):
             try:
                 footer = pyarrow("parquet").read_metadata(stream)
                 reader = self._reader(stream, footer, 0)
-                scan.details = {"columns": reader.schema_arrow.names}
+                schema = reader.schema_arrow
+                scan.details = {"columns": schema.names, "ranges": _range_columns(schema, footer.num_rows)}
             except _faults() as error:
                 return scan.reject("", f"is cut short or not Parquet ({checks.shorten(str(error))}). Replace it.")
             if twice := checks.repeated(self._stored_columns(reader)):
@@ -208,19 +228,27 @@ class Parquet(FileSource):
 
     def _open_block(self, block: int) -> list[tuple[str, Any, Any]]:
         """Return each column's name, the function that gets a row's value from it, and the column."""
-        arrays, partitions = self._columns(block), self._partitions[self._block(block)[0]]
-        names = self.columns or list({**arrays, **partitions})
-        return [
-            (name, _reader_for(arrays[name]), arrays[name]) if name in arrays else (name, _constant, partitions[name])
-            for name in names
-        ]
+        file = self._block(block)[0]
+        found = {name: (_reader_for(array), array) for name, array in self._columns(block).items()}
+        for name, (start, step) in self._ranges[file].items():
+            found.setdefault(name, (self._in_range, (block, start, step)))
+        for name, value in self._partitions[file].items():
+            found.setdefault(name, (_constant, value))
+        return [(name, *found[name]) for name in self.columns or found]
+
+    def _in_range(self, column: tuple[int, int, int], place: int) -> int:
+        block, start, step = column
+        return start + step * self._row(block, place)
 
     def _describe_place(self, block: int, place: int) -> str:
+        return f"row {self._row(block, place)}"
+
+    def _row(self, block: int, place: int) -> int:
         file, found = self._block(block)
         bad, row = sorted(self._left_out.get(file, ())), found.first + place
         for earlier in bad[bisect.bisect_left(bad, found.first) :]:
             row += earlier <= row
-        return f"row {row}"
+        return row
 
 
 def _damaged(error: Exception) -> str:

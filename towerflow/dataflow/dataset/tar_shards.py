@@ -1,7 +1,6 @@
 """Tar files in WebDataset's layout: a sample's members are neighbours, and their names differ only in the suffix."""
 
 import io
-import lzma
 import re
 import tarfile
 from collections.abc import Iterator
@@ -10,7 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from towerflow.dataflow.dataset.data_files import Paths, decompressed, skip
+from towerflow.dataflow.dataset.data_files import DECOMPRESSION_ERRORS, Paths, decompressed, describe_damage, skip
 from towerflow.dataflow.dataset.file_index import BadData, Scan
 from towerflow.dataflow.dataset.file_source import MAX_RECORD_BYTES, Folder, Options, SpanSource
 from towerflow.utils import checks
@@ -130,10 +129,10 @@ class TarShards(SpanSource):
                 return scan.reject("", str(error))
             except BadData:
                 raise
-            except (tarfile.TarError, OSError, EOFError, ValueError, lzma.LZMAError) as error:
+            except (tarfile.TarError, ValueError, *DECOMPRESSION_ERRORS) as error:
                 where = f"at sample {checks.quote(sample.key)} (byte {sample.start:,})" if sample else "at its start"
                 if is_compressed or not sample:  # what came before may be wrong too, as the checksum is at the end
-                    return scan.reject("", f"is cut short, damaged or not a tar file {where}: {error}. Replace it.")
+                    return scan.reject("", describe_damage(error, where, "is cut short, damaged or not a tar file"))
                 scan.reject(f"the part that begins {where}", f"is cut short or damaged: {error}. Replace the file.")
             if is_compressed:
                 scan.make_one_block(scan.file.size)
