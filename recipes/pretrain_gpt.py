@@ -142,25 +142,51 @@ class LogSample(tf.Callback):
         logger.info("A sample at step %d:\n%s", self.global_step, self.tokenizer.decode(tokens))
 
 
+class SameSettings(tf.Callback):
+    """Refuses to resume with other values of `settings`, which change what the weights mean but not their shapes."""
+
+    def __init__(self, **settings: Any) -> None:
+        self.settings = settings
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.settings
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in (name for name in state if state[name] != self.settings[name]):
+            raise tf.CheckpointError(f"The saved run has other {name}. Change them back, or give another --logdir.")
+
+
+def name_of(path: str) -> str:
+    """Return the last part of `path`, without any password or signature of a URL."""
+    return Path(path.partition("?")[0].rpartition("@")[2] if "://" in path else path).name
+
+
 def kind_of(path: str) -> str:
     """Return the kind of data that `path` has, by its ending."""
     for kind, ending in KINDS.items():
         if re.search(rf"{ending}(\?.*)?$", path, re.IGNORECASE):
             return kind
     raise ValueError(
-        f"{Path(path).name} does not end in .txt, .bin, .npy, .jsonl or .parquet. For a folder, add '/*.parquet'."
+        f"{name_of(path)} does not end in .txt, .bin, .npy, .jsonl or .parquet. For a folder, add '/*.parquet'."
     )
 
 
 def read_text(path: str) -> str:
     """Return the text of the files that a path, a glob or a URL names, with plain line endings."""
     if "://" in path:
-        found = fsspec.open_local(f"simplecache::{path}")
+        try:
+            found = fsspec.open_local(f"simplecache::{path}")
+        except (FileNotFoundError, IndexError):
+            found = []
+        except ImportError:
+            raise
+        except Exception as error:  # Its text may have the whole URL.
+            raise OSError(f"{name_of(path)} cannot be read ({type(error).__name__}). Check the URL.") from None
         names = [found] if isinstance(found, str) else found
     else:
         names = [path] if os.path.exists(path) else sorted(glob.glob(os.path.expanduser(path), recursive=True))
     if not names:
-        raise ValueError(f"No file matches {Path(path).name}. Check the path.")
+        raise ValueError(f"No file matches {name_of(path)}. Check the path.")
     return re.sub(r"\r\n?", "\n", "".join(map(tf.read_text, names)))
 
 
@@ -255,6 +281,7 @@ def get_config(args: argparse.Namespace) -> tf.TrainConfig:
     has_documents = any(kind_of(path) in ("parquet", "lines") for path in args.data + args.validation)
     prompt = [0] if isinstance(tokenizer, Numbers) else [min(tokenizer.encode("\n")[0], tokenizer.size - 1)]
     callbacks: list[tf.Callback] = [
+        SameSettings(heads=args.heads, tokens=tokenizer.known.hex() if isinstance(tokenizer, Bytes) else ""),
         tf.ModelSaver(max_to_keep=2),
         tf.ScheduledHyperParamSetter("learning_rate", schedule(args.lr, args.steps), interp="linear", step_based=True),
     ]

@@ -55,6 +55,14 @@ def test_a_packed_mixture_resumes_on_other_devices(monkeypatch):
         run(flags.replace("1 2 1", "1 1 1"))
 
 
+def test_resuming_with_other_heads_or_characters_is_refused():
+    run("--data a.txt --steps 20")
+    Path("b.txt").write_text(SENTENCE.replace(".", "~") * 60)
+    for flags, what in {"--data a.txt --heads 4": "heads", "--data b.txt": "tokens"}.items():
+        with pytest.raises(SystemExit, match=f"has other {what}"):
+            run(f"{flags} --steps 40")
+
+
 def test_a_token_sees_neither_its_future_nor_another_document():
     model = pretrain_gpt.GPT(9, pretrain_gpt.parse_arguments(["--data", "a.jsonl"]), has_documents=True)
     packed = model.logits(torch.tensor([[1, 2, 3, 4, 5, 6]]), torch.tensor([[0, 1, 0, 1, 2, 3]]))
@@ -67,6 +75,9 @@ def test_a_token_sees_neither_its_future_nor_another_document():
     [
         ("--data a.txt a.jsonl", "give --weights"),
         ("--data a.bin", "need the --tokenizer"),
+        ("--data memory://me:hunter2@x/a.csv?Signature=hunter2/3", "error: a.csv does not end in"),
+        ("--data memory://x/absent*.txt", "No file matches absent*.txt"),
+        ("--data memory://x/absent.txt", "No file matches absent.txt"),
         ("--data folder", "does not end in"),
         ("--data a.parquet --column body", "no column 'body'"),
         ("--data a.txt --context 999", "too short"),
