@@ -12,7 +12,7 @@ from tests.support.kit import ROOT
 from tests.support.orphans import MARK, Census, command_of
 from tests.support.quick_start import deferred_dynamo
 from towerflow import logger
-from towerflow.folders import remote
+from towerflow.folders import last_upload, remote
 from towerflow.processes import process, user_globals
 
 GPU_TESTS = ROOT.resolve() / "tests/gpu"
@@ -75,8 +75,9 @@ def isolated(tmp_path, tmp_path_factory, monkeypatch, request, census):
     """Each test starts in an empty folder with no log folder, and must leave no process."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TOWERFLOW_CACHE", str(tmp_path_factory.getbasetemp() / "caches" / tmp_path.name))
-    for registry in ("_mirrors", "_urls", "_to_sync_at_exit"):
+    for registry in ("_mirrors", "_urls"):
         monkeypatch.setattr(remote, registry, {})
+    monkeypatch.setattr(last_upload, "_duties", {})
     torch.manual_seed(0)
     has_card = request.node.get_closest_marker("gpu") and not simulated_gpu.is_installed()
     if not request.node.get_closest_marker("fresh_workers") and not has_card:

@@ -14,11 +14,11 @@ import torch
 
 import towerflow as tf
 from tests.support import counted_files  # noqa: F401
-from tests.support.kit import Line, assert_same_bits, line_data, on, start_script, sync, train, wait_until
+from tests.support.kit import Line, assert_same_bits, line_data, on, run_script, start_script, sync, train, wait_until
 from tests.support.pictures import write_folder
 from towerflow import checkpoint, cli
 from towerflow.estimator import Estimator, create_config
-from towerflow.folders import files, lease, remote, stores
+from towerflow.folders import files, lease, remote, stores, transfers
 from towerflow.folders.mirror import Mirror
 from towerflow.folders.stores import Store
 
@@ -337,3 +337,102 @@ def test_what_a_script_writes_last_arrives_or_it_fails(is_away):
     process = start_script(script, env={**os.environ, "TOWERFLOW_STORE_TIMEOUT": "0"})
     output = process.communicate()[0]
     assert process.returncode == is_away != Path("store/.hydra/result").exists(), output
+
+
+def content(url):
+    with fsspec.open(url) as file:
+        return file.read()
+
+
+def local(name):
+    return Path(tf.logger.get_logger_dir(), name)
+
+
+def test_a_relative_link_to_a_checkpoint_holds_nothing_up(url):
+    link = on(trigger_epoch=lambda self: self.epoch_num == 2 and local("best.pt").symlink_to("model-10.pt"))
+    trainer = resume(url, link, epochs=3)
+    assert_same_bits(dict(tf.read_weights(url)), trainer.model)
+    assert content(f"{url}/best.pt") == content(f"{url}/model-10.pt")
+
+
+@pytest.mark.parametrize("name", ["last.pt", "last.ckpt"])
+def test_a_file_that_is_being_rewritten_waits_but_an_open_log_does_not(url, name):
+    mirror = Mirror(Store(url), Path("mirror").absolute())
+    mirror.folder.mkdir()
+    (mirror.folder / name).write_bytes(b"\0first")
+    with open(mirror.folder / "a.csv", "wb", buffering=0) as log:
+        mirror.push(is_last=False)
+        with open(mirror.folder / name, "wb", buffering=0) as file:
+            file.write(b"\0the second, "), log.write(b"a line")
+            mirror.push(is_last=False)
+            assert (content(f"{url}/{name}"), content(f"{url}/a.csv")) == (b"\0first", b"a line")
+            file.write(b"whole")
+    mirror.push(is_last=False)
+    assert content(f"{url}/{name}") == b"\0the second, whole"
+
+
+def test_a_users_own_checkpoints_and_copies_of_placeholders(url, capsys):
+    resume(url, epochs=2)
+    local("teacher").mkdir(), local("teacher/model-1.pt").write_bytes(b"own"), local("release.pt").write_bytes(b"old")
+    tf.logger.upload()
+    wipe_the_disk()
+    tf.logger.set_logger_dir(url)
+    assert local("teacher/model-1.pt").read_bytes() == b"own"
+    for name in ("release.pt", "read.pt", "a.bak"):
+        shutil.copy(local("model-5.pt"), local(name))
+    assert_same_bits(dict(tf.read_weights(local("read.pt"))), dict(tf.read_weights(f"{url}/model-5.pt")))
+    tf.logger.upload()
+    assert len({content(f"{url}/{name}") for name in ("model-5.pt", "release.pt", "read.pt", "a.bak")}) == 1
+    placeholder = local("model-5.pt")
+    resume(f"{url}-other", epochs=1)
+    shutil.copy(placeholder, local("model-5.pt"))
+    tf.logger.upload()
+    assert "model-5.pt is a copy of a checkpoint that was never downloaded" in capsys.readouterr().out
+
+
+def test_a_backup_of_a_folder_within_the_mirror(url):
+    for seed in (1, 2):
+        tf.logger.set_logger_dir(url)
+        trainer = resume(local("fold"), epochs=1, action="b", seed=seed)
+        wipe_the_disk()
+        assert trainer.starting_epoch == 1
+    assert [checkpoint.read(transfers.fetched(f"{url}/{name}", True))["run"]["seed"] for name in weights(url)] == [1, 2]
+
+
+@pytest.mark.parametrize("is_local", [False, True])
+def test_deleting_spares_what_the_script_has_written_since(url, is_local):
+    folder = str(Path("log").absolute()) if is_local else url
+    for epochs, kept in ((2, "old"), (1, "new")):
+        tf.logger.set_logger_dir(folder, "d")
+        local("args.json").write_text(kept), local("samples").mkdir(exist_ok=True), local(f"samples/{kept}").touch()
+        train(tf.ModelSaver(), max_epoch=epochs)
+    assert [name for name in names(folder) if "samples" in name or ".pt" in name] == ["model-5.pt", "samples/new"]
+    assert content(f"{folder}/args.json") == b"new"
+
+
+def test_a_doubled_slash_is_one_and_a_question_mark_is_part_of_a_name():
+    assert remote.folder_for("memory://sweep/run?lr=1") != remote.folder_for("memory://sweep/run?lr=2")
+    resume("memory://slashes//run", epochs=1)
+    assert weights("memory://slashes/run") == ["model-5.pt"]
+
+
+@pytest.mark.slow
+def test_files_that_are_written_after_two_ctrl_cs_or_at_exit_or_never_closed_arrive():
+    script = """
+        import atexit, os, towerflow as tf
+        from tests.support import counted_files, kit
+
+        def interrupt(self):
+            raise KeyboardInterrupt
+
+        tf.logger.set_logger_dir(f"counted://{os.getcwd()}/store")
+        folder = tf.logger.get_logger_dir()
+        atexit.register(lambda: open(folder + "/at-exit", "w").close())
+        unclosed = open(folder + "/results.csv", "w")
+        try:
+            kit.train(kit.on(trigger_step=interrupt))
+        except KeyboardInterrupt:
+            unclosed.write("0.93")
+    """
+    run_script(script)
+    assert Path("store/results.csv").read_text() == "0.93" and Path("store/at-exit").exists()

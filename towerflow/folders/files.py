@@ -2,11 +2,13 @@
 
 import contextlib
 import errno
+import glob
 import itertools
 import os
 import re
 import secrets
 import shutil
+import stat
 import sys
 import time
 from collections.abc import Iterator
@@ -167,6 +169,16 @@ def stamped(path: Path) -> Path:
     """Return an unused name beside `path` that ends in the date and time."""
     candidates = (path.with_name(path.name + stamp) for stamp in stamps())
     return next(candidate for candidate in candidates if not candidate.exists())
+
+
+def is_open_for_writing(path: Path) -> bool:
+    """Return whether this process has the file `path` open for writing. Only Linux tells."""
+    status = path.stat()
+    for link in glob.glob("/proc/self/fd/*"):
+        with contextlib.suppress(OSError):
+            if os.lstat(link).st_mode & stat.S_IWUSR and os.path.samestat(os.stat(link), status):
+                return True
+    return False
 
 
 def is_still_at(file: IO[bytes], path: Path) -> bool:

@@ -21,6 +21,8 @@ FILENAME = ".lease"
 RENEW_SECONDS = 4.0
 EXPIRY_SECONDS = 20.0
 
+_expired: list[dict[str, Any]] = []  # the leases that this process has watched stand still
+
 
 def _process_space() -> str | None:
     """Return what two processes have in common if they can see each other's ids, where Linux tells."""
@@ -68,7 +70,7 @@ class Lease:
     def wait_until_free(self) -> None:
         """Return once no live run holds the lease, or raise if one does."""
         holder, began = self._store.call(self._read), time.monotonic()
-        if not holder or holder.get("released") or _is_known_dead(holder):
+        if not holder or holder.get("released") or _is_known_dead(holder) or holder in _expired:
             return
         who = f"process {holder.get('pid')} on {holder.get('host')}"
         log.info("Waiting up to %g seconds to see whether %s still uses %s.", EXPIRY_SECONDS, who, self._store.name)
@@ -80,6 +82,7 @@ class Lease:
                 raise RuntimeError(
                     f"Another live run, {who}, is using {self._store.name}. Stop it, or give this run another folder."
                 )
+        _expired.append(holder)
 
     def take(self) -> None:
         """Become the holder. Of two runs that do so at once, one finds out at its first renewal."""

@@ -1,7 +1,7 @@
 """A local folder that stands for a remote one. Everything reads and writes it as usual, and the two are then synced.
 
-A large file that nothing has asked for yet is a placeholder, which has its name and a line of text. A file that is
-missing here is never taken for a deleted one, as a cleaner of caches must not be able to empty a bucket.
+A large file that nothing has asked for yet is a placeholder, which has a line of text and the file's URL. A file that
+is missing here is never taken for a deleted one, as a cleaner of caches must not be able to empty a bucket.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ import secrets
 import shutil
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from towerflow.folders.stores import Store, log, version_of
 
 _MANIFEST = ".mirror.json"
 _PLACEHOLDER = b"This file has not been downloaded. towerflow fetches it when it is given the URL of its folder.\n"
+_LONGEST_PLACEHOLDER = 2048
 _NUMBERED = re.compile(r"(^|/)model-\d+\.pt(\.[\d-]+)?(/|$)")  # also an earlier run's, with the time after it
 _WEIGHTS = re.compile(r"(.*?\.pt)(/.*)?")  # a file of weights, or a part of a sharded checkpoint
 _INTERNAL = re.compile(r"\.{0,2}|\.(lock|lease|mirror\.json|nfs\w+|probe-.*|.*\.partial)")
@@ -33,7 +34,7 @@ Stamp = list[Any]  # what changes when a file does
 def is_placeholder(path: Path) -> bool:
     """Return whether the file `path` only stands for one that is in a store."""
     with contextlib.suppress(OSError):
-        return path.stat().st_size == len(_PLACEHOLDER) and path.read_bytes() == _PLACEHOLDER
+        return path.stat().st_size < _LONGEST_PLACEHOLDER and path.read_bytes().startswith(_PLACEHOLDER)
     return False
 
 
@@ -102,8 +103,10 @@ class Mirror:
     def _remote_path(self, name: str) -> str:
         return self.store.join(name)
 
-    def _is_lazy(self, name: str) -> bool:
-        return bool(_NUMBERED.search(name))
+    def _is_lazy(self, name: str, listed: Container[str]) -> bool:
+        """A file with a checkpoint's name in a folder without a pointer is the user's own."""
+        match = _NUMBERED.search(name)
+        return bool(match and (not match.start() or f"{name[: match.start()]}/{POINTER}" in listed))
 
     def _is_synced(self, name: str) -> bool:
         return _is_visible(name) and not _is_within(name, self.excluded)
@@ -122,13 +125,23 @@ class Mirror:
 
     def _unsent(self, local: dict[str, Stamp]) -> list[str]:
         changed = [name for name in local if local[name] != self._here.get(name)]
-        empty = {name for name in changed if is_placeholder(self.folder / name)}
-        for name in empty - self._there.keys():
+        origins = {name: self._origin(self.folder / name) for name in changed if is_placeholder(self.folder / name)}
+        for name in (name for name, origin in origins.items() if origin is None):
             self._warn_once(
                 f"{name} is a copy of a checkpoint that was never downloaded, so it has no weights and is not "
-                "uploaded. Read an older checkpoint with read_weights, or copy it within the store."
+                "uploaded. Read another run's checkpoint with read_weights, or copy it within the store."
             )
-        return [name for name in changed if name not in empty]
+        return [name for name in changed if name not in origins or origins[name] not in (name, None)]
+
+    def _placeholder_for(self, name: str) -> bytes:
+        return _PLACEHOLDER + self.store.name_of(self._remote_path(name)).encode()
+
+    def _origin(self, placeholder: Path) -> str | None:
+        """Return the file in the store that a `placeholder` was made for. It may have been copied or renamed since."""
+        with contextlib.suppress(FileNotFoundError):
+            content = placeholder.read_bytes()
+            return next((name for name in list(self._there) if self._placeholder_for(name) == content), None)
+        return None
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warnings:
@@ -145,9 +158,9 @@ class Mirror:
                 if is_placeholder(self.folder / name):
                     self._remove_local(name)
 
-    def has_unsent(self) -> bool:
+    def has_unsent(self, log_counts: bool = True) -> bool:
         """Return whether a `push` would change the store."""
-        return bool(self._discarded or self._unsent(self._list_local()))
+        return bool(self._discarded or any(log_counts or name != _LOG for name in self._unsent(self._list_local())))
 
     def note_last_writer(self, mirror: str | None) -> None:
         """Take in the name of the `mirror` that last had the lease. After another's, no change there can be ours."""
@@ -182,7 +195,7 @@ class Mirror:
                 self._discarded.add(name)
             else:
                 with contextlib.suppress(FileNotFoundError):  # a live run has deleted it
-                    self._fetch(name, lazily=self._is_lazy(name))
+                    self._fetch(name, lazily=self._is_lazy(name, remote))
             self._there[name] = remote[name]
         self._save()
 
@@ -211,7 +224,7 @@ class Mirror:
         (path := self.folder / name).parent.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as locked, files.replacing_by_name(path, durable=not lazily) as partial:
             if lazily:
-                partial.write_bytes(_PLACEHOLDER)
+                partial.write_bytes(self._placeholder_for(name))
             else:
                 self.store.call(self.store.fs.get_file, self._remote_path(name), str(partial))
             locked.enter_context(self._lock)  # until it is in place, so that no push sees one without the other
@@ -224,9 +237,20 @@ class Mirror:
 
     def download(self, path: Path) -> None:
         """Replace the placeholder `path` with its file."""
-        self._fetch(name := path.relative_to(self.folder).as_posix())
-        self._save()
+        name = path.relative_to(self.folder).as_posix()
+        if _stamp(path) == self._here.get(name) or self._origin(path) == name:
+            self._fetch(name)
+            self._save()
+        else:
+            self._fill(path)
         log.info("Downloaded %s.", self.store.name_of(self._remote_path(name)))
+
+    def _fill(self, copy: Path) -> None:
+        """Replace a `copy` of a placeholder with the file that it stands for."""
+        if (origin := self._origin(copy)) is None:
+            raise FileNotFoundError(f"{copy} is a copy of a checkpoint that was never downloaded, and has no weights.")
+        with files.replacing_by_name(copy) as partial:
+            self.store.call(self.store.fs.get_file, self._remote_path(origin), str(partial))
 
     def fetch_watched(self) -> None:
         """Bring in the `watched` files that have changed in the store."""
@@ -244,10 +268,11 @@ class Mirror:
             self._discarded.update(name for name in (*self._there, *self._sending) if _is_within(name, own))
             self._save()
 
-    def push(self, guard: Callable[[], None] = lambda: None) -> None:
+    def push(self, guard: Callable[[], None] = lambda: None, is_last: bool = True) -> None:
         """Upload what has changed here, then move the pointers, and then delete. `guard` is called before each change.
 
-        Wherever it stops, each pointer in the store names a whole checkpoint.
+        Wherever it stops, each pointer in the store names a whole checkpoint. Unless this push `is_last`, a file that
+        is being rewritten waits for the next.
         """
         with self._snapshot() as (staged, local, unsent, discarded):
             units = {match[1] for name in unsent if (match := _WEIGHTS.fullmatch(name))}
@@ -260,7 +285,8 @@ class Mirror:
                 self._save()
             for name in sorted(unsent, key=self._turn):
                 try:
-                    self._upload(name, staged / name, local[name], gone, guard)
+                    if self._copy_to_send(name, staged / name) or is_last:
+                        self._upload(name, staged / name, local[name], gone, guard)
                 except FileNotFoundError:
                     if (staged / name).exists():
                         raise
@@ -304,10 +330,24 @@ class Mirror:
         finally:
             shutil.rmtree(staged, ignore_errors=True)
 
-    def _upload(self, name: str, copy: Path, stamp: Stamp, gone: list[str], guard: Callable[[], None]) -> None:
-        if not _is_fixed(name):  # a log grows while it is read
+    def _copy_to_send(self, name: str, copy: Path) -> bool:
+        """Make `copy` a file that nothing writes to. Return whether it is fit to replace what the store has."""
+        source = copy if _is_fixed(name) else self.folder / name
+        before, is_whole = _stamp(source), True
+        is_savers = _base(name) == POINTER or (_is_fixed(name) and self._is_lazy(name, self._there))
+        if not is_savers:  # which never writes in place
             copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(self.folder / name, copy)
+            with files.replacing_by_name(copy, durable=False) as partial:
+                shutil.copyfile(source, partial)
+                is_whole = not files.is_open_for_writing(source) and _stamp(source) == before
+        if is_placeholder(copy):
+            self._fill(copy)
+        if is_whole or (sent := self._here.get(name)) is None:
+            return True
+        is_truncated = before[-1] == sent[-1] and before[0] < sent[0]  # the same inode, but fewer bytes
+        return _is_log(copy) and not is_truncated
+
+    def _upload(self, name: str, copy: Path, stamp: Stamp, gone: list[str], guard: Callable[[], None]) -> None:
         # A checkpoint that was a file may now be a folder, or the reverse, and only object stores can hold both.
         clashing = [old for old in gone if _is_within(old, [name]) or _is_within(name, [old])]
         for old in () if self.store.is_object_store else clashing:
@@ -337,9 +377,15 @@ def _is_fixed(name: str) -> bool:
     return bool(_WEIGHTS.fullmatch(name)) or _base(name) == POINTER
 
 
+def _is_log(path: Path) -> bool:
+    """Return whether the file is of a kind that stays open and grows, and whose beginning is of use."""
+    with open(path, "rb") as file:
+        return "tfevents" in path.name or b"\0" not in file.read(4096)
+
+
 def _link(source: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
-        os.link(source, target)
+        os.link(source.resolve(), target)  # a link to a relative symbolic link would lead nowhere
     except OSError:  # the file system has no hard links
         shutil.copyfile(source, target)

@@ -1,18 +1,14 @@
 """Log and checkpoint folders behind URLs: this process's mirrors of them, and holding them for a run."""
 
-import atexit
-import concurrent.futures.thread  # noqa: F401  (its exit handler, which fsspec's requests cannot outlive, must be first)
 import contextlib
 import functools
 import hashlib
 import os
 import re
-import sys
-import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from towerflow.folders import files, locks, stores
+from towerflow.folders import files, last_upload, locks, stores
 from towerflow.folders.lease import Lease
 from towerflow.folders.mirror import Mirror, is_placeholder
 from towerflow.folders.stores import Store, log
@@ -23,8 +19,6 @@ Name = str | os.PathLike[str]
 _mirrors: dict[Path, Mirror] = {}
 _urls: dict[Path, str] = {}
 _uploaders: dict[Path, Uploader] = {}
-_to_sync_at_exit: dict[Path, int] = {}  # with the id of the process that must do it
-_has_failed_at_exit = threading.Event()
 
 
 def register(mirror: Mirror) -> None:
@@ -66,9 +60,11 @@ def folder_for(name: Name, log_folder: Path | None = None) -> Path:
         return inner
     shown = files.redact(url).partition("?")[0]
     last = re.sub(r"[^\w.:-]", "_", shown.rpartition("/")[2])[:100].lstrip(".") or "run"
-    folder = stores.cache_folder().resolve() / "runs" / hashlib.sha256(shown.encode()).hexdigest()[:16] / last
+    store = Store(url)
+    key = shown + (store.path.partition("?")[2] if store.is_object_store else "")  # there, it is no signature
+    folder = stores.cache_folder().resolve() / "runs" / hashlib.sha256(key.encode()).hexdigest()[:16] / last
     if _urls.get(folder) != url:
-        register(Mirror(Store(url), folder))
+        register(Mirror(store, folder))
         _urls[folder] = url
     return folder
 
@@ -89,13 +85,14 @@ def refresh(folder: Path) -> None:
 def open_log_folder(url: str, action: str | None) -> Path:
     """Return the mirror for a log folder's `url`, up to date. The actions "n" and "b" are carried out in the store."""
     store = _mirrors[folder := folder_for(url)].store
+    if action != "n":
+        Lease(store, "").wait_until_free()
     if action in ("n", "b") and _mirrors[folder].has_unsent():  # they belong to the earlier run
         sync([folder])
     if action in ("n", "b") and (names := [name for name in store.files_under(store.path) if name[0] != "."]):
         suffix = next(stamp for stamp in files.stamps() if not store.files_under(store.path + stamp))
         if action == "n":
             return open_log_folder(url.rstrip("/") + suffix, None)
-        Lease(store, "").wait_until_free()
         for name in names:  # all are copied before any is deleted
             store.call(store.copy, store.join(name), f"{store.path}{suffix}/{name}")
         for name in names:
@@ -118,7 +115,7 @@ def holding(folders: Iterable[Path]) -> Iterator[list[Uploader]]:
 
 @contextlib.contextmanager
 def _holding(mirror: Mirror) -> Iterator[Uploader]:
-    _to_sync_at_exit.pop(mirror.folder, None)  # until this has ended well
+    last_upload.cancel(mirror)  # until this has ended well
     lease = Lease(mirror.store, mirror.name)
     lease.wait_until_free()
     _pull(mirror)
@@ -138,6 +135,9 @@ def _holding(mirror: Mirror) -> Iterator[Uploader]:
             raise
         uploader.finish()
         _sync_at_exit(mirror.folder)
+    except KeyboardInterrupt:  # which the script may catch, to save its results
+        _sync_at_exit(mirror.folder, is_optional=True)
+        raise
     finally:
         uploader.abandon()
         del _uploaders[mirror.folder]
@@ -150,36 +150,15 @@ def sync(folders: Iterable[Path]) -> None:
         pass
 
 
-def _sync_at_exit(folder: Path) -> None:
-    """A script may write its results to the log folder after the launch."""
-    _to_sync_at_exit[folder] = os.getpid()
-    _install_exit_handler()
+def _sync_at_exit(folder: Path, is_optional: bool = False) -> None:
+    last_upload.schedule(_mirrors[folder], functools.partial(sync, [folder]), is_optional)
 
 
-@functools.cache
-def _install_exit_handler() -> None:
-    with contextlib.suppress(RuntimeError):  # the interpreter is ending already
-        threading._register_atexit(_on_exit)  # type: ignore[attr-defined]  # `atexit` comes too late for threads
-
-
-def _on_exit() -> None:
-    for folder in [folder for folder, owner in _to_sync_at_exit.items() if owner == os.getpid()]:
-        try:
-            if _mirrors[folder].has_unsent():
-                sync([folder])
-        except Exception as error:
-            log.error("The last changes to %s were not uploaded. %s", folder, error)
-            _has_failed_at_exit.set()
-
-
-@atexit.register
-def _fail_if_unsent() -> None:
-    """A scheduler would throw the disk away after a success, and an exit handler has no other way to report failure."""
-    if _has_failed_at_exit.is_set():
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):
-                stream.flush()
-        os._exit(1)
+def upload(folder: Path) -> None:
+    """Upload the changes to `folder` if it lies in a mirror, and wait for that unless a run holds it."""
+    if (mirror := mirror_of(folder)) and mirror.folder not in _uploaders and mirror.has_unsent():
+        sync([folder])
+    upload_soon(folder)
 
 
 def upload_soon(path: Path) -> None:

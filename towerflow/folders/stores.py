@@ -82,6 +82,8 @@ class Store:
         except Exception as error:  # some connect at once
             raise StoreError(f"{self.name} cannot be opened ({redact(repr(error))}). Check the address.") from None
         self.protocols = {self.fs.protocol} if isinstance(self.fs.protocol, str) else set(self.fs.protocol)
+        if self.is_object_store and self.path:  # as on a disk, "a//b" and "a/./b" are "a/b"
+            self.path = posixpath.normpath(self.path)
 
     @property
     def fs(self) -> Any:

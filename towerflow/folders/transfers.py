@@ -4,7 +4,7 @@ import contextlib
 import os
 import posixpath
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +46,7 @@ class _View(Mirror):
     def _remote_path(self, name: str) -> str:
         return self._paths.get(name) or posixpath.join(self._parent, name)
 
-    def _is_lazy(self, name: str) -> bool:
+    def _is_lazy(self, name: str, listed: Container[str]) -> bool:
         is_description = name.endswith((".json", "launches.jsonl", f"/{POINTER}")) and name.count("/") == 1
         return not self._is_whole and not is_description
 

@@ -58,7 +58,7 @@ class Uploader:
                 stores.log.warning("%s was emptied during the run, so it is uploaded again.", mirror.store.name)
                 mirror.forget_missing()
             if is_woken or is_last or began >= due:
-                mirror.push(self._guard)
+                mirror.push(self._guard, is_last)
                 due = time.monotonic() + max(ROUND_SECONDS, 0 if is_woken else 10 * (time.monotonic() - began))
             if is_last:
                 mirror.push(self._guard)  # the lines that the last round has logged

@@ -45,6 +45,7 @@ class _LogFolder:
 
     def __init__(self, path: Path | None, to_delete: Iterable[Path] = (), has_file: bool = True) -> None:
         self.path, self.to_delete = path, list(to_delete)
+        self.old_files = {file: _stamp(file) for entry in self.to_delete for file in _files_in(entry)}
         self._has_file = has_file and path is not None
         self._complaints: set[str] = set()
         self.lock = threading.RLock()
@@ -223,6 +224,12 @@ def get_logger_dir() -> str | None:
     return None if folder is None else str(folder)
 
 
+def upload() -> None:
+    """Upload what has changed in a log folder that has a URL. The end of a launch and of the script do so too."""
+    if (folder := _current().path) and not torchrun_env.is_follower():
+        remote.upload(folder)
+
+
 def set_logger_dir(dirname: str | os.PathLike[str] | None, action: str | None = None) -> None:
     """Choose the run's folder, by a path or an fsspec URL; None chooses no folder. It never prompts.
 
@@ -270,7 +277,10 @@ def _prepare(folder: Path, action: str | None) -> tuple[Path, list[Path]]:
             backup = files.stamped(folder)
             backup.mkdir()
             for entry in old:
+                for file in _files_in(entry) if remote.mirror_of(entry) else ():
+                    remote.download(file)
                 shutil.move(entry, backup)
+                remote.discard(entry)
         elif action == "d":
             if any(path.suffix in _WEIGHT_SUFFIXES for path in folder.rglob("*")):
                 log_file = folder / "log.log"
@@ -285,9 +295,31 @@ def _visible_in(folder: Path) -> list[Path]:
     return [entry for entry in folder.iterdir() if not entry.name.startswith(".")]
 
 
+def _files_in(entry: Path) -> list[Path]:
+    is_folder = entry.is_dir() and not entry.is_symlink()
+    return [file for inner in entry.iterdir() for file in _files_in(inner)] if is_folder else [entry]
+
+
+def _stamp(file: Path) -> tuple[int, int] | None:
+    """Return what changes when the script writes to `file`. A placeholder has nothing, as a download changes it too."""
+    with contextlib.suppress(FileNotFoundError):
+        status = file.lstat()
+        return (status.st_mtime_ns, status.st_size) if file.is_symlink() or remote.is_here(file) else None
+    return None
+
+
+def _still_old(entry: Path, old_files: dict[Path, tuple[int, int] | None]) -> list[Path]:
+    """Return `entry` or, if the script has written within it since `old_files` was made, the rest of it."""
+    if all(file in old_files and old_files[file] in (None, _stamp(file)) for file in _files_in(entry)):
+        return [entry]
+    inside = entry.iterdir() if entry.is_dir() and not entry.is_symlink() else ()
+    return [old for inner in inside for old in _still_old(inner, old_files)]
+
+
 def finish_deleting(needed: Iterable[Path]) -> None:
     """Delete the files that `action="d"` left for the launch, or raise if one is among the `needed` paths."""
-    to_delete = _current().to_delete
+    folder = _current()
+    to_delete = [old for entry in folder.to_delete for old in _still_old(entry, folder.old_files)]
     for path in needed:
         if any(path.resolve().is_relative_to(entry.resolve()) for entry in to_delete):
             raise ValueError(
@@ -295,7 +327,7 @@ def finish_deleting(needed: Iterable[Path]) -> None:
                 "Nothing was deleted. Drop the action to keep the files, or log to another folder."
             )
     _delete(to_delete)
-    to_delete.clear()
+    folder.to_delete, folder.old_files = [], {}
 
 
 def _delete(entries: list[Path]) -> None:
