@@ -525,10 +525,8 @@ def test_resuming_with_the_files_in_another_order(shuffle, logdir):
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="exceptions have no notes")
 @pytest.mark.parametrize("odd", [{"other": [1, 2]}, {"input_ids": [[1], 2]}, {"input_ids": None}])
 def test_a_record_that_cannot_be_batched_or_packed_is_named(odd):
-    source = JsonLines(put("a.jsonl", lines([{"input_ids": [1, 2]}] * 5 + [odd] + [{"input_ids": [1, 2]}] * 2)))
+    source = JsonLines(put("a.jsonl", lines([{"input_ids": [1, 2]}] * 5 + [odd] + [{"input_ids": [1, 2]}] * 2)), False)
     for flow in (tf.BatchData(source, 4), tf.PackedData(source, 4)):
-        if odd == {"input_ids": None} and isinstance(flow, tf.BatchData):
-            continue  # a column that begins with None stays a list
         with pytest.raises((ValueError, LookupError, TypeError), match=r"is from .*a\.jsonl, record 5"):
             list(flow)
 

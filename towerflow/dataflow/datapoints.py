@@ -62,7 +62,7 @@ def _stack_column(name: str, column: list[Any]) -> Any:
             return sys.modules["torch"].stack(column)
         batch = np.asarray(column)
     except (ValueError, RuntimeError) as error:
-        shapes = [str(tuple(x.shape) if is_array(x) else np.asarray(x, object).shape) for x in column]
+        shapes = list(map(_shape_of, column))
         raise UnevenSamples.among(
             shapes,
             f"Component {name} cannot be stacked: its samples have the shapes {', '.join(dict.fromkeys(shapes))}. "
@@ -76,6 +76,13 @@ def _stack_column(name: str, column: list[Any]) -> Any:
         if batch.dtype.kind in "OU":
             _warn_of_mixture(name)
     return batch
+
+
+def _shape_of(value: Any) -> str:
+    try:
+        return str(tuple(value.shape) if is_array(value) else np.shape(value))
+    except (ValueError, RuntimeError):
+        return "ragged"
 
 
 def _warn_of_mixture(name: str) -> None:

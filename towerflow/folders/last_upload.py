@@ -29,6 +29,8 @@ remote.sync([own.folder])
 
 
 class _Duty(NamedTuple):
+    """What `schedule` was given for one mirror."""
+
     sync: Callable[[], None]
     is_optional: bool
     pid: int  # of the process that has it, and not of those forked from that
