@@ -143,6 +143,10 @@ class ChangeWatch:
 class _Copy:
     """A process's copy of a fetcher. A request brings a new one along, if the dataset has changed."""
 
+    _packed: Serialized
+    _fetcher: Fetcher
+    _caches: list[Any]
+
     def __init__(self) -> None:
         self._watch, self._pass_num = ChangeWatch(), -1
 
@@ -151,17 +155,20 @@ class _Copy:
         packed, pass_num = request[0], request[1][0].pass_num
         if packed or pass_num != self._pass_num:
             self._watch.end_stretch()
-            if packed or (self._fetcher.forks_each_pass and not self._fetcher.is_plain):
-                self._open(packed or self._packed)
+            if packed:
+                self._adopt(packed)
+            elif self._fetcher.forks_each_pass and not self._fetcher.is_plain:
+                self._fetcher = self._packed.open(share=True)
+            for function in self._caches:
+                function.cache_clear()
         self._pass_num, answer = pass_num, self._fetcher.answer_request(request[1])
         self._watch.note_load(self._fetcher)
         return answer
 
-    def _open(self, packed: Serialized) -> None:
-        self._packed: Serialized = packed
-        self._fetcher: Fetcher = packed.open(share=True)
-        for function in Surroundings(self._fetcher, os.environ).caches if self._fetcher.forks_each_pass else ():
-            function.cache_clear()
+    def _adopt(self, packed: Serialized) -> None:
+        """Take a new version. Its caches are found only once, as that pickles the whole dataset."""
+        self._packed, self._fetcher = packed, packed.open(share=True)
+        self._caches = Surroundings(self._fetcher, os.environ).caches if self._fetcher.forks_each_pass else []
 
 
 class LoaderReader:

@@ -69,10 +69,12 @@ def examine(loader: DataLoader[Any], has_copies: bool) -> Verdict:
     except Exception as error:
         return Verdict(f"it cannot be pickled ({checks.shorten(str(error))})")
     verdict = try_out(packed)
-    if verdict.obstacle is None and surroundings.caches and not loader.num_workers:
+    if verdict.obstacle or not has_copies:
+        return verdict
+    if surroundings.caches and not loader.num_workers:
         reason = "its dataset calls a function with a cache, which a callback might clear"
-        return verdict._replace(obstacle=reason if has_copies else None, needs_replay=False)
-    if verdict.obstacle is None and has_copies and verdict.sample != _own_sample(loader, verdict.indices):
+        return verdict._replace(obstacle=reason, needs_replay=False)
+    if verdict.sample != _own_sample(loader, verdict.indices):
         reason = "a copy of its dataset in a new process gives other values"
         return verdict._replace(obstacle=reason, needs_replay=loader.num_workers > 0)
     return verdict
