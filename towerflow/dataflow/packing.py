@@ -7,7 +7,7 @@ import numpy as np
 
 from towerflow.dataflow import datapoints
 from towerflow.dataflow.base import Transient, UnknownLength, source_lengths, state_of
-from towerflow.dataflow.stage import Wrapper, note_origin, one_pass, origin_of_last
+from towerflow.dataflow.stage import Wrapper, note_origin, one_pass, trace_last
 from towerflow.dataflow.stream import can_seek, position_of, seek
 from towerflow.utils import checks
 
@@ -54,7 +54,7 @@ class Regrouping(Wrapper):
                 try:
                     whole = units(datapoint)
                 except Exception as error:
-                    note_origin(error, origin_of_last(self.ds)[0])
+                    note_origin(error, trace_last(self.ds)[0])
                     raise
                 while used < len(whole):
                     pieces.append(piece := whole[used : used + room])

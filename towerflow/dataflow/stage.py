@@ -121,8 +121,7 @@ class Stage(base.RNGDataFlow):
         try:
             return stack(samples)
         except UnevenSamples as error:
-            source, pass_num, index = origin_of(self, pass_num, rows[error.odd_one])
-            note_origin(error, source.name_at(pass_num, index))
+            note_origin(error, trace(self, pass_num, rows[error.odd_one])[0])
             raise
 
     def read_parts_at(self, pass_num: int, index: int, wanted: range, parts: int) -> list[Any]:
@@ -394,14 +393,19 @@ def origin_of(flow: Any, pass_num: int, index: int) -> tuple[Any, int, int]:
     return flow, pass_num, index
 
 
-def origin_of_last(flow: Any) -> tuple[str | None, Any]:
-    """Return the file and the place of the datapoint that `flow` has just given, and its source, if they are known."""
+def trace(flow: Any, pass_num: int, index: int) -> tuple[str | None, Any]:
+    """Return the file and the place of a datapoint of the addressable `flow`, if they are known, and its source."""
+    source, pass_num, index = origin_of(flow, pass_num, index)
+    return source.name_at(pass_num, index), source
+
+
+def trace_last(flow: Any) -> tuple[str | None, Any]:
+    """Do as `trace` does for the datapoint that any `flow` has just given. Both may be None."""
     while is_builtin(flow) and flow.keeps_indices and not flow.tracks_input and not is_addressable(flow):
         flow = flow.ds
     if not is_addressable(flow):
         return None, None
-    source, pass_num, index = origin_of(flow, state_of(flow).pass_num, state_of(flow).cursor - 1)
-    return source.name_at(pass_num, index), source
+    return trace(flow, state_of(flow).pass_num, state_of(flow).cursor - 1)
 
 
 def note_origin(error: Exception, name: str | None) -> None:

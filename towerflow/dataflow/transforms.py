@@ -20,8 +20,9 @@ from towerflow.dataflow.stage import (
     note_skipped,
     one_pass,
     origin_of,
-    origin_of_last,
     runs_user_code,
+    trace,
+    trace_last,
 )
 from towerflow.processes.serialization import objects_in
 from towerflow.utils import checks, nested, seeding
@@ -162,11 +163,9 @@ class MapData(Wrapper):
 
     def _trace(self, number: int) -> tuple[str | None, Any]:
         """Return the file and the place of the datapoint in hand, and its source, if those can be told."""
-        source = self.ds
-        if source is not None and is_addressable(self):
-            source, pass_num, index = origin_of(source, *divmod(number, indexed_length(self)))
-            return source.name_at(pass_num, index), source
-        return (None, None) if source is None or self.tracks_input else origin_of_last(source)
+        if self.ds is not None and is_addressable(self):
+            return trace(self.ds, *divmod(number, indexed_length(self)))
+        return (None, None) if self.ds is None or self.tracks_input else trace_last(self.ds)
 
     def map_datapoint(self, datapoint: Any, number: int) -> Any:
         """Return the result for `datapoint`, or `Dropped`. Its `number` seeds the random draws."""

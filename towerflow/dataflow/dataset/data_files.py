@@ -69,14 +69,12 @@ class DataFile:
     def read(self, start: int, stop: int) -> bytes:
         """Return the bytes from `start` up to `stop`, which lie within the file."""
         if self.store:
-            return self.checked(self.store.call(self.store.fs.cat_file, self.path, start=start, end=stop), start, stop)
-        with open(self.path, "rb") as file:
-            self._compare_local(os.fstat(file.fileno()))
-            file.seek(start)
-            return self.checked(file.read(stop - start), start, stop)
-
-    def checked(self, content: bytes, start: int, stop: int) -> bytes:
-        """Return the bytes of a range, given the `content` that a request for it brought."""
+            content = self.store.call(self.store.fs.cat_file, self.path, start=start, end=stop)
+        else:
+            with open(self.path, "rb") as file:
+                self._compare_local(os.fstat(file.fileno()))
+                file.seek(start)
+                content = file.read(stop - start)
         if len(content) == stop - start:
             return content
         if len(content) != self.size:

@@ -1,12 +1,13 @@
 """Parquet files, read a row group at a time."""
 
-import bisect
 import collections
 import contextlib
 import re
 import urllib.parse
 from collections.abc import Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 from towerflow.dataflow.base import Transient
 from towerflow.dataflow.dataset.block_cache import BATCH_BYTES
@@ -231,24 +232,20 @@ class Parquet(FileSource):
         file = self._block(block)[0]
         found = {name: (_reader_for(array), array) for name, array in self._columns(block).items()}
         for name, (start, step) in self._ranges[file].items():
-            found.setdefault(name, (self._in_range, (block, start, step)))
+            found.setdefault(name, (np.ndarray.item, start + step * self._rows(block)))
         for name, value in self._partitions[file].items():
             found.setdefault(name, (_constant, value))
         return [(name, *found[name]) for name in self.columns or found]
 
-    def _in_range(self, column: tuple[int, int, int], place: int) -> int:
-        block, start, step = column
-        return start + step * self._row(block, place)
-
     def _describe_place(self, block: int, place: int) -> str:
-        return f"row {self._row(block, place)}"
+        return f"row {self._rows(block)[place]}"
 
-    def _row(self, block: int, place: int) -> int:
+    def _rows(self, block: int) -> np.ndarray:
+        """Return the row in its file of each record of `block`."""
         file, found = self._block(block)
-        bad, row = sorted(self._left_out.get(file, ())), found.first + place
-        for earlier in bad[bisect.bisect_left(bad, found.first) :]:
-            row += earlier <= row
-        return row
+        bad = list(self._left_out.get(file, ()))
+        rows = np.arange(found.first, found.first + found.records + len(bad))
+        return np.setdiff1d(rows, bad, assume_unique=True)[: found.records]
 
 
 def _damaged(error: Exception) -> str:
