@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from towerflow.errors import CheckpointError
-from towerflow.folders import files, locks, remote
-from towerflow.folders.pointer import is_sharded
+from towerflow.folders import files, locks, old_files, remote
 from towerflow.utils import checks, console, torchrun_env
 
 _WEIGHT_SUFFIXES = {".pt", ".pth", ".bin", ".npz", ".npy", ".safetensors"}
@@ -44,8 +43,7 @@ class _LogFolder:
     """The folder that one `set_logger_dir` call chose. Its `log.log` stays open while a thread or a run uses it."""
 
     def __init__(self, path: Path | None, to_delete: Iterable[Path] = (), has_file: bool = True) -> None:
-        self.path, self.to_delete = path, list(to_delete)
-        self.old_files = {file: _stamp(file) for entry in self.to_delete for file in _files_in(entry)}
+        self.path, self.to_delete = path, old_files.OldFiles(to_delete)
         self._has_file = has_file and path is not None
         self._complaints: set[str] = set()
         self.lock = threading.RLock()
@@ -276,18 +274,14 @@ def _prepare(folder: Path, action: str | None) -> tuple[Path, list[Path]]:
         if action == "b":
             backup = files.stamped(folder)
             backup.mkdir()
-            for entry in old:
-                for file in _files_in(entry) if remote.mirror_of(entry) else ():
-                    remote.download(file)
-                shutil.move(entry, backup)
-                remote.discard(entry)
+            old_files.move(old, backup)
         elif action == "d":
             if any(path.suffix in _WEIGHT_SUFFIXES for path in folder.rglob("*")):
                 log_file = folder / "log.log"
                 if log_file in old:
                     old[old.index(log_file)] = log_file.rename(files.stamped(log_file))
                 return folder, old
-            _delete(old)
+            old_files.delete(old)
     return folder, []
 
 
@@ -295,45 +289,15 @@ def _visible_in(folder: Path) -> list[Path]:
     return [entry for entry in folder.iterdir() if not entry.name.startswith(".")]
 
 
-def _files_in(entry: Path) -> list[Path]:
-    is_folder = entry.is_dir() and not entry.is_symlink()
-    return [file for inner in entry.iterdir() for file in _files_in(inner)] if is_folder else [entry]
-
-
-def _stamp(file: Path) -> tuple[int, int] | None:
-    """Return what changes when the script writes to `file`. A placeholder has nothing, as a download changes it too."""
-    with contextlib.suppress(FileNotFoundError):
-        status = file.lstat()
-        return (status.st_mtime_ns, status.st_size) if file.is_symlink() or remote.is_here(file) else None
-    return None
-
-
-def _still_old(entry: Path, old_files: dict[Path, tuple[int, int] | None]) -> list[Path]:
-    """Return `entry` or, if the script has written within it since `old_files` was made, the rest of it."""
-    if all(file in old_files and old_files[file] in (None, _stamp(file)) for file in _files_in(entry)):
-        return [entry]
-    inside = entry.iterdir() if entry.is_dir() and not entry.is_symlink() else ()
-    return [old for inner in inside for old in _still_old(inner, old_files)]
-
-
 def finish_deleting(needed: Iterable[Path]) -> None:
     """Delete the files that `action="d"` left for the launch, or raise if one is among the `needed` paths."""
     folder = _current()
-    to_delete = [old for entry in folder.to_delete for old in _still_old(entry, folder.old_files)]
+    to_delete = folder.to_delete.untouched()
     for path in needed:
         if any(path.resolve().is_relative_to(entry.resolve()) for entry in to_delete):
             raise ValueError(
                 f"This run loads {remote.with_urls(str(path))}, which set_logger_dir(action='d') would delete. "
                 "Nothing was deleted. Drop the action to keep the files, or log to another folder."
             )
-    _delete(to_delete)
-    folder.to_delete, folder.old_files = [], {}
-
-
-def _delete(entries: list[Path]) -> None:
-    for entry in entries:
-        if entry.is_dir() and not entry.is_symlink() and not is_sharded(entry):
-            shutil.rmtree(entry)
-        else:
-            files.remove(entry)
-        remote.discard(entry)  # only now, as an upload keeps whatever it still finds here
+    old_files.delete(to_delete)
+    folder.to_delete = old_files.OldFiles()
