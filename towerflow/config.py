@@ -45,6 +45,11 @@ class ConfigKeywords(TypedDict, total=False):
     compile: bool | str
     channels_last: bool | None
     cast_inputs: bool
+    max_steps: int | None
+    on_nonfinite: str
+
+
+_NO_LAST_EPOCH = 99999
 
 
 @dataclass(eq=False, repr=False)
@@ -62,7 +67,7 @@ class TrainConfig:
     session_init: SessionInit | None = None
     starting_epoch: int = 1
     steps_per_epoch: int | None = None
-    max_epoch: int = 99999
+    max_epoch: int = _NO_LAST_EPOCH
     _: KW_ONLY
     split_batch: bool = False
     seed: int = None  # type: ignore[assignment]
@@ -71,6 +76,8 @@ class TrainConfig:
     compile: bool | str = False
     channels_last: bool | None = None
     cast_inputs: bool = True
+    max_steps: int | None = None
+    on_nonfinite: str = "raise"
 
     def __post_init__(self) -> None:
         self._counterparts: list[tuple[Any, Any]] = []
@@ -101,6 +108,10 @@ class TrainConfig:
         self.max_epoch = checks.whole_number("max_epoch", self.max_epoch, minimum=0)
         if self.steps_per_epoch is not None:
             self.steps_per_epoch = checks.whole_number("steps_per_epoch", self.steps_per_epoch, minimum=0)
+        if self.max_steps is not None:
+            self.max_steps = checks.whole_number("max_steps", self.max_steps, minimum=0)
+            if self.max_steps and self.steps_per_epoch == 0:
+                raise ValueError("With steps_per_epoch=0 the run only validates, so leave max_steps out.")
         if self.clip_grad_norm is not None:
             self.clip_grad_norm = checks.positive_number("clip_grad_norm", self.clip_grad_norm)
         checks.one_of("precision", self.precision, PRECISIONS)
@@ -108,6 +119,7 @@ class TrainConfig:
         checks.one_of("compile", self.compile, (False, True, *COMPILE_MODES))
         checks.one_of("channels_last", self.channels_last, (None, False, True))
         checks.one_of("cast_inputs", self.cast_inputs, (False, True))
+        checks.one_of("on_nonfinite", self.on_nonfinite, ("raise", "skip"))
 
     def _check_types(self) -> None:
         for name, kind in (("callbacks", Callback), ("extra_callbacks", Callback), ("monitors", MonitorBase)):
@@ -133,6 +145,18 @@ class TrainConfig:
     def gpu_memory_fraction(self) -> float | None:
         """The share of each GPU's memory that the run may use, or None for all of it."""
         return (self.session_creator or NewSessionCreator(config=self.session_config)).mem_fraction
+
+    @property
+    def last_epoch(self) -> int:
+        """The epoch after which the run ends at the latest. The default of `max_epoch` never cuts `max_steps` short."""
+        if self.max_steps and self.max_epoch == _NO_LAST_EPOCH:
+            return max(self.max_epoch, self.starting_epoch + self.max_steps)
+        return self.max_epoch
+
+    @property
+    def trains(self) -> bool:
+        """Whether a launch trains. One that does not needs no optimizer, and leaves the log folder alone."""
+        return True
 
     @property
     def resumes(self) -> bool:

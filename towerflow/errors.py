@@ -15,6 +15,10 @@ class CheckpointError(RuntimeError):
     """A checkpoint cannot be written, cannot be read, or does not belong to this run."""
 
 
+class ReplayError(RuntimeError):
+    """`towerflow replay` cannot get to the step that it was asked for."""
+
+
 class Interrupted(BaseException):
     """A stop signal was noticed at a point from which the run can be resumed."""
 

@@ -131,6 +131,11 @@ def input_signature(model: ModelDesc) -> inspect.Signature:
     return model._input_signature()
 
 
+def users_forward(model: ModelDesc) -> Callable[..., Any]:
+    """Return the first of the user's functions that a tower calls: `forward`, or the loss of `ModelDesc.wrap`."""
+    return model._functions["loss"] if isinstance(model, _Wrapped) else model.forward
+
+
 def all_modules(model: torch.nn.Module) -> list[torch.nn.Module]:
     """Return `model.modules()`, and also the wrapper of `ModelDesc.wrap`, which that leaves out."""
     return list({id(module): module for module in (model, *model.modules())}.values())

@@ -2,6 +2,7 @@
 
 import functools
 import numbers
+import os
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from towerflow.dataflow.datapoints import part_range
 from towerflow.utils import checks, linux, logger
 
 _MOST_THREADS_FOR_A_GPU = 4
+DEVICES_VARIABLE = "TOWERFLOW_DEVICES"
 
 
 class Hardware(NamedTuple):
@@ -116,6 +118,25 @@ def check_devices(devices: Any) -> int | list[torch.device] | None:
     if len({device.type for device in listed}) != 1:
         raise ValueError(f"devices must list one or more devices of one kind, not {devices!r}.")
     return listed
+
+
+def forced_devices() -> int | None:
+    """Return the number of this machine's devices that the environment limits every launch to, if it sets one."""
+    if not (text := os.environ.get(DEVICES_VARIABLE, "").strip()):
+        return None
+    if not text.isdecimal() or not int(text):
+        raise ValueError(f"{DEVICES_VARIABLE} must be a number of devices, such as 1, not {text!r}.")
+    return int(text)
+
+
+def as_forced(hardware: Hardware) -> Hardware:
+    """Return the hardware with the environment's number of devices. Listed GPUs give way if this machine has none."""
+    if (count := forced_devices()) is None:
+        return hardware
+    logger.info("%s=%d overrides the trainer's devices and any cluster.", DEVICES_VARIABLE, count)
+    listed = hardware.devices if isinstance(hardware.devices, list) else []
+    is_usable = listed and (listed[0].type != "cuda" or _count_gpus())
+    return hardware._replace(devices=listed[:count] if is_usable else count)
 
 
 def place(

@@ -50,7 +50,7 @@ def test_a_resumed_run_has_the_same_data_and_random_numbers(precision, logdir):
 
 @pytest.mark.parametrize("devices", [1, 2])
 def test_a_non_finite_loss_is_named_although_it_is_read_late(devices):
-    assert "nan in tower 1 at step 3" in fail_in(1, lambda loss: loss * np.nan, on_gpus(2, devices))
+    assert "nan in tower 1 at step 4" in fail_in(1, lambda loss: loss * np.nan, on_gpus(2, devices))
 
 
 @pytest.mark.parametrize("owners", [False, True])

@@ -67,7 +67,7 @@ def test_an_exception_in_a_step_callback_aborts_the_group_and_the_next_run_works
 @pytest.mark.parametrize("tower", [0, 1])
 def test_an_exception_in_a_tower_aborts_the_group(tower):
     (trainer := on_gpus(2, 2)).add_hook(FailsInTower(tower, 2))
-    with pytest.raises(tf.TowerError, match=f"tower {tower} at step 2. ZeroDivisionError"):
+    with pytest.raises(tf.TowerError, match=f"tower {tower} at step 3. ZeroDivisionError"):
         train(trainer=trainer)
     assert_ended("aborted")
 

@@ -78,7 +78,7 @@ def shared_memory_held():
 @pytest.mark.parametrize("tower", [0, 3])
 def test_an_exception_names_its_tower_and_keeps_its_traceback(kind, devices, tower, logdir):
     message = fail_in(tower, explode, sync(4, devices, kind))
-    assert f"tower {tower} at step 3" in message and "ZeroDivisionError: the user's own words" in message
+    assert f"tower {tower} at step 4" in message and "ZeroDivisionError: the user's own words" in message
     assert 'test_failures.py", line' in message and "in explode" in message
     assert "the user's own words" in (logdir / "log.log").read_text()
 
@@ -87,7 +87,7 @@ def test_an_exception_names_its_tower_and_keeps_its_traceback(kind, devices, tow
 @pytest.mark.parametrize("kind", [tf.SyncMultiGPUTrainer, tf.SyncMultiGPUTrainerReplicated])
 def test_a_death_is_reported_and_the_interpreter_can_train_again(kind):
     message = fail_in(2, lambda loss: os.kill(os.getpid(), signal.SIGKILL), sync(3, 3, kind))
-    assert "was killed by SIGKILL while running tower 2 at step 3" in message and "more towers" in message
+    assert "was killed by SIGKILL while running tower 2 at step 4" in message and "more towers" in message
     assert_close(train(trainer=sync(3, 2, kind)).model, train(trainer=sync(3)).model)
 
 
@@ -105,7 +105,7 @@ def test_a_worker_that_fails_frees_a_chief_that_is_stuck():
         def forward(self, x, y):
             return stall(x) if os.getpid() == chief else explode(x)
 
-    with pytest.raises(tf.TowerError, match=r"tower 1 at step 0\. ZeroDivisionError"):
+    with pytest.raises(tf.TowerError, match=r"tower 1 at step 1\. ZeroDivisionError"):
         train(model=Both(), trainer=sync(2, 2))
 
 
@@ -133,7 +133,7 @@ def test_a_death_is_logged_and_the_others_stop_while_a_callback_is_busy(logdir):
 )
 def test_a_stuck_tower_is_named_with_its_stack(tower, devices, kind):
     message = fail_in(tower, stall, sync(4, devices, kind, timeout=3))
-    assert f"is stuck while running tower {tower} at step 3" in message and message.count("is stuck") == 1
+    assert f"is stuck while running tower {tower} at step 4" in message and message.count("is stuck") == 1
     assert "in stall" in message and "raise the trainer's timeout" in message
 
 
@@ -149,7 +149,7 @@ def test_out_of_memory_suggests_more_towers():
 def test_a_non_finite_loss_stops_the_run_before_the_update(kind, devices, logdir):
     trainer = sync(4, devices, kind)
     message = fail_in(2, lambda loss: loss * np.nan, trainer, tf.PeriodicTrigger(tf.ModelSaver(1), every_k_steps=1))
-    assert "'loss' is nan in tower 2 at step 3" in message
+    assert "'loss' is nan in tower 2 at step 4" in message
     assert checkpoints_in(logdir) == [3]
     assert_same_bits(torch.load(logdir / "model-3.pt", weights_only=True)["model"], trainer.model)
 

@@ -393,7 +393,7 @@ DISAGREEMENTS = {
 @on_one_and_two_devices
 def test_towers_that_disagree_end_the_run_and_show_their_calls(name, tower, devices):
     with pytest.raises(
-        tf.TowerError, match=rf"(?s)disagree .* at step 1.*tower {tower}: {DISAGREEMENTS[name][1]}"
+        tf.TowerError, match=rf"(?s)disagree .* at step 2.*tower {tower}: {DISAGREEMENTS[name][1]}"
     ) as e:
         on_towers(Odd(tower, DISAGREEMENTS[name][0]), sync(4, devices, timeout=None))
     assert e.match(r"towers? [\d, ]+: all_reduce\(float32\[3, 6\], SUM\) at .*test_ranks.py")
@@ -411,7 +411,7 @@ def test_a_whole_device_that_makes_no_call_is_named(tower, kind):
 @pytest.mark.parametrize("tower", [0, 1, 3])
 @on_one_and_two_devices
 def test_a_tower_that_raises_while_others_wait_is_named(tower, devices):
-    with pytest.raises(tf.TowerError, match=f"running tower {tower} at step 1. ZeroDivisionError"):
+    with pytest.raises(tf.TowerError, match=f"running tower {tower} at step 2. ZeroDivisionError"):
         on_towers(Odd(tower, lambda a: 1 / 0), sync(4, devices, timeout=None))
     assert_close(on_towers(Contrastive(), sync(4)), on_joined_batches(Contrastive(), batches()))
 
@@ -424,7 +424,7 @@ def test_a_tower_that_is_stuck_in_its_thread_shows_its_stack():
 
     is_over = False
     try:
-        with pytest.raises(tf.TowerError, match=r"(?s)stuck while running tower 2 at step 1.*in stuck_here"):
+        with pytest.raises(tf.TowerError, match=r"(?s)stuck while running tower 2 at step 2.*in stuck_here"):
             on_towers(Odd(2, stuck_here), sync(4, timeout=2))
     finally:
         is_over = True

@@ -54,7 +54,7 @@ WRONG = {
     "too few components": (lambda: {"dataflow": [[X]]}, "missing a required argument: 'y'"),
     "wrong key": (lambda: {"dataflow": [{"x": X, "label": Y}]}, "does not fit forward.*a dict by name"),
     "no components": (lambda: {"dataflow": [3]}, "list or a dict of components"),
-    "wrong shape": (lambda: {"dataflow": [[np.zeros((4, 9)), Y]]}, "tower 0 at step 0.*cannot be multiplied"),
+    "wrong shape": (lambda: {"dataflow": [[np.zeros((4, 9)), Y]]}, "tower 0 at step 1.*cannot be multiplied"),
     "uneven split": (lambda: {"dataflow": [[X, Y[:3]]], "split_batch": True}, "component 1 has 3.*BatchData"),
     "vector loss": (lambda: {"model": line_with(forward=lambda s, x, y: s.linear(x))}, r"scalar.*\.mean\(\)"),
     "no loss": (lambda: {"model": line_with(forward=lambda s, x, y: {"cost": x})}, "'cost'.*without 'loss'"),

@@ -30,7 +30,7 @@ from towerflow.callbacks.progress import EstimatedTimeLeft, ProgressBar, Through
 from towerflow.callbacks.recorder import RunRecorder
 from towerflow.callbacks.saver import MaxSaver, MinSaver, ModelSaver
 from towerflow.callbacks.scheduler import LRSchedulerCallback
-from towerflow.callbacks.summary import MergeAllSummaries, MovingAverageSummary
+from towerflow.callbacks.summary import GradientNormTracker, MergeAllSummaries, MovingAverageSummary
 from towerflow.callbacks.tensors import DumpTensors, TensorPrinter
 from towerflow.callbacks.trigger import EnableCallbackIf, PeriodicCallback, PeriodicTrigger
 from towerflow.callbacks.wandb_monitor import WandbMonitor
@@ -50,6 +50,7 @@ __all__ = [
     "EstimatedTimeLeft",
     "GPUMemoryTracker",
     "GPUUtilizationTracker",
+    "GradientNormTracker",
     "HostMemoryTracker",
     "HumanHyperParamSetter",
     "HyperParam",

@@ -315,6 +315,14 @@ def may_change_model_at_start(callback: Callback) -> bool:
     return not is_built_in or innermost(callback)._changes_model_at_start
 
 
+def is_epoch_cut(callback: Callback) -> bool:
+    """Return whether `max_steps` has ended this epoch early.
+
+    Schedules then stand still, so that a run that is given more steps later equals one that always had them.
+    """
+    return callback.trainer.progress.is_cut
+
+
 def needs_towers(callback: Callback) -> bool:
     """Return whether the callback works only with a `TowerTrainer`."""
     return innermost(callback)._needs_towers

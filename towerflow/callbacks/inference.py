@@ -1,7 +1,7 @@
 """Callbacks that run validation data through the model."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -41,6 +41,7 @@ class InferenceRunner(Callback):
     """
 
     _needs_towers = True
+    _title = "Validation"  # in warnings
 
     def __init__(
         self,
@@ -85,9 +86,12 @@ class InferenceRunner(Callback):
         self.trainer.hyperparameters.flows.append(self._flow)
         for stage in (stage for flow in self._evaluation.flows for stage in stages(flow)):
             if isinstance(stage, Interleaved):
-                logger.warning("With independent=True, validation may repeat some samples and miss others.")
+                logger.warning(
+                    "With independent=True, %s may repeat some samples and miss others.", self._title.lower()
+                )
             if dropped := _count_dropped(stage):
-                logger.warning("Validation leaves out %d samples. Use remainder=True, or drop_last=False.", dropped)
+                fix = "Use remainder=True, or drop_last=False."
+                logger.warning("%s leaves out %d samples, as the last batch is dropped. %s", self._title, dropped, fix)
         for inferencer in self.infs:
             check_hooks(inferencer)
             inferencer.setup_graph(self.trainer)
@@ -113,7 +117,7 @@ class InferenceRunner(Callback):
         for inferencer in self.infs:
             inferencer._before_inference()
         wanted, names = self._fetches()
-        with contextlib.closing(self._evaluation.run(names, between_rounds)) as results:
+        with contextlib.closing(self._run_pass(names, between_rounds)) as results:
             for values in results:
                 by_name = dict(zip(names, values, strict=True))
                 for inferencer, own in zip(self.infs, wanted, strict=True):
@@ -121,6 +125,9 @@ class InferenceRunner(Callback):
         for inferencer in self.infs:
             for name, value in (inferencer._after_inference() or {}).items():
                 self.trainer.monitors.put_scalar(name, value)
+
+    def _run_pass(self, names: list[str], between_rounds: Callable[[], None]) -> Generator[list[Any], None, None]:
+        return self._evaluation.run(names, between_rounds)
 
     def _after_train(self) -> None:
         self._evaluation.close()

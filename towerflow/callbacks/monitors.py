@@ -119,7 +119,7 @@ class _Collector(MonitorBase):
         return pending
 
     def _is_last_step(self) -> bool:
-        return self.local_step == self.trainer.steps_per_epoch - 1
+        return self.local_step == self.trainer.train_loop.epoch_length - 1
 
     def _after_train(self) -> None:
         self._pending = {}

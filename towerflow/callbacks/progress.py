@@ -1,39 +1,44 @@
 """How far the run is, and how fast it goes."""
 
 import collections
-import datetime
 import statistics
 import time
 from collections.abc import Sequence
 from typing import Any
 
-from tqdm import tqdm
-
 from towerflow.callbacks.base import Callback, RunContext, RunValues, SavesAttributes
-from towerflow.utils import checks, console, logger
+from towerflow.utils import checks, logger
+from towerflow.utils.progress import Progress, as_duration
 
 
 class ProgressBar(Callback):
-    """Draws a bar for each epoch, with the named scalars. Without a terminal, it logs a few plain lines."""
+    """Draws a bar with the named scalars: one for each epoch or, with `max_steps`, one for the whole run.
 
-    _LINES_PER_EPOCH = 4
+    Without a terminal, it logs a few plain lines.
+    """
+
+    _LINES_PER_EPOCH, _LINES_PER_RUN = 4, 100
     _SECONDS_BETWEEN_LINES = 10
 
     def __init__(self, names: Sequence[str] = ()) -> None:
         self._names = [names] if isinstance(names, str) else list(names)
-        self._bar: tqdm[Any] | None = None
+        self._progress: Progress | None = None
 
     def _before_train(self) -> None:
         self._shown: dict[str, str] = {}
-        self._started = self._last_line = time.monotonic()
-        self._first_step = self.trainer.progress.steps_done
+        self._after_train()
 
     def _before_epoch(self) -> None:
         self._after_epoch()
-        self._before_train()
-        if console.can_draw_bar() and self._first_step < self.trainer.steps_per_epoch:
-            total = self.trainer.steps_per_epoch
-            self._bar = tqdm(total=total, initial=self._first_step, unit="step", dynamic_ncols=True)
+        self._progress = self._progress or self._begin(self.trainer.progress.steps_done, self.global_step)
+
+    def _begin(self, in_epoch: int, in_run: int) -> Progress:
+        if self.trainer.max_steps is None:
+            return Progress("step", in_epoch, self._total(), self._LINES_PER_EPOCH, self._SECONDS_BETWEEN_LINES)
+        return Progress("step", in_run, self._total(), self._LINES_PER_RUN, self._SECONDS_BETWEEN_LINES)
+
+    def _total(self) -> int:
+        return self.trainer.steps_per_epoch if self.trainer.max_steps is None else self.trainer.total_steps
 
     def _before_run(self, ctx: RunContext) -> Any:
         return self._names or None
@@ -42,25 +47,20 @@ class ProgressBar(Callback):
         for name, value in zip(self._names, values.results or (), strict=True):
             if value is not None:
                 self._shown[name] = f"{float(value.mean() if hasattr(value, 'mean') else value):.4g}"
-        if self._bar is not None:
-            if self._shown:
-                self._bar.set_postfix(self._shown, refresh=False)
-            self._bar.update()
-            return
-        done, total = self.local_step + 1, self.trainer.steps_per_epoch
-        due = done % -(-total // self._LINES_PER_EPOCH) == 0 and done < total
-        if due and (now := time.monotonic()) - self._last_line >= self._SECONDS_BETWEEN_LINES:
-            self._last_line = now
-            rate = (done - self._first_step) / (now - self._started)
-            shown = "".join(f", {name} {value}" for name, value in self._shown.items())
-            logger.info("Step %d of %d, %.3g steps a second%s.", done, total, rate, shown)
+        in_epoch, in_run = self.local_step + 1, self.global_step
+        self._progress = self._progress or self._begin(
+            in_epoch - 1, in_run - 1
+        )  # a wrapper has left out `before_epoch`
+        self._progress.show(in_epoch if self.trainer.max_steps is None else in_run, self._total(), self._shown)
 
     def _after_epoch(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
-            self._bar = None
+        if self.trainer.max_steps is None:
+            self._after_train()
 
-    _after_train = _after_epoch
+    def _after_train(self) -> None:
+        if self._progress is not None:
+            self._progress.close()
+            self._progress = None
 
 
 class ThroughputTracker(SavesAttributes):
@@ -112,6 +112,5 @@ class EstimatedTimeLeft(Callback):
         now = time.monotonic()
         self._durations.append((now - self._mark) * per_epoch / steps)  # a resumed epoch may be short
         self._mark, self._marked_step = now, self.global_step
-        if left := self.trainer.max_epoch - self.epoch_num:
-            seconds = round(self._typical(self._durations) * left)
-            logger.info("Estimated time left: %s", datetime.timedelta(seconds=min(seconds, 10**12)))
+        if (left := (self.trainer.total_steps - self.global_step) / per_epoch) > 0:
+            logger.info("Estimated time left: %s", as_duration(self._typical(self._durations) * left))

@@ -29,6 +29,7 @@ class RunRecorder(Callback):
         self._adviser = time_split.Adviser(trainer) if self._has_towers else None
         self._readings: list[time_split.Reading] = []
         self._best: dict[str, float] = {}
+        self._means: set[str] = set()
         self._has_started = True
         self._mark()
         if logger.get_logger_dir():
@@ -39,6 +40,7 @@ class RunRecorder(Callback):
                 devices=[trainer.placement.name_of(rank) for rank in ranks],
                 config=(run_settings.describe_towers if self._has_towers else run_settings.describe_loop)(trainer),
                 environment=environment.describe(),
+                **(run_settings.describe_start(trainer) if self._has_towers else {}),
             )
 
     def _mark(self) -> None:
@@ -67,13 +69,21 @@ class RunRecorder(Callback):
         else:
             parts = {"callbacks": seconds}
         self._mark()
-        what = f"Epoch {self.epoch_num}" if steps == self.trainer.steps_per_epoch else f"The last {steps} step(s)"
+        is_whole = steps == self.trainer.train_loop.epoch_length
+        what = f"Epoch {self.epoch_num}" if is_whole else f"The last {steps} step(s)"
         shares = ", ".join(f"{phase} {part / (seconds or 1):.0%}" for phase, part in parts.items())
         logger.info("%s took %.*f s: %s.", what, 1 if seconds >= 1 else 3, seconds, shares)
         if self._adviser and devices:
             self._adviser.consider(devices, seconds, steps)
         by_device = [[round(device[phase], 4) for phase in launches.PHASES] for device in devices]
-        self._record("epoch", seconds={phase: round(part, 4) for phase, part in parts.items()}, devices=by_device)
+        rounded = {phase: round(part, 4) for phase, part in parts.items()}
+        self._record("epoch", seconds=rounded, devices=by_device, **self._new_means())
+
+    def _new_means(self) -> dict[str, list[str]]:
+        """Return the names of the stats that are an epoch's mean, if there are some that the file lacks."""
+        names = self.trainer.train_session.chief.scalars.names if self._has_towers else set()
+        new, self._means = names - self._means, set(names)
+        return {"means": sorted(new)} if new else {}
 
     def _read_devices(self) -> list[time_split.Reading]:
         """Return each device's times and samples since the last reading."""

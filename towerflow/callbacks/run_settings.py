@@ -5,9 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 from towerflow.callbacks.base import Callback, layers
 from towerflow.dataflow.base import stages
+from towerflow.dataflow.datapoints import fingerprint
+from towerflow.torch_utils import tensors
 
 if TYPE_CHECKING:
     from towerflow.train.base import TowerTrainer
+
+_HASHED_VALUES = 16  # of each parameter, which tells one random start from another at no cost
 
 
 def describe_loop(trainer: "TowerTrainer") -> dict[str, str]:
@@ -16,6 +20,7 @@ def describe_loop(trainer: "TowerTrainer") -> dict[str, str]:
         "trainer": type(trainer).__name__,
         "steps_per_epoch": str(trainer.steps_per_epoch),
         "max_epoch": str(trainer.max_epoch),
+        **({} if trainer.max_steps is None else {"max_steps": str(trainer.max_steps)}),
         "callbacks": ", ".join(map(_name, trainer.callbacks)),
     }
 
@@ -39,9 +44,19 @@ def describe_towers(trainer: "TowerTrainer") -> dict[str, str]:
         "seed": trainer.seed,
         **{name: getattr(config, name) for name in ("precision", "clip_grad_norm", "compile", "channels_last")},
         "cast_inputs": None if config.cast_inputs else False,
+        "on_nonfinite": None if config.on_nonfinite == "raise" else config.on_nonfinite,
         "steps_per_epoch": "one pass" if session.fixed_steps is None else session.fixed_steps,
     }
     return describe_loop(trainer) | {name: str(value) for name, value in settings.items() if value is not None}
+
+
+def describe_start(trainer: "TowerTrainer") -> dict[str, str | None]:
+    """Return what else decides whether a replay is exact: how gradients travel, and a hash of some starting weights."""
+    session, weights = trainer.train_session, None
+    if not trainer.resuming and not session.strategy.is_sharded:
+        regular = (p.detach() for p in trainer.model.parameters() if tensors.is_strided(p) and not p.is_meta)
+        weights = fingerprint([values.reshape(-1)[:_HASHED_VALUES].cpu() for values in regular])
+    return {"transport": session.pool.worker.comm.description, "weights": weights}
 
 
 def _optimizer_settings(trainer: "TowerTrainer") -> dict[str, str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from towerflow.callbacks.base import Callback
+from towerflow.callbacks.base import Callback, is_epoch_cut
 from towerflow.callbacks.watching import StatWatcher
 from towerflow.utils import checks
 
@@ -65,7 +65,7 @@ class LRSchedulerCallback(Callback):
     def _trigger(self) -> None:
         if self._watcher:
             self._watcher.trigger()
-        elif not self._step_based:
+        elif not self._step_based and not is_epoch_cut(self):
             self._step()
 
     def state_dict(self) -> Any:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from towerflow.callbacks.base import Callback, SavesAttributes
+from towerflow.callbacks.base import Callback, RunContext, SavesAttributes
 from towerflow.device.messages import Scalars
 from towerflow.utils import checks, logger
 from towerflow.utils.means import Means
@@ -46,6 +46,15 @@ class MovingAverageSummary(SavesAttributes):
             self.trainer.monitors.put_scalar(f"{name}/EMA", total / mass)
 
 
+class GradientNormTracker(Callback):
+    """Logs `grad_norm`, the norm of the whole gradient before clipping, as if `forward` had returned it."""
+
+    _needs_towers = True
+
+    def _before_run(self, ctx: RunContext) -> None:
+        self.trainer.train_session.chief.scalars.norm_wanted_at = self.global_step
+
+
 class MergeAllSummaries(Callback):
     """Every `period` steps, logs the learning rate, the moving averages, and each scalar's mean since last time."""
 
@@ -64,7 +73,7 @@ class MergeAllSummaries(Callback):
             self.trainer.scalar_listeners.append(self._means.add)
 
     def _trigger_step(self) -> None:
-        is_last = self.local_step == self.trainer.steps_per_epoch - 1  # when the epoch's means take these names
+        is_last = self.local_step == self.trainer.train_loop.epoch_length - 1  # when the epoch's means take the names
         if self._period and self.global_step % self._period == 0 and not is_last:
             self.trainer.read_scalars()
             self.trainer.log_means(self._means)

@@ -105,6 +105,7 @@ class PeriodicCallback(EnableCallbackIf):
             return True
         trainer = self.trainer
         is_last = self.epoch_num == trainer.max_epoch and self.local_step == trainer.steps_per_epoch - 1
+        is_last = is_last or trainer.progress.steps_before_epoch + self.local_step + 1 == trainer.max_steps
         return self._epochs is not None and (self.epoch_num % self._epochs == 0 or is_last)
 
     def works_on_trigger(self) -> bool:

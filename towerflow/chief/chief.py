@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from towerflow.chief.bad_steps import BadSteps
 from towerflow.chief.feed import Feed
 from towerflow.chief.scalars import ScalarLog
 from towerflow.chief.shortcuts import Shortcuts
@@ -23,6 +24,7 @@ class Chief:
     pool: WorkerPool
     feed: Feed
     scalars: ScalarLog
+    bad_steps: BadSteps
     shortcuts: Shortcuts
     tower_states: TowerStates
     predictors: LivePredictors

@@ -75,8 +75,8 @@ class Feed:
             size * 8 / 1e7,
         )
 
-    def steps_in_pass(self) -> int:
-        """Return the length of an epoch for a config that does not give one."""
+    def steps_in_pass(self) -> int | None:
+        """Return the number of steps in one pass over the data, or None if the data has no length."""
         return _STEPS_WITHOUT_DATA
 
     def pass_has_ended(self) -> bool:
@@ -89,6 +89,11 @@ class Feed:
     def has_more_now(self) -> bool:
         """Return whether a step can be read without waiting for a queue."""
         return self.flow is not None
+
+    @property
+    def reuses_arrays(self) -> bool:
+        """Whether a datapoint's arrays may be overwritten when the next one is read, as a user's generator may do."""
+        return not self.indexed
 
     @property
     def needs_global_generators(self) -> bool:

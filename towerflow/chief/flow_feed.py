@@ -32,8 +32,6 @@ from towerflow.device.readers import IndexedReader, StreamReader
 from towerflow.placement import Placement
 from towerflow.utils import logger
 
-NO_LENGTH = "The dataflow has no length, so the config needs steps_per_epoch."
-
 
 class FlowFeed(Feed):
     """Devices read an indexed flow themselves, and the chief reads any other. With `split`, towers divide one batch."""
@@ -103,10 +101,8 @@ class FlowFeed(Feed):
             )
             self._chiefs_reader = self._reader
 
-    def steps_in_pass(self) -> int:
-        if self._length is None:
-            raise ValueError(NO_LENGTH)
-        return max(self._length // self._per_step, 1)
+    def steps_in_pass(self) -> int | None:
+        return None if self._length is None else max(self._length // self._per_step, 1)
 
     def describe(self) -> dict[str, Any]:
         return {

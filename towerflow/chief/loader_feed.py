@@ -133,6 +133,10 @@ class LoaderFeed(FlowFeed):
         towers, self._chief_reads = self._placement.towers, True
         self._use(LoaderReader(range(towers), towers, self._split, 1, None))
 
+    @property
+    def reuses_arrays(self) -> bool:
+        return False
+
     def end_epoch(self) -> None:
         self._watch.end_stretch()
         self._is_check_due |= not self._workers

@@ -4,41 +4,52 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from towerflow.chief.bad_steps import BadSteps
 from towerflow.cluster.pool import WorkerPool
-from towerflow.device.messages import Record, Scalars, StepResult
+from towerflow.device.messages import Fault, Record, Scalars, StepResult
 from towerflow.utils.means import Means
 
 
 class ScalarLog:
     """Keeps the epoch's `means`, and passes each tower's scalars to the `listeners`.
 
-    If they `come_late`, as on a GPU, they stay on the devices until `read`.
+    If they `come_late`, as on a GPU, they stay on the devices until `read`. A skipped step's scalars go only to the
+    `listeners_to_skipped`.
     """
 
-    def __init__(self, pool: WorkerPool, put_scalar: Callable[[str, Any], None], come_late: bool) -> None:
+    def __init__(
+        self, pool: WorkerPool, bad_steps: BadSteps, put_scalar: Callable[[str, Any], None], come_late: bool
+    ) -> None:
         self.means = Means()
         self.listeners: list[Callable[[list[Scalars]], None]] = [self.means.add]
-        self._pool, self._put_scalar, self._come_late = pool, put_scalar, come_late
+        self.listeners_to_skipped: list[Callable[[list[Scalars]], None]] = []
+        self.names: set[str] = set()  # of the scalars whose means have been logged
+        self.norm_wanted_at: int | None = None  # the `global_step` at which a callback wants the gradient's norm logged
+        self._pool, self._bad_steps, self._put_scalar, self._come_late = pool, bad_steps, put_scalar, come_late
         self._records: list[Record] = []
 
     def add(self, results: list[StepResult]) -> None:
         """Take in the devices' answers to a step."""
         rows: list[Scalars] = []
+        faults: list[Fault] = []
         for result in results:
             rows += result.scalars
+            faults += result.faults
             self._records += result.records
-        self._pass_on(rows)
+        self._pass_on(rows, faults)
 
     def read(self) -> None:
         """Fetch the scalars that are still on the devices, and end the run if a loss among them is not finite."""
         if self._come_late and self._pool.is_live:
-            readings = self._pool.run(self._pool.worker.runner.read_scalars)
-            if failures := [failure for _, failure in readings if failure]:  # by now the first has reached all towers
-                self._pool.supervisor.fail(min(failures)[-1])
-                self._pool.supervisor.check()
-            self._pass_on([row for rows, _ in readings for row in rows])
+            readings = self._pool.run(self._pool.worker.runner.scalars.read)
+            self._pass_on([row for rows, _ in readings for row in rows], [f for _, faults in readings for f in faults])
 
-    def _pass_on(self, rows: list[Scalars]) -> None:
+    def _pass_on(self, rows: list[Scalars], faults: list[Fault]) -> None:
+        if faults:
+            skipped = self._bad_steps.judge(faults, rows)
+            for listener in self.listeners_to_skipped:
+                listener([row for row in rows if row[0] in skipped])
+            rows = [row for row in rows if row[0] not in skipped]
         if rows:
             rows.sort(key=operator.itemgetter(0, 1))  # by step and tower, so that the bits do not depend on the devices
             for listener in self.listeners:
@@ -55,6 +66,9 @@ class ScalarLog:
         """Put the means among the stats and reset them. `with_rate` adds the learning rate of the last step."""
         values, store = means.take(), self._pool.worker.store
         rate = store.learning_rate if store.rate_used is None else store.rate_used  # a scheduler may have moved on
+        self.names.update(values)
+        if with_rate and store.runner.settings.skips_nonfinite:
+            values["skipped_steps"] = self._bad_steps.count
         if with_rate and rate is not None:
             values.setdefault("learning_rate", float(rate))
         for name, value in values.items():

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from towerflow.chief.feed import Feed, copy_to_devices
-from towerflow.chief.flow_feed import NO_LENGTH
 from towerflow.cluster.pool import WorkerPool
 from towerflow.dataflow.base import state_of
 from towerflow.dataflow.input_source import PerTowerInput
@@ -78,9 +77,9 @@ class ShardFeed(Feed):
         self._may_begin = not self._look_ahead()
         return self._may_begin
 
-    def steps_in_pass(self) -> int:
+    def steps_in_pass(self) -> int | None:
         if self._length is None and not self.ends_epochs:
-            raise ValueError(NO_LENGTH)
+            return None
         return self._length or 1  # with `ends_epochs` only a guess, as a loader may misjudge its length or have none
 
     def describe(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The chief's view of what all towers keep in attributes: it merges their metrics, and saves and loads the rest."""
 
 import contextlib
+import copy
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -8,13 +9,14 @@ from typing import Any
 import torch
 
 from towerflow.cluster.pool import WorkerPool
+from towerflow.dataflow.datapoints import fingerprint
 from towerflow.device.worker import DeviceWorker
 from towerflow.errors import CheckpointError
 from towerflow.forward_state import metrics
 from towerflow.forward_state.cells import Path, describe
 from towerflow.forward_state.towers import Own
 from towerflow.forward_state.values import from_stored, to_stored
-from towerflow.utils import checks, logger
+from towerflow.utils import checks, logger, nested
 
 
 class _OnDevice:
@@ -54,6 +56,35 @@ def _store(own: Own) -> dict[str, Any]:
             except CheckpointError:
                 stored["lost"].append(path)
     return stored
+
+
+def _for_other_count(state: dict[str, Any], towers: int) -> dict[str, Any]:
+    """Return the saved towers' state for another number of `towers`, among which the batch is divided anew.
+
+    They keep a value that all had alike, such as a counter. A lone tower's tensor may have its rows, and so is not
+    kept. What the metrics have counted joins validation's counts, which belong to no tower either.
+    """
+    saved = [dict(tower["cells"]) for tower in state["towers"]]
+
+    def is_common(path: Path) -> bool:
+        if len(saved) == 1:
+            return not any(getattr(leaf, "ndim", 0) for leaf in nested.leaves(saved[0][path]))
+        return all(path in own for own in saved) and len({fingerprint(own[path]) for own in saved}) == 1
+
+    paths = dict.fromkeys(path for own in saved for path in own)
+    common = [(path, saved[0][path]) for path in paths if is_common(path)]
+    if dropped := paths.keys() - dict(common).keys():
+        logger.warning(
+            "Each tower had its own %s, which cannot be divided among another number of towers, and so starts afresh.",
+            checks.abridge(sorted(map(describe, dropped))),
+        )
+    each = {"cells": common, "metrics": [], "lost": [path for tower in state["towers"] for path in tower["lost"]]}
+    counted = [{**tower, "cells": []} for tower in state["towers"]]
+    return {
+        **state,
+        "towers": [copy.deepcopy(each) for _ in range(towers)],
+        "validation": [*counted, *state["validation"]],
+    }
 
 
 class TowerStates:
@@ -134,6 +165,8 @@ class TowerStates:
         pool, lost = self._pool, set[Path]()
         if not any(any(tower.values()) for tower in state["towers"]):
             return
+        if len(state["towers"]) != pool.placement.towers:
+            state = _for_other_count(state, pool.placement.towers)
         self._is_merge_due = False
         pool.worker.changes.mark_all()
         pool.send_changes()  # first, as a change drops the towers' own values

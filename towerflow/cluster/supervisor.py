@@ -12,7 +12,7 @@ from towerflow.comm.base import Communicator
 from towerflow.device.service import serve
 from towerflow.errors import Interrupted, TowerError
 from towerflow.placement import Placement
-from towerflow.processes import process
+from towerflow.processes import debugger, process
 from towerflow.processes.channel import PeerLost
 from towerflow.utils import logger
 from towerflow.utils.concurrency import join_briefly
@@ -170,7 +170,8 @@ class Supervisor:
         while not self._over.wait(tick):
             # A callback may be waiting for a collective that an earlier step has left in the GPU's queue.
             now = self._working_since or (self._comm and self._comm.queued_work()), self._progress_count
-            watched, waited = now, waited + tick if now[0] is not None and now == watched else 0
+            is_stalled = now[0] is not None and now == watched and not debugger.is_stopped(self._chief)
+            watched, waited = now, waited + tick if is_stalled else 0
             if waited >= (self._timeout if self._comm else max(self._timeout, process.START_SECONDS)):
                 self.fail(self._describe_stall())
 

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from towerflow.cluster.remote_workers import ChiefConnection, WorkerInfo, World, gather_workers
 from towerflow.errors import TowerError
+from towerflow.placement import DEVICES_VARIABLE, forced_devices
 from towerflow.processes import network, process
 from towerflow.processes.channel import PeerLost
 from towerflow.utils import linux, logger, torchrun_env
@@ -31,6 +32,8 @@ def joined(devices: int | list[torch.device] | None, timeout: float | None) -> I
         yield None
         return
     size, local_size = int(os.environ["WORLD_SIZE"]), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if (forced := forced_devices()) and forced != size:
+        raise ValueError(f"{DEVICES_VARIABLE}={forced}, but torchrun has started {size} processes. Use plain python.")
     if size > 1 and not linux.is_linux():
         raise RuntimeError("Several processes need Linux. Run the script with plain python.")
     info = WorkerInfo.here(_own_gpu(devices, local_size), max(linux.usable_cores() // local_size, 1))

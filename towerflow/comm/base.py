@@ -24,6 +24,7 @@ class Communicator:
 
     description = "no transport"
     matters_on_one_device = False
+    has_bad_loss = False  # in this step. `finish_reduce` sets it on all devices if one has set it.
 
     def __init__(
         self, control: ControlChannel, placement: Placement, parameters: list[Any], owners: list[int] | None = None

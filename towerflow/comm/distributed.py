@@ -224,7 +224,9 @@ class Distributed(Communicator):
         works.extend([self._launch(bucket) for bucket in buckets[len(works) :]])
         # Report only missing or sparse gradients, to keep the all-gather small.
         own = ((number, self._announce(number, self.parameters[number].grad)) for number in numbers)
-        reports = self.control.gather((self._early, {number: told for number, told in own if told is not True}))
+        exceptions = {number: told for number, told in own if told is not True}
+        reports = self.control.gather((self._early, exceptions, self.has_bad_loss))
+        self.has_bad_loss = any(report[2] for report in reports)
         unusual = {number for report in reports for number in report[1]}
         self._wait(works)
         self._wait([self._launch(buckets[index]) for index in sorted(set().union(*(r[0] for r in reports)))])

@@ -180,10 +180,12 @@ class SharedMemory(Communicator):
         for span in self._spans[self.rank]:
             if span not in sums:  # its last tower sat out
                 self._send_to_owners(span)
-        reports = self.control.gather((announced, self._given_new_data(self._reducing) if self._runs_towers else None))
-        if any(replaced for _, replaced in reports):
-            self._take_new_data([replaced for _, replaced in reports])
-        for theirs, _ in reports:
+        new_data = self._given_new_data(self._reducing) if self._runs_towers else None
+        reports, replaced, bad_losses = zip(*self.control.gather((announced, new_data, self.has_bad_loss)), strict=True)
+        self.has_bad_loss = any(bad_losses)
+        if any(replaced):
+            self._take_new_data(replaced)
+        for theirs in reports:
             for span in theirs.keys() - sums.keys():
                 told = announced[span] = theirs[span]
                 sums[span] = [self._slots[span, n] if told[index] is True else told[index] for index, n in owned]
@@ -197,7 +199,7 @@ class SharedMemory(Communicator):
         shared = ((n, self.parameters[n]) for n in numbers if n in self._weights and n not in self._apart)
         return {n: fingerprint(p) for n, p in shared if p.data_ptr() != self._weights[n].data_ptr() and p.numel()}
 
-    def _take_new_data(self, reports: list[dict[int, str] | None]) -> None:
+    def _take_new_data(self, reports: Sequence[dict[int, str] | None]) -> None:
         """Take new data only where all the devices that ran agree on it. The rest is reported as drift."""
         first = next(rank for rank, report in enumerate(reports) if report is not None)
         for number, digest in (reports[first] or {}).items():

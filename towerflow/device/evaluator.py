@@ -8,12 +8,15 @@ import torch
 from towerflow.dataflow.base import DataFlow, state_of
 from towerflow.dataflow.input_source import PerTowerInput
 from towerflow.dataflow.lifecycle import rewind
+from towerflow.dataflow.rows import count_rows
 from towerflow.dataflow.stage import indexed_length, is_indexed, one_pass, read
 from towerflow.device import outputs
 from towerflow.device.inputs import staging_for
 from towerflow.device.readers import FlowCopy, open_shards
 from towerflow.device.worker import DeviceWorker
 from towerflow.processes.error_context import error_context
+
+ROWS = "rows of the batch"  # a name that can be fetched, and that no output is likely to have
 
 
 class Evaluator:
@@ -59,6 +62,7 @@ class Evaluator:
         if inputs.is_empty():
             return None
         weight = {"batch_weight": runner.weigh(inputs)} if "batch_weight" in names else {}
+        weight |= {ROWS: count_rows([*inputs.by_name().values()], quietly=True)} if ROWS in names else {}
         runner.seed("validation", number)
         return outputs.fetch(names, {**weight, **inputs.by_name(), **runner.forward(inputs)})
 

@@ -5,7 +5,7 @@ The kernels walk raw memory. So they get only parameters without gaps, with grad
 
 import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -68,6 +68,33 @@ def why_not(optimizer: optim.Optimizer, device_type: str, chosen: Step) -> str |
         return "it lists a parameter twice"
     is_refused = chosen is plain_step and fusable_groups(optimizer, device_type)
     return "this torch's do not give the plain result" if is_refused else None
+
+
+def can_skip(optimizer: optim.Optimizer, device_type: str, chosen: Step) -> bool:
+    """Return whether the next step takes only fused kernels and creates no state, so that `skipping_if` works."""
+    if not _has_kernel(optimizer, device_type) or _has_global_hooks():
+        return False
+    switched = set(map(id, fusable_groups(optimizer, device_type))) if chosen is not plain_step else ()
+    for group in optimizer.param_groups:
+        has_state = type(optimizer) is not optim.SGD or group["momentum"]
+        is_new = has_state and any(p.grad is not None and not optimizer.state.get(p) for p in group["params"])
+        if is_new or not (group["fused"] or id(group) in switched):
+            return False
+    return True
+
+
+@contextlib.contextmanager
+def skipping_if(optimizer: optim.Optimizer, flag: Any) -> Iterator[None]:
+    """Within the block, fused kernels change nothing if the tensor `flag` is set. GradScaler does the same."""
+    vars(optimizer)["found_inf"] = flag.float()
+    try:
+        yield
+    finally:
+        del vars(optimizer)["found_inf"]
+
+
+def _has_global_hooks() -> bool:
+    return bool(_HOME_OF_GLOBAL_HOOKS._global_optimizer_pre_hooks or _HOME_OF_GLOBAL_HOOKS._global_optimizer_post_hooks)
 
 
 def _try_out(way: Step, kind: type, settings: ParameterGroup, device: torch.device) -> torch.Tensor:
@@ -136,7 +163,7 @@ def _call_kernels(optimizer: optim.Optimizer) -> bool:
 
     Returns False, with nothing done, if that Python is needed: to create state, or to run a user's code.
     """
-    if _HOME_OF_GLOBAL_HOOKS._global_optimizer_pre_hooks or _HOME_OF_GLOBAL_HOOKS._global_optimizer_post_hooks:
+    if _has_global_hooks() or "found_inf" in vars(optimizer):
         return False
     if private_torch.step_hooks(optimizer) != [] or "step" in vars(optimizer):
         return False

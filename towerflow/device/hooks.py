@@ -80,7 +80,7 @@ class Hooks:
         """Call each `post_update` for the towers that are held, within `as_tower(tower)`."""
         pending, self._pending = self._pending, []
         for tower, outputs in pending:
-            activity = f"running post_update on tower {tower.index} at step {tower.global_step}"
+            activity = f"running post_update on tower {tower.index} at step {tower.global_step + 1}"
             with error_context(activity), as_tower(int(tower)):
                 for hook in self.listed.values():
                     hook.post_update(tower, outputs)

@@ -1,5 +1,6 @@
 """What the chief asks of a device in one step, and what the device answers."""
 
+import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -34,6 +35,21 @@ Scalars = tuple[int, int, float, dict[str, float]]  # the request's number, a to
 Record = tuple[int, str, float]  # a tower, and the name and value that a tower hook recorded on it
 
 
+class Pending(enum.Enum):
+    """Stands among the fetched values for one that only the update can tell."""
+
+    NORM = "grad_norm"
+
+
+class Fault(NamedTuple):
+    """A tower's loss that is not finite or, with None for the tower, an update that was skipped."""
+
+    number: int  # of the request
+    step: int
+    tower: int | None
+    loss: str  # the output's name
+
+
 class StepRequest(NamedTuple):
     """One call of `trainer.minimize`. Every device gets the same."""
 
@@ -46,6 +62,22 @@ class StepRequest(NamedTuple):
     known: Mapping[str, Any]  # what can be fetched besides those
     steps_left: int  # in the epoch, with this one
     average: bool  # the chief's `Strategy.average`, which a callback may change
+    logs_norm: bool = False  # whether the gradient's norm joins the scalars
+
+    @property
+    def step(self) -> int:
+        """The step's number in messages and file names. It counts from 1, as `global_step` does afterwards."""
+        return self.global_step + 1
+
+    @property
+    def needs_norm(self) -> bool:
+        """Whether the gradient's norm is logged or fetched."""
+        return self.logs_norm or "grad_norm" in self.fetches
+
+    @property
+    def norm_name(self) -> str:
+        """The name under which the gradient's norm is logged. It has the optimizer's, if the request names one."""
+        return "grad_norm" if self.optimizer is None else f"grad_norm/{self.optimizer}"
 
 
 class StepResult(NamedTuple):
@@ -54,3 +86,4 @@ class StepResult(NamedTuple):
     fetched: Fetched
     scalars: list[Scalars]
     records: list[Record]
+    faults: Sequence[Fault] = ()

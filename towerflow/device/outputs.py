@@ -1,6 +1,5 @@
 """Checking what `forward` returns, and handing its values to callbacks."""
 
-import math
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 
 from towerflow.dataflow.rows import has_fields
-from towerflow.device.messages import StepResult
+from towerflow.device.messages import Fetched, Pending, StepResult
 from towerflow.utils import checks, nested
 from towerflow.utils.nested import map_leaves
 
@@ -57,24 +56,6 @@ def scalars_of(outputs: Mapping[str, Any], loss: str) -> dict[str, Any]:
     return scalars
 
 
-class UnreadScalars:
-    """A copy of a tower's scalars that stays on its GPU. `forward` may return a tensor that later steps change."""
-
-    def __init__(self, scalars: dict[str, Any]) -> None:
-        by_kind: dict[Any, dict[str, torch.Tensor]] = {}
-        for name, value in scalars.items():
-            if isinstance(value, torch.Tensor):
-                by_kind.setdefault((value.device, value.dtype), {})[name] = value.reshape(())
-        self._stacks = [(list(alike), torch.stack(list(alike.values()))) for alike in by_kind.values()]
-        self._numbers = {name: value if isinstance(value, float) else math.nan for name, value in scalars.items()}
-
-    def read(self) -> dict[str, float]:
-        """Wait for the GPU, and return the scalars as floats by name."""
-        for names, stack in self._stacks:
-            self._numbers.update(zip(names, map(float, stack.tolist()), strict=True))
-        return self._numbers
-
-
 def fetch(names: Sequence[str], available: Mapping[str, Any]) -> list[Any]:
     """Return the `available` values with these `names`, with their tensors copied into NumPy arrays."""
     for name in names:
@@ -93,6 +74,14 @@ def _to_numpy(leaf: Any) -> Any:
     if leaf.is_nested:
         return [_to_numpy(row) for row in leaf.unbind()]
     return leaf.detach().to_dense().to("cpu", dtype, copy=True).numpy()
+
+
+def with_norms(fetched: Fetched, norms: Sequence[Any]) -> Fetched:
+    """Return the towers' fetched values with each tower's gradient norm in the place that was kept for it."""
+    return [
+        (weight, [np.asarray(float(norm), np.float32) if value is Pending.NORM else value for value in values])
+        for (weight, values), norm in zip(fetched, norms, strict=True)
+    ]
 
 
 def merge_fetches(names: Sequence[str], results: list[StepResult]) -> dict[str, Any]:

@@ -37,15 +37,17 @@ class ParameterStore:
 
     def __init__(self, runner: TowerRunner, meter: Meter) -> None:
         self.runner, self._meter = runner, meter
-        self.built = runner.model.optimizer()  # as the user made it: one optimizer, or a dict
+        # It is as the user made it: one optimizer, or a dict. A launch that does not train has one with nothing in it.
+        self.built = runner.model.optimizer() if runner.settings.trains else optim.SGD([{"params": []}])
         self.optimizers: dict[Any, optim.Optimizer] = (
             dict(self.built) if isinstance(self.built, dict) else {None: self.built}
         )
         self._numbers = {id(parameter): number for number, parameter in enumerate(runner.parameters)}
         self.has_before_update = overrides_before_update(runner.model)
         self.loss_scale = _FIRST_LOSS_SCALE if runner.settings.precision == "fp16" else 1.0
-        self.steps_since_overflow = self._updates = 0
+        self.steps_since_overflow = self.updates = 0
         self.rate_used: Any = None
+        self.norms: list[Any] | None = None  # if it is a list, each update adds its gradient's norm
         self._kept_gradients: dict[int, torch.Tensor] = {}
         for optimizer in self.optimizers.values() or [None]:
             if not hasattr(optimizer, "param_groups"):
@@ -159,13 +161,27 @@ class ParameterStore:
             load[owners[number]] += parameters[number].numel()
         return owners
 
-    def update(self, name: str | None, comm: Communicator | None = None, sparse: bool | None = None) -> None:
+    def update(
+        self,
+        name: str | None,
+        comm: Communicator | None = None,
+        sparse: bool | None = None,
+        *,
+        skip: bool | torch.Tensor = False,
+        norm: torch.Tensor | None = None,
+    ) -> None:
         """Apply the gradients in `.grad`: unscale them, call `before_update`, clip them, and step the optimizer.
 
-        After `comm.finish_reduce`, pass `comm`, which knows the owners, and that call's result as `sparse`.
+        After `comm.finish_reduce`, pass `comm`, which knows the owners, and that call's result as `sparse`. Nothing is
+        applied if a loss was not finite, or with `skip`, which may be a flag on the GPU unless `why_host_must_decide`.
+        `norm` is the result of `gradient_norm`, if the caller has it already.
         """
         runner, settings, chosen = self.runner, self.runner.settings, self.choose(name)
         is_owner = comm is None or comm.is_owner
+        if self.norms is not None:
+            self.norms.append(math.nan if norm is None else norm)
+        if skip is True or runner.has_bad_loss or (comm and comm.has_bad_loss):
+            return
         if sparse is None:  # the caller has assigned the gradients itself
             sparse = has_sparse_gradients(runner.parameters)
             self._conform_gradients()
@@ -175,15 +191,31 @@ class ParameterStore:
             self._before_update()
             self.note_rate()
             self._conform_gradients()
-        if settings.clip_grad_norm is not None or settings.keeps_gradients or self._updates % _NORM_EVERY == 0:
-            self._measure_and_clip(chosen, comm)
-        self._updates += 1
+        needs_norm = settings.clip_grad_norm is not None or settings.keeps_gradients or self.norms is not None
+        if needs_norm or self.updates % _NORM_EVERY == 0:
+            self._clip(chosen, self.gradient_norm(name, comm) if norm is None or self.has_before_update else norm)
+        self.updates += 1
         if settings.keeps_gradients:
             self._kept_gradients = {n: p.grad.clone() for n, p in enumerate(self._updated) if p.grad is not None}
         for optimizer in chosen if is_owner else ():
-            self._step(optimizer, sparse)
+            if skip is False:
+                self._step(optimizer, sparse)
+            else:
+                with fused.skipping_if(optimizer, skip):
+                    self._step(optimizer, sparse)
             if comm and (self.has_before_update or type(optimizer) not in _PER_TENSOR):
                 comm.reclaim_parameters()
+
+    def why_host_must_decide(self, name: str | None, sparse: bool) -> str | None:
+        """Return why `update` cannot be given a `skip` that is on the GPU, or None if it can."""
+        if self.runner.settings.precision == "fp16":
+            return "the precision is fp16"
+        if self.has_before_update or self.count_hooks():
+            return "before_update or an optimizer hook runs"
+        for optimizer in self.choose(name):
+            if sparse or not fused.can_skip(optimizer, self.runner.device_type, self._steps[id(optimizer)]):
+                return f"{type(optimizer).__name__} takes no fused kernel, or has to create state"
+        return None
 
     def _before_update(self) -> None:
         self.runner.model.before_update()
@@ -215,14 +247,23 @@ class ParameterStore:
         rate = self._all[0].param_groups[0].get("lr")
         self.rate_used = rate.clone() if isinstance(rate, torch.Tensor) else rate
 
-    def _measure_and_clip(self, chosen: list[optim.Optimizer], comm: Communicator | None) -> None:
-        held = [self._updated[number] for number in self._held_by(chosen)]
-        before = after = self._norm(held, comm)
+    def gradient_norm(self, name: str | None, comm: Communicator | None) -> torch.Tensor:
+        """Return the norm of the whole gradient that this optimizer is about to apply. All devices must ask."""
+        return self._norm([self._updated[number] for number in self._held_by(self.choose(name))], comm)
+
+    def own_gradients(self) -> list[torch.Tensor | None]:
+        """Return, by number, the gradients that this device would apply now, without fp16's loss scale."""
+        return [None if p.grad is None else tensors.stored_values(p.grad) / self.loss_scale for p in self._updated]
+
+    def _clip(self, chosen: list[optim.Optimizer], norm: torch.Tensor) -> None:
+        clipped = norm
         if (limit := self.runner.settings.clip_grad_norm) is not None:
-            factor = (limit / (before + 1e-6)).clamp(max=1)
-            _scale(held, factor)
-            after = before * factor
-        self._meter.norms.append((before, after))
+            factor = (limit / (norm + 1e-6)).clamp(max=1)
+            _scale([self._updated[number] for number in self._held_by(chosen)], factor)
+            clipped = norm * factor
+        self._meter.norms.append((norm, clipped))
+        if self.norms:
+            self.norms[-1] = norm
 
     def _unscale(self, comm: Communicator | None) -> bool:
         """Return whether the gradients are finite. If not, the step is skipped and the scale halves."""

@@ -14,9 +14,10 @@ from towerflow.device import gradient_hooks, outputs
 from towerflow.device.early_gradients import EarlyGradients, Takers
 from towerflow.device.hooks import Hooks
 from towerflow.device.inputs import Inputs, Stager
-from towerflow.device.messages import Fetched, Scalars, StepRequest, StepResult
+from towerflow.device.messages import Fetched, StepRequest, StepResult
+from towerflow.device.recent_inputs import RecentInputs
+from towerflow.device.scalars import ScalarQueue
 from towerflow.device.settings import COMPILE_MODES, Settings, autocast
-from towerflow.errors import TowerError
 from towerflow.forward_state.globals import Globals
 from towerflow.forward_state.parameters import ParameterWatch
 from towerflow.forward_state.towers import TowerState
@@ -39,13 +40,6 @@ def _runs_backward_itself(loss: torch.Tensor) -> bool:
     return any(isinstance(node, BackwardCFunction) for node in model_tensors.graph_nodes(loss))
 
 
-def _describe_non_finite(request: StepRequest, tower: int, loss: float) -> str:
-    return (
-        f"The loss is not finite: {request.loss!r} is {loss} in tower {tower} at step {request.global_step}. "
-        "No checkpoint was replaced. Check that step's data, lower the learning rate, or set clip_grad_norm."
-    )
-
-
 class TowerRunner:
     """Holds a device's one copy of the model, and runs a tower's forward and backward on it. `first` is its first."""
 
@@ -56,7 +50,7 @@ class TowerRunner:
         self.device, self.device_type = device, device.type  # torch makes a new string for every `.type`
         self.parameters = list(model.parameters())
         self.tower_state = TowerState(model, first, follows_code=not settings.is_asynchronous)
-        self.parameter_watch = ParameterWatch(self.parameters, self.parameter_names)
+        self.parameter_watch = ParameterWatch(self.parameters, self.parameter_names, settings.towers > 1)
         self.globals = Globals(model, self.tower_state.follows)
         self.take_stock()
         self.stager = Stager(model, device, settings.cast_inputs)
@@ -64,8 +58,9 @@ class TowerRunner:
         self._call: Any = torch.compile(model, mode=mode) if settings.compile else model
         self._run_backward = private_torch.choose_backward()
         self._replays_graphs = COMPILE_MODES[mode] != mode
-        self._unread: list[tuple[StepRequest, int, float, outputs.UnreadScalars]] = []
-        self._read: list[Scalars] = []
+        self.scalars = ScalarQueue(device)
+        self.recent_inputs = RecentInputs(self.stager, self.scalars, on_cpu=self.device_type == "cpu")
+        self.losses: list[torch.Tensor] = []  # this step's on a GPU, if it may be skipped
 
     def take_stock(self) -> None:
         """Find the model's buffers, weights and gradient hooks, which callbacks may have changed."""
@@ -95,15 +90,16 @@ class TowerRunner:
         self, request: StepRequest, towers: Sequence[int], datapoints: list[Any]
     ) -> tuple[dict[int, Inputs], list[float]]:
         """Return the inputs of the towers that will run, and the batch weights of all. One of weight 0 sits out."""
-        inputs, weights = {}, []
+        inputs, weights, given = {}, [], {}
         for tower, datapoint in zip(towers, datapoints, strict=True):
-            with error_context(f"preparing tower {tower} at step {request.global_step}"):
+            with error_context(f"preparing tower {tower} at step {request.step}"):
                 if self.hooks.listed and self.device_type == "cuda":  # they may write to inputs, which are not copied
                     datapoint = copy_arrays(datapoint)
                 own = None if datapoint is None else self.stager.to_host(datapoint)
                 weights.append(0.0 if own is None else self.weigh(own))
             if own is not None and weights[-1]:
-                inputs[tower] = own
+                inputs[tower], given[tower] = own, datapoint
+        self.recent_inputs.keep(request.number, given, inputs)
         return inputs, weights
 
     def weigh(self, inputs: Inputs) -> float:
@@ -149,7 +145,7 @@ class TowerRunner:
         among others, or None if it trains alone. `takers` may be given their gradients during backward.
         """
         started, on_cpu = time.monotonic(), self.device_type == "cpu"
-        with error_context(f"running tower {tower} at step {request.global_step}"), self.tower_state.turn(tower):
+        with error_context(f"running tower {tower} at step {request.step}"), self.tower_state.turn(tower):
             self.parameter_watch.before_tower()
             early = EarlyGradients(self.parameters, takers) if takers else None
             if self.hooks.listed:
@@ -161,13 +157,9 @@ class TowerRunner:
             if self.hooks.listed:
                 self.hooks.keep(hooked, named)
             loss = outputs.find_loss(named, request.loss)
-            scalars = outputs.scalars_of(named, request.loss)
-            if on_cpu:
-                if not math.isfinite(scalars[request.loss]):
-                    raise TowerError(_describe_non_finite(request, tower, scalars[request.loss]))
-                self._read.append((request.number, tower, weight, scalars))
-            else:  # reading would stall the device, so it waits for the log
-                self._unread.append((request, tower, weight, outputs.UnreadScalars(scalars)))
+            self.scalars.add_outputs(request, tower, weight, outputs.scalars_of(named, request.loss))
+            if self.settings.skips_nonfinite and not on_cpu:
+                self.losses.append(loss.detach())
             fetched = (
                 outputs.fetch(request.fetches, {**request.known, **inputs.by_name(), **named})
                 if request.fetches
@@ -189,10 +181,21 @@ class TowerRunner:
             linux.return_freed_memory()
         return fetched
 
+    @property
+    def has_bad_loss(self) -> bool:
+        """Whether a tower's loss in this step is known not to be finite. On a GPU that is learnt only later."""
+        return self.device_type == "cpu" and bool(self.scalars.faults)
+
     def end_step(self) -> None:
         """After the device's last tower, show its first one's attributes to the update and the callbacks."""
         self.tower_state.end_step()
         self.parameter_watch.end_step()
+
+    def undo_writes(self, only_if: torch.Tensor | None = None) -> None:
+        """Give the untrained parameters that `forward` has written to in this step their earlier values."""
+        written = self.parameter_watch.take()
+        if only_if is not None:
+            self.parameter_watch.put({n: torch.where(only_if, self.parameters[n].data, v) for n, v in written.items()})
 
     def _backward(self, loss: torch.Tensor, scale: float, only: list[Any] | None) -> None:
         if only and _runs_backward_itself(loss):
@@ -217,20 +220,9 @@ class TowerRunner:
 
     def add_scalars(self, request: StepRequest, tower: int, weight: float, values: Mapping[str, float]) -> None:
         """Log more scalars with those that a tower's forward returned."""
-        self._read.append((request.number, tower, weight, {name: float(value) for name, value in values.items()}))
-
-    def read_scalars(self) -> tuple[list[Scalars], tuple[int, int, str] | None]:
-        """Wait for the GPU. Return the scalars so far, and the step, tower and message of a non-finite loss."""
-        unread, self._unread, failure = self._unread, [], None
-        for request, tower, weight, scalars in unread:
-            if not math.isfinite(loss := (values := scalars.read())[request.loss]):
-                failure = request.number, tower, _describe_non_finite(request, tower, loss)
-                break
-            self._read.append((request.number, tower, weight, values))
-        read, self._read = self._read, []
-        return read, failure
+        self.scalars.add_numbers(request, tower, weight, values)
 
     def result(self, fetched: Fetched) -> StepResult:
         """Return the answer to a step: the fetches, and whatever is ready for the log without a wait."""
-        read, self._read = self._read, []
-        return StepResult(fetched, read, self.hooks.take_records())
+        rows, faults = self.scalars.take()
+        return StepResult(fetched, rows, self.hooks.take_records(), faults)

@@ -7,7 +7,7 @@ from towerflow.comm.base import CommPlan
 from towerflow.device.changes import Changes
 from towerflow.device.settings import using_device
 from towerflow.device.worker import DeviceWorker
-from towerflow.processes import process
+from towerflow.processes import debugger, process
 from towerflow.processes.channel import Channel
 from towerflow.processes.error_context import error_context
 from towerflow.torch_utils.process_settings import adopt_process_settings
@@ -51,6 +51,7 @@ def serve(channel: Channel) -> None:
     with process.importing_quickly():
         import torch._dynamo  # noqa: F401  (the first optimizer needs it; the chief is importing it too)
 
+    debugger.refuse_breakpoints(debugger.IN_WORKER)
     rank, placement, settings, inherited, serialized = channel.receive()
     adopt_process_settings(inherited)
     with using_device(placement, rank, settings):

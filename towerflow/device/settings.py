@@ -34,6 +34,8 @@ class Settings(NamedTuple):
     runs_in_lockstep: bool
     is_asynchronous: bool
     is_sharded: bool = False
+    skips_nonfinite: bool = False
+    trains: bool = True
 
 
 def autocast(device: torch.device, precision: str) -> Any:

@@ -1,10 +1,14 @@
 """One step's towers on one device. Every strategy but the asynchronous one is written with this class."""
 
+import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
+from towerflow.device import outputs
 from towerflow.device.messages import Batches, Fetched, StepRequest, StepResult
+from towerflow.device.skipping import SkippableStep
 from towerflow.device.switching import ModelSwitcher
 from towerflow.device.worker import DeviceWorker
 from towerflow.ranks.lockstep import World
@@ -23,7 +27,7 @@ class DeviceStep:
         self._inputs, own_weights = worker.runner.prepare(request, worker.towers, worker.read(batches))
         self.towers = list(self._inputs)
         self.batch_weights = dict(zip(worker.towers, own_weights, strict=True))  # of this device's towers
-        self._all_batch_weights = own_weights if worker.placement.towers == 1 else None
+        self._all_batch_weights = None if worker.undoes_writes else own_weights
         self._first: int | None = None  # the tower whose buffers `end_turns` has yet to hand to all
         self._first_buffers: Values | None = None  # as that tower left them, if a later one ran here
         self._first_added: Added | None = None  # those that its forward registered
@@ -31,6 +35,9 @@ class DeviceStep:
         self._starting: Values | None = None  # the buffers as the step found them, if several towers run here
         self._world: World | None = None
         self._fetched: Fetched = []
+        self._skippable: SkippableStep | None = None
+        worker.comm.has_bad_loss = False
+        worker.store.norms = [] if request.needs_norm else None
         worker.meter.count_samples(sum(own_weights))
         worker.meter.switch("compute")
 
@@ -50,6 +57,8 @@ class DeviceStep:
         """Yield each of `towers`. As in DDP, all start from the same buffers, and the first one's changes are kept."""
         self.gather_batch_weights()
         buffers = self._runner.buffers
+        if self._runner.settings.skips_nonfinite:
+            self._skippable = SkippableStep(self._worker, self.request, self.towers)
         starting = self._starting = buffers.copy() if len(self.towers) > 1 else None
         for tower in self.towers:
             if starting and tower != self.towers[0]:
@@ -74,6 +83,8 @@ class DeviceStep:
             request, tower, self._inputs.pop(tower), weight, scale=scale, only=only, share=share, takers=takers
         )
         self._fetched.append((weight, values))
+        if self._runner.has_bad_loss:
+            worker.comm.has_bad_loss = True
         if request.number == 0:  # before gradients of another shape are exchanged
             worker.changes.check_parameters()
         if len(self._fetched) == len(self.towers):
@@ -84,9 +95,7 @@ class DeviceStep:
         if self._world is None:
             worker, running = self._worker, [t for t, weight in enumerate(self.gather_batch_weights()) if weight]
             switcher = self.switcher(self._runner, self._starting) if len(self.towers) > 1 else None
-            self._world = World(
-                running, self.towers, switcher, worker.comm, worker.tower_threads, self.request.global_step
-            )
+            self._world = World(running, self.towers, switcher, worker.comm, worker.tower_threads, self.request.step)
         self._world.run(tower, lambda own: self.run_tower(own, self.batch_weights[own] * share_of_a_sample))
 
     def end_turns(self) -> None:
@@ -101,7 +110,17 @@ class DeviceStep:
             if self._runner.parameter_watch.guarded:
                 self._share_moved(self._worker.placement.rank_of(self._first))
             self._first = None
-            self.reseed()
+            if self._worker.placement.towers > 1:
+                self.reseed()
+
+    def update(self, sparse: bool) -> None:
+        """Once the gradients are summed, end the turns and apply the sum, unless the step has to be skipped."""
+        self.end_turns()
+        self._worker.meter.switch("compute")
+        if self._skippable:
+            self._skippable.update(sparse)
+        else:
+            self._worker.store.update(self.request.optimizer, self._worker.comm, sparse)
 
     def _share_moved(self, source: int) -> None:
         worker, watch = self._worker, self._runner.parameter_watch
@@ -123,4 +142,13 @@ class DeviceStep:
         self._runner.clear_gradients()
         self._runner.end_step()
         self._runner.parameter_watch.accept()
+        if (norms := self._worker.store.norms) is not None:
+            self._report_norms(norms)
         return self._runner.result(self._fetched)
+
+    def _report_norms(self, norms: list[Any]) -> None:
+        """There is one for the step or, where each tower takes its own optimizer step, one for each tower."""
+        norms = norms if len(norms) == len(self.towers) else (norms[-1:] or [math.nan]) * len(self.towers)
+        self._fetched = outputs.with_norms(self._fetched, norms)
+        for tower, norm in zip(self.towers, norms, strict=True) if self.request.logs_norm else ():
+            self._runner.scalars.add_norm(self.request, tower, self.batch_weights[tower], norm)

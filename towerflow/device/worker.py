@@ -56,7 +56,7 @@ class DeviceWorker:
 
     def parts(self) -> list[object]:
         """Return the objects whose methods the chief may call on every device."""
-        return [self, self.runner, self.store, self.meter]
+        return [self, self.runner, self.runner.scalars, self.runner.recent_inputs, self.store, self.meter]
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -64,9 +64,11 @@ class DeviceWorker:
         runner = self.runner
         with contextlib.ExitStack() as stack:
             stack.callback(runner.tower_state.close)
-            if self.placement.towers > 1:
+            stack.callback(runner.recent_inputs.clear)
+            if self.undoes_writes:
                 stack.enter_context(data_uses.heard())
                 stack.callback(runner.parameter_watch.close)
+            if self.placement.towers > 1:
                 if self.rank == 0:
                     stack.enter_context(runner.tower_state.hearing_assignments())
                 if runner.settings.runs_in_lockstep:
@@ -74,6 +76,11 @@ class DeviceWorker:
                     stack.enter_context(sync_batch_norm_among_towers())
                     stack.callback(self._end_threads)
             yield
+
+    @property
+    def undoes_writes(self) -> bool:
+        """Whether what a tower writes to the model may have to be undone: for the next tower, or to skip the step."""
+        return self.placement.towers > 1 or self.runner.settings.skips_nonfinite
 
     def _end_threads(self) -> None:
         while self.tower_threads:
@@ -132,7 +139,7 @@ class DeviceWorker:
         self.changes.apply(changes, is_chief=self.rank == 0)
         if changes.is_broadcast:
             parameters, watch = self.runner.parameters, self.runner.parameter_watch
-            if self.placement.towers > 1:
+            if self.undoes_writes:
                 watch.take_stock(choose_guarded(parameters, self.store.trained()), may_move=len(self.towers) > 1)
             with self.meter.during("exchange") if self.control.size > 1 else contextlib.nullcontext():
                 self.comm.broadcast_parameters(private=watch.guarded)

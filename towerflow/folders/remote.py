@@ -5,7 +5,7 @@ import functools
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from towerflow.folders import files, last_upload, locks, stores
@@ -19,6 +19,7 @@ Name = str | os.PathLike[str]
 _mirrors: dict[Path, Mirror] = {}
 _urls: dict[Path, str] = {}
 _uploaders: dict[Path, Uploader] = {}
+stand_in: Callable[[Name], Path] | None = None  # in a replay, this gives the folders that are written to instead
 
 
 def register(mirror: Mirror) -> None:
@@ -53,6 +54,8 @@ def place_in(log_folder: Path | None, name: Name) -> Path | None:
 
 def folder_for(name: Name, log_folder: Path | None = None) -> Path:
     """Return the local folder for a path or a URL, without touching either. The `log_folder` may contain it."""
+    if stand_in:
+        return stand_in(name)
     if not files.is_url(name):
         return files.local_path(name)
     url = files.url_or_path(name).rstrip("/")

@@ -43,10 +43,13 @@ def _digest(parameter: torch.Tensor) -> str:
 
 
 class ParameterWatch:
-    """Notices writes to a device's parameters. Those to the `guarded` can be undone, and the rest are reported."""
+    """Notices writes to a device's parameters. Those to the `guarded` can be undone.
 
-    def __init__(self, parameters: list[Any], names: Callable[[], list[str]]) -> None:
-        self._parameters, self._names = parameters, names
+    The rest are reported if the parameters `are_shared` by several towers.
+    """
+
+    def __init__(self, parameters: list[Any], names: Callable[[], list[str]], are_shared: bool = True) -> None:
+        self._parameters, self._names, self._are_shared = parameters, names, are_shared
         self.guarded: list[int] = []
         self._cells: dict[int, Elements] | None = {}  # None until the weights have arrived
         self._hidden_writes: set[int] = set()
@@ -69,7 +72,7 @@ class ParameterWatch:
     def _start(self) -> dict[int, Elements]:
         self._cells = {number: Elements((), self._parameters[number], self._may_move) for number in self.guarded}
         others = ((n, p) for n, p in enumerate(self._parameters) if n not in self._cells)
-        self._unguarded = {number: p for number, p in others if not p.is_inference()}
+        self._unguarded = {number: p for number, p in others if self._are_shared and not p.is_inference()}
         self._looks_closely = True
         for number, parameter in self._unguarded.items():
             self._listeners[number] = functools.partial(self._note_digest, number)

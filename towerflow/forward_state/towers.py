@@ -253,6 +253,11 @@ class TowerState:
         if self._closely and all_modules(self._model) != self._modules:
             self._is_stale = True
 
+    @property
+    def has_own_values(self) -> bool:
+        """Whether the model has metrics, or attributes that a tower has been seen to change."""
+        return bool(self._known or self.metrics.found)
+
     def changing(self) -> list[Any]:
         """Return the objects in the modules' attributes that towers change in place."""
         modules = self._watch.modules if self._watch else {}

@@ -4,7 +4,7 @@ import traceback
 from types import TracebackType
 
 from towerflow.errors import CheckpointError, StopTraining, TowerError
-from towerflow.processes import memory_advice, process
+from towerflow.processes import debugger, memory_advice, process
 from towerflow.processes.channel import PeerLost
 
 _PASSES_THROUGH = (TowerError, CheckpointError, StopTraining, PeerLost)
@@ -42,4 +42,4 @@ def advice_on(error: Exception) -> str:
         return "\nA sharded weight was needed while its unit had freed it. Leave that module out of `units`."
     if "view size is not compatible" in text:
         return "\nIf the model is in channels_last format, use reshape() for view(), or set channels_last=False."
-    return ""
+    return debugger.advice_on(error)

@@ -13,7 +13,10 @@ _UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 # How the activities begin in which no activations are alive. A worker is "working" when it connects, saves or loads.
 _WITHOUT_ACTIVATIONS = ("building", "copying", "sharding", "updating", "applying", "encoding", "sharing", "working")
 _NOTABLE_SHARE = 0.1
-_MORE_TOWERS = "Use more towers: with split_batch=True they share the same batch and take turns, so each needs less."
+_MORE_TOWERS = (
+    "Use more towers: with split_batch=True they share the same batch and take turns, so each needs less. "
+    "A run with split_batch=True and a synchronous trainer can be resumed with them."
+)
 _SHARD = "Use SyncMultiGPUTrainerSharded, which divides them among the devices."
 _SHARD_FURTHER = "more devices, smaller units or, on GPUs, offload=True."
 

@@ -18,7 +18,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from towerflow.errors import TowerError
-from towerflow.processes import memory_advice
+from towerflow.processes import debugger, memory_advice
 from towerflow.processes.channel import Channel, PeerLost
 from towerflow.processes.serialization import Allocate
 from towerflow.utils import linux, logger
@@ -70,7 +70,7 @@ def describe_failure(name: str, error: BaseException) -> str:
     if isinstance(error, TowerError):
         return str(error)
     advice = memory_advice.advice_on(error, _own_activity) if _own_activity == "working" else ""  # in a worker
-    return f"{name} failed:{advice}\n{''.join(traceback.format_exception(error))}"
+    return f"{name} failed:{advice or debugger.advice_on(error)}\n{''.join(traceback.format_exception(error))}"
 
 
 def set_activity(activity: str) -> str:
@@ -308,6 +308,7 @@ def _run_child(argv: list[str], name: str, main: list[str], activity: str, paren
     global _own_notes
     linux.die_with_parent(parent)
     sys.argv = argv
+    debugger.refuse_breakpoints(debugger.IN_CHILD)
     for fd in fds:
         os.set_inheritable(fd, False)
     channel, events = (Channel(socket.socket(fileno=fd)) for fd in fds[:2])

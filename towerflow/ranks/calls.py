@@ -54,7 +54,7 @@ def place_of_caller() -> tuple[str, int] | None:
     return None
 
 
-def check_agreement(calls: Mapping[int, Call | None], global_step: int) -> None:
+def check_agreement(calls: Mapping[int, Call | None], step: int) -> None:
     """Raise a TowerError unless all towers make the same call. None stands for a tower that has finished."""
     made = [call and call[:2] for call in calls.values()]
     if made.count(made[0]) == len(made):
@@ -66,4 +66,4 @@ def check_agreement(calls: Mapping[int, Call | None], global_step: int) -> None:
     fix = "As in DDP, every tower must make the same calls in the same order, in forward and in backward."
     if {call and call.name for call in calls.values()} <= {"all_gather", "all_gather_into_tensor"}:
         fix += f" {_UNEQUAL_PARTS}"
-    raise TowerError("\n".join([f"The towers disagree on their next collective, at step {global_step}:", *lines, fix]))
+    raise TowerError("\n".join([f"The towers disagree on their next collective, at step {step}:", *lines, fix]))

@@ -127,10 +127,10 @@ class World:
         switcher: Switcher | None,
         comm: Communicator,
         threads: list[TowerThread],
-        global_step: int,
+        step: int,
     ) -> None:
         self.size, self._towers, self._own = len(towers), towers, own
-        self._switcher, self._comm, self._all_threads, self._step = cast(Switcher, switcher), comm, threads, global_step
+        self._switcher, self._comm, self._all_threads, self._step = cast(Switcher, switcher), comm, threads, step
         self._threads: dict[int, TowerThread] = {}  # of the towers that were started early
         self._held: dict[int, Any] = {}
         self._calls: dict[int, tuple[Call, list[torch.Tensor]]] = {}

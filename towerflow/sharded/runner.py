@@ -106,6 +106,7 @@ class ShardedRunner(TowerRunner):
         if len(units) > 1:  # a graph cannot span the gathering of a unit
             self._call = model
         self._written: dict[int, torch.Tensor] = {}
+        self._overwritten: dict[Key, torch.Tensor] = {}  # the pieces as they were before this step's towers
 
     def connect(self, comm: ShardComm, offload: bool) -> None:
         """Shard the model. Every device must be making this call."""
@@ -139,12 +140,19 @@ class ShardedRunner(TowerRunner):
     @contextlib.contextmanager
     def in_use(self, first: int = 0) -> Iterator[None]:
         """Afterwards, what tower `first` has written to parameters holds on all devices. It is 0 in a validation."""
-        self._first, self._written = first, {}
+        self._first, self._written, self._overwritten = first, {}, {}
         with self._serving(self._in_tower):
             yield
         written, self._written = self._written, {}
         for number, whole in self._comm.control.broadcast(written, self._comm.placement.rank_of(first)).items():
-            self.shards.put(Key("weight", number), self.shards.padded(whole)[self.shards.rank])
+            key = Key("weight", number)
+            if self.settings.skips_nonfinite:
+                self._overwritten[key] = self.shards.piece(key).clone()
+            self.shards.put(key, self.shards.padded(whole)[self.shards.rank])
+
+    def undo_writes(self, only_if: torch.Tensor | None = None) -> None:
+        for key, earlier in self._overwritten.items():
+            self.shards.put(key, earlier if only_if is None else torch.where(only_if, earlier, self.shards.piece(key)))
 
     def in_step_with_all(self) -> contextlib.AbstractContextManager[None]:
         """Return the context for code that every device runs alike, and that may use any sharded tensor."""

@@ -168,6 +168,12 @@ class ShardedStore(ParameterStore):
                 wholes[number] = torch.cat(pieces)[: parameter.numel()].view(parameter.shape)
         return wholes
 
+    def why_host_must_decide(self, name: str | None, sparse: bool) -> str | None:
+        if self._shards.weights[0].is_cpu:
+            return "the shards are offloaded"
+        with self._on_pieces():
+            return super().why_host_must_decide(name, sparse)
+
     def describe_kernels(self) -> str:
         with self._on_pieces():
             return super().describe_kernels()

@@ -59,12 +59,10 @@ def compute(runner: TowerRunner, task: Task) -> Outcome:
         values = runner.run_tower(request, tower, inputs[tower], weight, scale=task.scale, only=only, share=task.share)
         fetched.append((weight, values))
         runner.finish_hooks(request)
-    scalars, failure = runner.read_scalars()
-    if failure:
-        raise TowerError(failure[-1])
+    scalars, faults = runner.scalars.read()
     gradients = {number: p.grad for number, p in enumerate(runner.parameters) if p.grad is not None}
     runner.clear_gradients()
-    moved, result = runner.parameter_watch.take(), runner.result(fetched)._replace(scalars=scalars)
+    moved, result = runner.parameter_watch.take(), runner.result(fetched)._replace(scalars=scalars, faults=faults)
     runner.end_step()
     return Outcome(weight, gradients, runner.buffers.pack(), moved, runner.tower_state.export(tower), result)
 

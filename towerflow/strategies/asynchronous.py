@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import multiprocessing.connection
 from typing import Any, NoReturn, cast
 
@@ -10,8 +11,9 @@ from towerflow.chief.chief import Chief
 from towerflow.comm.base import CommPlan
 from towerflow.comm.mailboxes import Mailboxes, Posted
 from towerflow.dataflow.datapoints import copy_arrays
+from towerflow.device import outputs
 from towerflow.device.changes import Changes
-from towerflow.device.messages import StepRequest, StepResult
+from towerflow.device.messages import Pending, StepRequest, StepResult
 from towerflow.device.worker import DeviceWorker
 from towerflow.errors import CheckpointError, TowerError
 from towerflow.meter import Meter
@@ -137,6 +139,7 @@ class Asynchronous(Strategy):
         # It may come back in a later step, so it fetches all that was ever wanted, with ... for what is absent.
         known: dict[str, Any] = {name: ... for name in self._asked if not (needed and name in request.fetches)}
         known["learning_rate"] = store.learning_rate if "learning_rate" in self._asked else None
+        known["grad_norm"] = Pending.NORM
         task = Task(
             request._replace(number=self._sent, fetches=list(self._asked), known=known),
             tower := towers[self._turns[rank] % len(towers)],
@@ -208,7 +211,7 @@ class Asynchronous(Strategy):
     def _apply(self, batch: InFlightBatch, request: StepRequest) -> list[StepResult]:
         """If it lacks a value that callbacks want, or they have reset its tower's state, it is queued again instead."""
         outcome = cast(Outcome, batch.outcome)
-        fetched, scalars, records = outcome.result
+        fetched, scalars, records, faults = outcome.result
         if not outcome.weight:
             return [outcome.result]
         by_name = dict(zip(batch.task.request.fetches, fetched[0][1], strict=True))
@@ -216,7 +219,11 @@ class Asynchronous(Strategy):
         if is_outdated or any(by_name.get(name, ...) is ... for name in request.fetches):
             self._queue.put_first([batch.task.datapoint])
             return []
-        activity = f"applying tower {batch.task.tower}'s gradient at step {request.global_step}"
+        if faults:
+            inputs = {batch.task.tower: self.worker.runner.stager.to_host(batch.task.datapoint).by_name()}
+            self.chief.bad_steps.end_run([fault._replace(step=request.step) for fault in faults], scalars, inputs)
+        self.worker.store.norms = [] if request.needs_norm else None
+        activity = f"applying tower {batch.task.tower}'s gradient at step {request.step}"
         with self._pool.supervisor, self.worker.meter.during("compute"), error_context(activity):
             self._take_buffers(batch, outcome)
             self._take_state(batch, outcome)
@@ -224,8 +231,14 @@ class Asynchronous(Strategy):
             self.worker.runner.parameter_watch.accept()
         staleness = self._updates - batch.updates
         self._updates, self._stalest = self._updates + 1, max(self._stalest, staleness)
-        rows = [(request.number, tower, weight, {**own, "staleness": staleness}) for _, tower, weight, own in scalars]
-        return [StepResult([(outcome.weight, [by_name[name] for name in request.fetches])], rows, records)]
+        more: dict[str, float] = {"staleness": staleness}
+        fetched = [(outcome.weight, [by_name[name] for name in request.fetches])]
+        if norms := self.worker.store.norms:
+            fetched = outputs.with_norms(fetched, norms)
+            more |= {request.norm_name: float(norms[0])} if request.logs_norm and math.isfinite(norms[0]) else {}
+        return [
+            StepResult(fetched, [(request.number, t, weight, own | more) for _, t, weight, own in scalars], records)
+        ]
 
     def _take_buffers(self, batch: InFlightBatch, outcome: Outcome) -> None:
         """Those that a callback has changed in the meantime stay as they are."""

@@ -27,6 +27,7 @@ class Strategy:
     live_settings: tuple[str, ...] = ("average",)  # what callbacks may change, and checkpoints then keep
     has_common_gradient = True  # whether there is one gradient that a user's own loop can ask for
     runs_in_lockstep = False  # whether `step` runs its towers as ranks, and leaves CUDA graphs' gradients alone
+    can_skip_steps = False  # whether `step` makes its update with `DeviceStep.update`, as on_nonfinite="skip" needs
     is_asynchronous = False  # if so, the chief reads all the data, and scalars come with each gradient
     is_sharded = False  # whether the devices divide the weights among them
     shard_saver: ShardSaver | None = None  # which then has them write their shares of a checkpoint

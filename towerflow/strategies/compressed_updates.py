@@ -63,7 +63,7 @@ class CompressedUpdates(PerTowerOptimizer):
                 if request.average:  # in units of one tower's update, so a threshold means the same for any number
                     update *= weights[tower] * len(weights) / sum(weights)
                 messages.append(self._encode(accumulators[tower], update, request, tower, weights[tower]))
-            with worker.meter.during("exchange"), error_context(f"sharing the updates at step {request.global_step}"):
+            with worker.meter.during("exchange"), error_context(f"sharing the updates at step {request.step}"):
                 total = torch.zeros_like(start)
                 for message in worker.comm.all_gather(messages):
                     accumulators[worker.towers[0]].decode(message, total)
@@ -77,7 +77,7 @@ class CompressedUpdates(PerTowerOptimizer):
     ) -> torch.Tensor:
         with (
             self.worker.meter.during("exchange"),
-            error_context(f"encoding tower {tower}'s update at step {request.global_step}"),
+            error_context(f"encoding tower {tower}'s update at step {request.step}"),
         ):
             if not update.sum().isfinite():  # a NaN reaches no threshold, so it would stop a weight unnoticed
                 raise FloatingPointError("The update is not finite. Lower the learning rate, or check the gradients.")

@@ -70,7 +70,7 @@ class PerTowerOptimizer(Strategy):
     def _train(self, step: DeviceStep, tower: int) -> None:
         """Take one step of plain training, on the model as it stands and with the tower's optimizer state."""
         worker, request = self.worker, step.request
-        activity = f"updating tower {tower} at step {request.global_step}"
+        activity = f"updating tower {tower} at step {request.step}"
         with self._optimizer_of(tower), error_context(activity), worker.runner.tower_state.turn(tower):
             if self._conformed.get(tower) != worker.changes.broadcast_version:
                 self._conformed[tower] = worker.changes.broadcast_version

@@ -48,7 +48,7 @@ class FullySharded(Strategy):
     """The synchronous step on `fully_shard`. `gathered_bytes` is about what a device needs for the units in use."""
 
     name = "synchronous"
-    runs_in_lockstep = is_sharded = True
+    runs_in_lockstep = can_skip_steps = is_sharded = True
     worker: ShardedWorker
 
     def __init__(self, wanted: units.Wanted, offload: bool) -> None:
@@ -112,14 +112,14 @@ class FullySharded(Strategy):
             step.reseed()
             return step.finish()
         first = next(tower for tower, weight in enumerate(batch_weights) if weight)
-        with error_context(f"updating the weights at step {request.global_step}"):
+        with error_context(f"updating the weights at step {request.step}"):
             with runner.in_use(first):
                 for tower in step.take_turns():
                     step.run_as_rank(tower, 1 / sum(batch_weights)) if len(batch_weights) > 1 else step.run_tower(tower)
             runner.gatherer.collect_gradients()
-            step.end_turns()
-            worker.meter.switch("compute")
-            worker.store.update(request.optimizer, worker.comm, sparse=False)
+            if worker.placement.on_cpus:
+                worker.comm.has_bad_loss = any(worker.control.gather(worker.comm.has_bad_loss))
+            step.update(sparse=False)
             return step.finish()
 
     def whole_model(self) -> contextlib.AbstractContextManager[None]:

@@ -15,7 +15,7 @@ class Synchronous(Strategy):
     """Gradients are all-reduced, and every device updates its own copy of the weights, as in DDP."""
 
     name = "synchronous"
-    runs_in_lockstep = True
+    runs_in_lockstep = can_skip_steps = True
 
     def __init__(self, average: bool = True, in_bf16: bool = False) -> None:
         self.average, self._in_bf16 = average, in_bf16
@@ -39,7 +39,7 @@ class Synchronous(Strategy):
         share_of_a_sample = (1 if request.average else towers) / sum(batch_weights)
         if has_peers:
             comm.copy_chiefs_writes(trained)
-        with error_context(f"updating the weights at step {request.global_step}"):
+        with error_context(f"updating the weights at step {request.step}"):
             worker.runner.clear_gradients()
             comm.start_reduce(trained, step.towers)
             for tower in step.take_turns():
@@ -48,11 +48,7 @@ class Synchronous(Strategy):
                 if has_peers:
                     worker.meter.switch("exchange")
                 comm.after_tower(tower)
-            sparse = comm.finish_reduce()
-            if towers > 1:
-                step.end_turns()
-                worker.meter.switch("compute")
-            worker.store.update(request.optimizer, comm, sparse)
+            step.update(sparse=comm.finish_reduce())
             if has_peers and comm.owners:
                 self._broadcast_updates(trained)
             return step.finish()

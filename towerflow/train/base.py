@@ -1,12 +1,16 @@
 """The bases of all trainers. A trainer holds settings, and forwards the rest to its latest launch."""
 
 import contextlib
-import functools
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+import torch
+
 from towerflow.callbacks.base import Callback, RunContext, layers, needs_towers, note_first_names
 from towerflow.callbacks.defaults import DEFAULT_CALLBACKS, DEFAULT_MONITORS
+from towerflow.callbacks.inferencers import Inferencer
 from towerflow.callbacks.monitors import MonitorBase, Monitors
 from towerflow.checkpoint.writer import BackgroundWriter
 from towerflow.chief.feed import Feed
@@ -18,17 +22,21 @@ from towerflow.config import TrainConfig
 from towerflow.device.hooks import TowerHook
 from towerflow.device.messages import Scalars
 from towerflow.model import ModelDesc
-from towerflow.placement import Hardware, Placement, check_devices, count_towers
+from towerflow.placement import Hardware, Placement, as_forced, check_devices, count_towers, forced_devices
 from towerflow.predict import Names, Predictor
+from towerflow.sessinit import SessionInit
 from towerflow.sharded.lending import check_has_weights
 from towerflow.strategies.base import Strategy
-from towerflow.train import own_loop
+from towerflow.strategies.synchronous import ParameterServer
+from towerflow.train import inference, own_loop
 from towerflow.train.callback_runner import CallbackRunner
 from towerflow.train.forwarding import forwarded, uncover_forwarded
 from towerflow.train.hyperparameters import HyperParameters
-from towerflow.train.loop import Engine, Loop, Position
+from towerflow.train.launch import launch_train_with_config
+from towerflow.train.loop import Engine, Loop
+from towerflow.train.position import Position
 from towerflow.train.session import Session
-from towerflow.utils import checks, logger, torchrun_env
+from towerflow.utils import checks, logger, seeding, torchrun_env
 from towerflow.utils.hook_names import check_hooks
 from towerflow.utils.means import Means
 
@@ -48,6 +56,8 @@ class Trainer:
     starting_epoch: int = forwarded("_latest_loop.starting_epoch")
     steps_per_epoch: int = forwarded("_latest_loop.steps_per_epoch")
     max_epoch: int = forwarded("_latest_loop.max_epoch")
+    max_steps: int | None = forwarded("_latest_loop.max_steps")
+    total_steps: int = forwarded("_latest_loop.total_steps")  # the `global_step` at which the run will end
     resuming: bool = forwarded("_latest_loop.resuming")
     stop_signals: StopSignals = forwarded("_latest_loop.signals")
     monitors: Monitors = forwarded("_latest_loop.monitors")
@@ -171,6 +181,7 @@ class TowerTrainer(Trainer):
     """
 
     _latest_session: Session | None = None
+    session_class: Callable[..., Session] = Session  # `towerflow replay` has its own
 
     config: TrainConfig = forwarded("_latest_session.config")
     model: ModelDesc = forwarded("_latest_session.model")
@@ -214,10 +225,10 @@ class TowerTrainer(Trainer):
             raise ValueError("The config has no data. Pass dataflow=..., or steps_per_epoch=0 to only validate.")
         checks.instance("What make_strategy returns", strategy := self.make_strategy(), Strategy, "a subclass")
         check_hooks(strategy)
-        hardware = Hardware(self.towers, self._gpu_ids, self._devices, self.threads)
-        lists = (config.callbacks, config.extra_callbacks, config.monitors)
-        make_loop = functools.partial(self._new_loop, *lists, config.starting_epoch)
-        self._latest_session = Session(self, config, strategy, hardware, self._hook_list, make_loop)
+        hardware = as_forced(Hardware(self.towers, self._gpu_ids, self._devices, self.threads))
+        if not config.trains and not strategy.is_sharded:  # nothing is combined, so the devices can share the weights
+            strategy = ParameterServer(self.towers, only_if_shared=True)
+        self._latest_session = self.session_class(self, config, strategy, hardware, self._hook_list, self._new_loop)
         return self._latest_session
 
     @contextlib.contextmanager
@@ -241,9 +252,61 @@ class TowerTrainer(Trainer):
     def start(self, config: TrainConfig) -> contextlib.AbstractContextManager[own_loop.Run]:
         """Launch for a loop of your own: `with trainer.start(config) as run: run.step(datapoint)`."""
         checks.instance("config", config, TrainConfig, "TrainConfig(...)")
-        if self.cluster:
+        if self.cluster and not forced_devices():
             raise ValueError("Your loop runs here, a cluster's chief elsewhere. Use torchrun, or override run_step.")
         return own_loop.start(config, self)
+
+    def evaluate(
+        self,
+        model: torch.nn.Module,
+        data: Any,
+        inferencers: Inferencer | Sequence[Inferencer],
+        *,
+        precision: str = "fp32",
+        cast_inputs: bool = True,
+        session_init: SessionInit | None = None,
+    ) -> dict[str, float]:
+        """Run the batches of `data` through the model in eval mode, on all devices, and return the inferencers' stats.
+
+        The model needs no optimizer, and may be a plain module. The keywords are those of `TrainConfig`.
+        """
+        config = inference.config_to_evaluate(
+            model, data, inferencers, precision=precision, cast_inputs=cast_inputs, session_init=session_init
+        )
+        monitors = self._infer(config).loop.monitors
+        return {name: monitors.get_latest(name) for name in monitors.state_dict()}
+
+    def predict(
+        self,
+        model: torch.nn.Module,
+        data: Any,
+        names: str | Sequence[str],
+        *,
+        precision: str = "fp32",
+        cast_inputs: bool = True,
+        session_init: SessionInit | None = None,
+    ) -> dict[str, np.ndarray]:
+        """Run `data` as `evaluate` does, and return each named output or input as an array of all rows, in order."""
+        config = inference.config_to_predict(
+            model, data, names, precision=precision, cast_inputs=cast_inputs, session_init=session_init
+        )
+        return self._infer(config).predictions
+
+    def _infer(self, config: TrainConfig) -> Session:
+        """Launch a copy of this trainer, which thus goes on showing the run that it has trained."""
+        if self._latest_session and self._latest_session.has_devices and self._latest_session.pool.is_live:
+            raise RuntimeError(
+                "evaluate and predict start the devices themselves, so they cannot be called during a launch. "
+                "In a callback, use DataParallelInferenceRunner or trainer.get_predictor."
+            )
+        other = copy.copy(self)
+        for name in ("_latest_session", "_latest_loop"):
+            vars(other).pop(name, None)
+        other._hook_list = HookList()
+        with seeding.preserved_globals():
+            launch_train_with_config(config, other)
+        assert other._latest_session is not None
+        return other._latest_session
 
     def run_step(self) -> None:
         """Take one step. Override it to call `minimize` several times, as for a GAN."""

@@ -9,7 +9,7 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -32,13 +32,16 @@ from towerflow.processes.user_globals import WithUserGlobals
 from towerflow.sharded.lending import emptied, has_weights
 from towerflow.torch_utils.process_settings import adopt_process_settings, process_settings
 from towerflow.train import preparation
-from towerflow.train.base import TowerTrainer
 from towerflow.train.components import load_weights
 from towerflow.train.meta_model import MetaModel
 from towerflow.train.model_state import ModelExtras
 from towerflow.train.modes import start_training
 from towerflow.train.session import Session, SessionResult
 from towerflow.utils import linux, logger, torchrun_env
+from towerflow.utils.invocation import Invocation
+
+if TYPE_CHECKING:
+    from towerflow.train.base import TowerTrainer
 
 
 class _Result(NamedTuple):
@@ -52,7 +55,7 @@ class _Result(NamedTuple):
 
 
 @logger.launching()
-def launch_on_cluster(config: TrainConfig, trainer: TowerTrainer, cluster: Cluster) -> None:
+def launch_on_cluster(config: TrainConfig, trainer: "TowerTrainer", cluster: Cluster) -> None:
     """Train on the cluster, restart after a lost worker, and leave the results in the model and the trainer."""
     session = trainer.new_session(config)
     request = _request(session.hardware, cluster)
@@ -115,7 +118,7 @@ def _read_pointers(folders: list[Path]) -> list[Any]:
     return stamps
 
 
-def _pack(config: TrainConfig, trainer: TowerTrainer) -> Serialized:
+def _pack(config: TrainConfig, trainer: "TowerTrainer") -> Serialized:
     """What earlier launches have left on the trainer and the callbacks stays behind, as set-up makes it anew."""
     listed = [*(config.callbacks or ()), *(config.extra_callbacks or ()), *(config.monitors or ())]
     parts = [layer for callback in listed for layer in layers(callback)]
@@ -139,23 +142,34 @@ def _attempt(
     loop.stand_at(loop.position, {})
     with contextlib.ExitStack() as stack:
         probes = [stack.enter_context(tempfile.NamedTemporaryFile(dir=f, prefix=".probe-")).name for f in shared]
-        job = functools.partial(_lead, packed, process_settings(), logger.settings(), probes, resume)
+        job = functools.partial(
+            _lead, packed, process_settings(), logger.settings(), session.invocation, probes, resume
+        )
         driver = Driver(Serialized.pack(job), lambda: loop.signals.received, loop.follow_stat)
         result = driver.run(cluster, cluster.offer(request))
-    _adopt_model(session.model, result)
+    if session.config.trains:
+        _adopt_model(session.model, result)
     session.adopt(result.session)
     if result.was_stopped and not loop.signals.received:
         raise WorkerLost(driver.outside_signal)
 
 
 def _lead(
-    packed: Serialized, settings: Any, log: Any, probes: list[str], resume: bool, world: World, signals: Channel
+    packed: Serialized,
+    settings: Any,
+    log: Any,
+    invocation: Invocation | None,
+    probes: list[str],
+    resume: bool,
+    world: World,
+    signals: Channel,
 ) -> _Result:
     """Runs in rank 0."""
     adopt_process_settings(settings)
     logger.adopt(*log)
     config, trainer = unpack(packed, known=collections.defaultdict(lambda: None))
     session: Session = trainer.new_session(config)
+    session.invocation = invocation  # the caller's
     _check_folders(probes, trainer)
     trainer.monitors.listeners.append(lambda *stat: process.tell_parent("stat", (trainer.global_step, *stat)))
     threading.Thread(target=_hear_signals, args=(signals, trainer), daemon=True).start()
@@ -168,13 +182,13 @@ def _lead(
             raise
     result, names = session.result(), [name for name, _ in config.model.named_buffers()]
     weights = result.state["model"] if result.state else None
-    if weights is None and has_weights(config.model):
+    if weights is None and config.trains and has_weights(config.model):
         weights = encoding.plain(config.model.state_dict(), "The model")
     extras = encoding.encode(session.model_state.extras.state_dict(), "The model") if session.has_devices else None
     return _Result(result, weights, names, extras, bool(trainer.stop_signals.received))
 
 
-def _check_folders(probes: list[str], trainer: TowerTrainer) -> None:
+def _check_folders(probes: list[str], trainer: "TowerTrainer") -> None:
     for folder in (Path(probe).parent for probe in probes if not os.path.exists(probe)):
         problem = f"The chief runs on {socket.gethostname()}, which does not share {folder} with the caller"
         if savers_among(trainer.callbacks):
@@ -184,7 +198,7 @@ def _check_folders(probes: list[str], trainer: TowerTrainer) -> None:
         logger.warning("%s. Only log.log is written on the caller's side.", problem)
 
 
-def _hear_signals(channel: Channel, trainer: TowerTrainer) -> None:
+def _hear_signals(channel: Channel, trainer: "TowerTrainer") -> None:
     with contextlib.suppress(PeerLost):
         trainer.stop_signals.note(channel.receive())
 

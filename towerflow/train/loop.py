@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from towerflow.callbacks.base import Callback, Ending, has_built_in_triggers
@@ -12,23 +11,12 @@ from towerflow.callbacks.trigger import PeriodicTrigger
 from towerflow.chief.signals import StopSignals
 from towerflow.errors import Interrupted, StopTraining
 from towerflow.train.callback_runner import CallbackRunner
+from towerflow.train.position import Position
 from towerflow.train.run_folders import RunFolders
 from towerflow.utils import logger
 
 if TYPE_CHECKING:
     from towerflow.train.base import Trainer
-
-
-@dataclass
-class Position:
-    """Where the loop stands, down to the next callback."""
-
-    epoch_num: int
-    global_step: int = 0
-    local_step: int = -1
-    steps_done: int = 0  # in this epoch
-    stage: str = "between_epochs"  # or "steps", or the name of the trigger hook that is under way
-    called: list[str] = field(default_factory=list)  # the keys of the callbacks that have had that hook
 
 
 class Engine:
@@ -74,7 +62,9 @@ class Loop:
         self._trainer = trainer  # for the three methods that a subclass may override: run_step, check_in and broadcast
         self.callbacks, self._engine = callbacks, engine
         self.starting_epoch, self.max_epoch, self.steps_per_epoch = starting_epoch, 0, 0
+        self.max_steps: int | None = None
         self.position = Position(starting_epoch - 1)
+        self.announces = True  # whether it logs its epochs and its end
         self.monitors = Monitors(monitors, lambda: self.position.global_step)
         self.signals, self.folders = StopSignals(), RunFolders()
         self.resuming = False  # while the `before` hooks run a second time, for a resumed run
@@ -88,8 +78,22 @@ class Loop:
 
     def has_work(self) -> bool:
         """Return whether there is a step or a trigger left."""
+        return not self.signals.reason and not self.position.is_final(self.max_epoch, self.max_steps)
+
+    @property
+    def epoch_length(self) -> int:
+        """The number of steps after which this epoch's triggers run. `max_steps` may cut it short."""
+        if self.max_steps is None:
+            return self.steps_per_epoch
+        return min(self.steps_per_epoch, self.max_steps - self.position.steps_before_epoch)
+
+    @property
+    def total_steps(self) -> int:
+        """The `global_step` at which the run will end, if the later epochs are as long as this one."""
         position = self.position
-        return not self.signals.reason and (position.stage != "between_epochs" or position.epoch_num < self.max_epoch)
+        begun = position.steps_before_epoch + self.steps_per_epoch if position.is_in_epoch else position.global_step
+        by_epochs = begun + max(self.max_epoch - position.epoch_num, 0) * self.steps_per_epoch
+        return by_epochs if self.max_steps is None else min(by_epochs, self.max_steps)
 
     def advance(self) -> None:
         """Take one step, with the hooks around it. They include the epoch's, if it is the first or the last."""
@@ -98,11 +102,11 @@ class Loop:
         if self.folders.is_check_due():
             self._recover_lost_folders()
         if position.stage == "between_epochs":
-            position.epoch_num, position.steps_done, position.stage = position.epoch_num + 1, 0, "steps"
-            logger.info("Epoch %d of %d starts.", position.epoch_num, self.max_epoch)
+            position.begin_epoch()
+            self._announce_epoch()
             self._call_before("before_epoch")
             self._trainer.check_in()
-        if position.steps_done < self.steps_per_epoch and not self.signals.reason:
+        if position.steps_done < self.epoch_length and not self.signals.reason:
             position.local_step = position.steps_done
             self.callbacks.before_step()
             self._trainer.run_step()
@@ -112,6 +116,13 @@ class Loop:
             self.callbacks.after_step()
         self._run_due_triggers()
 
+    def _announce_epoch(self) -> None:
+        epoch, step = self.position.epoch_num, self.position.global_step
+        if self.max_steps is not None:
+            logger.info("Epoch %d starts, with %d of %d steps done.", epoch, step, self.total_steps)
+        elif self.announces:
+            logger.info("Epoch %d of %d starts.", epoch, self.max_epoch)
+
     def _call_before(self, name: str) -> None:
         # A resumed run made these hooks' saves the first time round.
         self.callbacks.call_all(name, self._trainer.broadcast, drop_saves=self.resuming)
@@ -119,7 +130,8 @@ class Loop:
     def _run_due_triggers(self) -> None:
         position = self.position
         self._trigger("trigger_step", then="steps")
-        if position.stage == "steps" and position.steps_done >= self.steps_per_epoch:
+        if position.stage == "steps" and position.steps_done >= self.epoch_length:
+            position.is_cut = position.steps_done < self.steps_per_epoch
             self._engine.end_epoch()
             position.stage = "after_epoch"
         if position.stage in ("after_epoch", "trigger_epoch"):
@@ -219,16 +231,17 @@ class Loop:
 
     def _finish(self) -> None:
         self._recover_lost_folders()
-        self._engine.save_now(always=self.position.stage != "between_epochs")
+        self._engine.save_now(always=self.position.is_in_epoch or self.position.global_step == self.max_steps != 0)
         self._engine.finish()  # after the save, from which the run goes on as if it had not stopped
         why = f" {self.signals.reason}" if self.signals.reason else ""
-        logger.info("Training has finished at step %d.%s", self.position.global_step, why)
+        if self.announces:
+            logger.info("Training has finished at step %d.%s", self.position.global_step, why)
 
     def _finish_on_signal(self) -> None:
         logger.warning("Stopping at step %d on %s.", self.position.global_step, self.signals.name)
         self.folders.recover_lost(self.callbacks.listed)
         self._engine.save_now(always=True)
-        if not savers_among(self.callbacks.listed):
+        if self.announces and not savers_among(self.callbacks.listed):
             logger.warning("Nothing was saved, as the run has no ModelSaver.")
 
     def stop(self, reason: str) -> None:
@@ -249,13 +262,14 @@ class Loop:
     @property
     def ending(self) -> Ending:
         """How the run has ended, for `after_train`."""
-        is_complete = self.position.stage == "between_epochs" and self.position.epoch_num >= self.max_epoch
+        is_complete = self.position.is_final(self.max_epoch, self.max_steps)
         return Ending(self.signals.name if self.signals.received else None, self._failure, is_complete)
 
     @property
     def is_about_to_end(self) -> bool:
         """Whether the run will take no further step."""
         is_last = self.position.epoch_num >= self.max_epoch and self.position.steps_done >= self.steps_per_epoch
+        is_last = is_last or self.position.global_step == self.max_steps
         return not self.has_ended and (is_last or bool(self.signals.reason))
 
     def can_repeat(self, callback: Callback) -> bool:
@@ -272,19 +286,18 @@ class Loop:
         position = self.position
         if position.stage == "trigger_epoch":
             return next(key for key, own in self.callbacks.by_key.items() if own is callback) not in position.called
-        return position.stage != "between_epochs" and position.steps_done >= self.steps_per_epoch
+        return position.stage != "between_epochs" and position.steps_done >= self.epoch_length
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position, as a checkpoint holds it."""
-        position = self.position
-        progress = {"stage": position.stage, "steps_done": position.steps_done, "called": position.called}
-        run = {"epoch_num": position.epoch_num, "local_step": position.local_step, "progress": progress}
-        return {"global_step": position.global_step, "run": {**run, "steps_this_epoch": self.steps_per_epoch}}
+        run = {**self.position.as_saved(), "steps_this_epoch": self.steps_per_epoch}
+        return {"global_step": self.position.global_step, "run": run}
 
     def begin_resuming(self, global_step: int, run: dict[str, Any]) -> None:
         """Show `before_train` the saved step and stats, and the saved epoch as the first."""
         self.resuming, self.steps_per_epoch = True, run.get("steps_this_epoch", self.steps_per_epoch)
-        self.starting_epoch = run["epoch_num"] + (run["progress"]["stage"] not in ("steps", "trigger_step"))
+        saved = Position.from_saved(global_step, run)
+        self.starting_epoch = saved.epoch_num + (saved.stage not in ("steps", "trigger_step") and not saved.is_cut)
         self.stand_at(Position(self.starting_epoch - 1, global_step), run["history"])
 
     def stand_at(self, position: Position, history: dict[str, Any]) -> None:
@@ -299,5 +312,4 @@ class Loop:
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """Go to the position in a checkpoint."""
-        run = saved["run"]
-        self.position = Position(run["epoch_num"], saved["global_step"], run["local_step"], **run["progress"])
+        self.position = Position.from_saved(saved["global_step"], saved["run"])

@@ -40,6 +40,7 @@ class Run:
         self._scalars = Means()
         if trainer.has_work():
             trainer.scalar_listeners.append(self._scalars.add)
+            trainer.train_session.chief.scalars.listeners_to_skipped.append(self._scalars.add)
 
     @property
     def global_step(self) -> int:
@@ -49,7 +50,7 @@ class Run:
     def step(self, *given: Any) -> dict[str, float]:
         """Train on one datapoint that the towers split, on one for each tower, or else on the config's dataflow.
 
-        Returns the model's scalars. After `max_epoch`, or once a callback has stopped the run, it leaves the block.
+        Returns the model's scalars. Once the run is over, or a callback has stopped it, it leaves the block.
         """
         trainer, towers = self.trainer, self.trainer.towers
         if not self._is_open:

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
-from tabulate import tabulate
 
 from towerflow.callbacks.actions import runs_users_code
 from towerflow.callbacks.base import Callback, innermost, layers, step_hooks
@@ -29,7 +28,10 @@ from towerflow.sessinit import files_read_by
 from towerflow.strategies.asynchronous import refuse_other_machines
 from towerflow.strategies.base import Strategy
 from towerflow.train.loop import Loop
+from towerflow.train.model_table import model_table
 from towerflow.utils import logger
+
+_STEPS_IN_ENDLESS_EPOCH = 1000
 
 
 def resumable_folders(savers: list[ModelSaver], resumes: bool) -> list[Path]:
@@ -58,6 +60,9 @@ def mirrored_folders(callbacks: Sequence[Callback]) -> list[Path]:
 @contextlib.contextmanager
 def claiming_folders(loop: Loop, config: TrainConfig, resumes: bool) -> Iterator[list[Path]]:
     """Lock the folders that the run writes to, and yield those that it could continue from."""
+    if not config.trains:
+        yield []
+        return
     savers = savers_among(loop.callbacks.listed)
     folders = resumable_folders(savers, resumes)
     with loop.folders.claiming([saver.folder() for saver in savers] + mirrored_folders(loop.callbacks.listed)):
@@ -112,6 +117,14 @@ def make_feed(
     return FlowFeed(config.source, config.split_batch, placement, seed, reads_all, first_epoch)
 
 
+def steps_in_epoch(feed: Feed, config: TrainConfig) -> int:
+    """Return the length of an epoch for a config that does not give one."""
+    steps = feed.steps_in_pass()
+    if steps is None and config.max_steps is None:
+        raise ValueError("The dataflow has no length, so the config needs steps_per_epoch or max_steps.")
+    return steps or _STEPS_IN_ENDLESS_EPOCH
+
+
 def _may_change_data_in_an_epoch(callback: Callback) -> bool:
     inner = innermost(callback)
     is_users = any(not type(layer).__module__.startswith("towerflow.") for layer in layers(callback))
@@ -131,15 +144,18 @@ def device_settings(
         mode = COMPILE_MODES[mode]
     fields = config.precision, config.clip_grad_norm, mode, config.gpu_memory_fraction, config.cast_inputs
     kind = strategy.runs_in_lockstep, strategy.is_asynchronous, strategy.is_sharded
-    return Settings(seed, *fields, own_loop, placement.towers, *kind)
+    if (skips := config.on_nonfinite == "skip") and not strategy.can_skip_steps:
+        raise ValueError(
+            'on_nonfinite="skip" needs a synchronous trainer, whose towers make one update together. '
+            "Use SyncMultiGPUTrainer, or leave on_nonfinite out."
+        )
+    return Settings(seed, *fields, own_loop, placement.towers, *kind, skips, config.trains)
 
 
-def log_plan(model: torch.nn.Module, placement: Placement, seed: int, fixed_steps: int | None) -> None:
+def log_plan(config: TrainConfig, placement: Placement, seed: int, fixed_steps: int | None) -> None:
     """Log the devices, the seed, the length of an epoch and the model's parameters."""
     placement.describe()
-    named = list(model.named_parameters())
-    rows = [(name, str(list(p.shape)), f"{p.numel():,}", "yes" if p.requires_grad else "no") for name, p in named]
-    rows.append(("total", "", f"{sum(p.numel() for _, p in named):,}", ""))
-    headers, align = ("parameter", "shape", "size", "trained"), ("left", "left", "right", "left")
+    if not config.trains:
+        return
     steps = "one pass an epoch" if fixed_steps is None else f"{fixed_steps} steps an epoch"
-    logger.info("Seed %d; %s.\n%s", seed, steps, tabulate(rows, headers, colalign=align, disable_numparse=True))
+    logger.info("Seed %d; %s.\n%s", seed, steps, model_table(config.model))

@@ -15,15 +15,28 @@ from towerflow.config import TrainConfig
 from towerflow.errors import START_ANEW, CheckpointError
 from towerflow.folders.pointer import numbered_in
 from towerflow.strategies.base import Strategy
-from towerflow.train.loop import Loop, Position
+from towerflow.train.loop import Loop
 from towerflow.train.model_state import changes_since
+from towerflow.train.position import Position
 from towerflow.utils import checks, logger
 from towerflow.utils.nested import is_simple
 
 _FIXES = {
-    "tower count": "Give the trainer {before} towers again; they run on any number of devices.",
-    "batch size": "Use the batch size {before} again. If it does not fit, start anew with more towers.",
+    "tower count": (
+        "Give the trainer {before} towers again; they run on any number of devices. The count can change only in a run "
+        "with split_batch=True and a synchronous trainer that averages the gradients."
+    ),
+    "batch size": (
+        "Use the batch size {before} again. If it does not fit, use more towers, which with split_batch=True "
+        "share that batch."
+    ),
 }
+_OTHER_TOWERS = (
+    "The tower count was %d and is now %d. The data, the batch size and the schedule go on unchanged. But each tower "
+    "gets another part of the batch, so from here on these differ: the order in which gradients are added, the random "
+    "numbers that forward draws, as for dropout, and whatever it computes across a tower's rows, such as BatchNorm's "
+    "statistics or a contrastive loss."
+)
 
 
 class RunDescription:
@@ -98,23 +111,34 @@ class SavedRun:
             fix = _FIXES.get(what, "Change it back.").format(before=before)
             raise self.refusal(f"the {what} was {before} and is now {now}", fix)
 
-    def check_before_devices(self, identity: dict[str, Any], model: torch.nn.Module) -> None:
+    def check_before_devices(self, identity: dict[str, Any], model: torch.nn.Module, strategy: Strategy) -> None:
         """Raise if the data, the tower count or the model differs. It needs no worker, and so fails at once."""
         for what, before in self.run["identity"].items():
-            self._refuse_change(what, before, identity.get(what))
+            if what != "tower count" or not self._allows_other_towers(strategy):
+                self._refuse_change(what, before, identity.get(what))
         if changes := changes_since(self.run["model_extras"], self.state["model"], model):
             raise self.refusal(f"the model has changed ({checks.abridge(changes)})", "Use the same model.")
 
-    def is_finished(self, max_epoch: int) -> bool:
+    def _allows_other_towers(self, strategy: Strategy) -> bool:
+        """Return whether a step is the mean over the same samples, however many towers they are divided among."""
+        before = {"the algorithm": "synchronous", "average": True, **self.run["arithmetic"]}
+        was_mean = before["the algorithm"].startswith("synchronous") and before["average"]
+        is_mean = strategy.name == "synchronous" and strategy.average and not self.run.get("changed_settings")
+        return bool(self.run["identity"].get("split_batch") and was_mean and is_mean)
+
+    def is_finished(self, max_epoch: int, max_steps: int | None) -> bool:
         """Return whether the saved run has nothing left to do."""
-        epoch = self.run["epoch_num"]
-        return epoch > max_epoch or (epoch == max_epoch and self.run["progress"]["stage"] == "between_epochs")
+        position = Position.from_saved(self.state["global_step"], self.run)
+        is_beyond = position.epoch_num > max_epoch or (max_steps is not None and position.global_step > max_steps)
+        return is_beyond or position.is_final(max_epoch, max_steps)
 
     def check_optimizer_and_warn(self, now: dict[str, Any], seed: int, callback_keys: Sequence[str]) -> None:
         """Refuse another optimizer, and log what else differs from `now`, a `RunDescription`'s state."""
         run, step = self.run, self.state["global_step"]
         self._refuse_change("optimizer", run["optimizer_kinds"], now["optimizer_kinds"])
         logger.info("Resuming from %s, at step %d in epoch %d.", self.path, step, run["epoch_num"])
+        if (counts := (run["identity"]["tower count"], now["identity"]["tower count"]))[0] != counts[1]:
+            logger.warning(_OTHER_TOWERS, *counts)
         before = {"the algorithm": "synchronous", "cast_inputs": True, **run["arithmetic"]}
         for what, value in now["arithmetic"].items():
             if value != before[what]:
@@ -139,8 +163,10 @@ class SavedRun:
 
 def show_finished(saved: SavedRun, loop: Loop) -> None:
     """Leave the loop's position, its stats and their file as a run that has finished did."""
-    more = "Ask for more epochs to go on, or use another log folder to start anew."
-    logger.info("%s has reached epoch %d already. %s", saved.path, saved.run["epoch_num"], more)
+    by_steps = loop.max_steps is not None and saved.state["global_step"] >= loop.max_steps
+    unit, count = ("step", saved.state["global_step"]) if by_steps else ("epoch", saved.run["epoch_num"])
+    more = f"Ask for more {unit}s to go on, or use another log folder to start anew."
+    logger.info("%s has reached %s %d already. %s", saved.path, unit, count, more)
     loop.stand_at(Position(saved.run["epoch_num"], saved.state["global_step"]), saved.run["history"])
     for key, callback in loop.callbacks.by_key.items():
         if isinstance(callback, JSONWriter) and key in saved.state["callbacks"]:

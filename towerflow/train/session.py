@@ -4,6 +4,7 @@ import copy
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from towerflow.callbacks.actions import runs_users_code
@@ -11,6 +12,7 @@ from towerflow.callbacks.base import innermost, may_change_model_at_start
 from towerflow.callbacks.saver import savers_among
 from towerflow.checkpoint import encoding
 from towerflow.checkpoint.writer import BackgroundWriter
+from towerflow.chief.bad_steps import BadSteps
 from towerflow.chief.chief import Chief
 from towerflow.chief.hook_list import HookList
 from towerflow.chief.scalars import ScalarLog
@@ -22,7 +24,7 @@ from towerflow.cluster.supervisor import Supervisor
 from towerflow.config import TrainConfig
 from towerflow.dataflow.input_source import PerTowerInput
 from towerflow.device import outputs
-from towerflow.device.messages import StepRequest
+from towerflow.device.messages import Pending, StepRequest
 from towerflow.meter import Meter
 from towerflow.placement import Hardware, Placement
 from towerflow.predict import LivePredictors
@@ -33,14 +35,16 @@ from towerflow.torch_utils import model_tensors
 from towerflow.train import memory_plan, preparation
 from towerflow.train.components import Generators, ModelChanged, ModelState, OptimizerState, Schedulers
 from towerflow.train.hyperparameters import HyperParameters
-from towerflow.train.loop import Engine, Loop, Position
+from towerflow.train.loop import Engine, Loop
 from towerflow.train.modes import start_training
+from towerflow.train.position import Position
 from towerflow.train.resume import RunDescription, SavedRun, show_finished
 from towerflow.train.snapshots import Snapshots
 from towerflow.train.starting_weights import StartingWeights
 from towerflow.train.state import RunState
 from towerflow.train.stats import RunStats
 from towerflow.utils import linux, logger, notices, seeding
+from towerflow.utils.invocation import Invocation
 
 if TYPE_CHECKING:
     from towerflow.train.base import TowerTrainer
@@ -58,6 +62,7 @@ class SessionResult(NamedTuple):
     seed: int
     placement: Placement
     stats: RunStats
+    predictions: Any
 
 
 class Session(Engine):
@@ -72,11 +77,17 @@ class Session(Engine):
         strategy: Strategy,
         hardware: Hardware,
         tower_hooks: HookList,
-        make_loop: Callable[[Engine], Loop],
+        make_loop: Callable[..., Loop],
     ) -> None:
         self.config, self.model, self.strategy, self.hardware = config, config.model, strategy, hardware
         self._trainer = trainer  # the session calls its public methods, as a subclass may override them
-        self._tower_hooks, self.loop = tower_hooks, make_loop(self)
+        self._tower_hooks = tower_hooks
+        loop = self.loop = make_loop(
+            config.callbacks, config.extra_callbacks, config.monitors, config.starting_epoch, self
+        )
+        loop.max_epoch, loop.max_steps, loop.announces = config.last_epoch, config.max_steps, config.trains
+        self.invocation = Invocation.of_new_launch() if config.trains else None
+        self.predictions: Any = None  # what `trainer.predict` returns
         self._savers = savers_among(self.loop.callbacks.listed)
         self.writer, self.stats = BackgroundWriter(), RunStats()
         self.has_devices = False  # whether they were started, which they are not for a run that had finished already
@@ -88,18 +99,18 @@ class Session(Engine):
         config, loop, resumes = self.config, self.loop, restarted or self.config.resumes
         with loop.signals.handling(), seeding.owning_globals(), memory_advice.for_one_launch(), ExitStack() as stack:
             folders = stack.enter_context(preparation.claiming_folders(loop, config, resumes))
-            saved = SavedRun.find(folders, self._savers) if resumes else None
+            saved = self.find_checkpoint(folders, resumes, own_loop)
             self._plan(world, saved, own_loop, stack)
             if saved:
-                saved.check_before_devices(self._identity(), self.model)
+                saved.check_before_devices(self._identity(), self.model, self.strategy)
             start = StartingWeights(config, saved, self.seed, self._savers, self.strategy.is_sharded, self.placement)
-            if saved and saved.is_finished(config.max_epoch):
+            if saved and saved.is_finished(loop.max_epoch, loop.max_steps):
                 start.load_finished(saved)
                 show_finished(saved, loop)
                 self.stats.keep([Meter().read() for _ in self.placement.devices])
                 yield
                 return
-            preparation.log_plan(self.model, self.placement, self.seed, self.fixed_steps)
+            preparation.log_plan(config, self.placement, self.seed, self.fixed_steps)
             with start.filling():
                 self._start_devices(world, saved, own_loop, stack)
             self._register_state(start, resuming=saved is not None)
@@ -115,6 +126,10 @@ class Session(Engine):
                 yield
             self._wind_down()
 
+    def find_checkpoint(self, folders: list[Path], resumes: bool, own_loop: bool) -> SavedRun | None:
+        """Return the checkpoint to continue from, if any."""
+        return SavedRun.find(folders, self._savers) if resumes else None
+
     def _plan(self, world: World | None, saved: SavedRun | None, own_loop: bool, stack: ExitStack) -> None:
         config, strategy = self.config, self.strategy
         self.seed, threads = (saved.run["seed"], saved.run["threads"]) if saved else (config.seed, None)
@@ -127,8 +142,8 @@ class Session(Engine):
         stack.callback(self.feed.close)
         self.fixed_steps = config.steps_per_epoch
         if self.fixed_steps is None and not isinstance(config.source, PerTowerInput):  # whose devices count it later
-            self.fixed_steps = self.feed.steps_in_pass()
-        self.loop.plan(self.fixed_steps or 0, config.max_epoch)
+            self.fixed_steps = preparation.steps_in_epoch(self.feed, config)
+        self.loop.plan(self.fixed_steps or 0)
         if self.feed.cannot_rewind and self._savers and not saved:
             logger.info("The dataflow cannot be rewound, so a resumed run will get other data.")
 
@@ -146,12 +161,14 @@ class Session(Engine):
         stack.enter_context(strategy.borrowing(self.model, placement))
         stack.enter_context(pool.running(self.model, strategy, settings))
         put_scalar = loop.monitors.put_scalar
-        scalars = ScalarLog(pool, put_scalar, come_late=not placement.on_cpus and not strategy.is_asynchronous)
+        bad_steps = BadSteps(pool, self.invocation, self.feed.reuses_arrays or own_loop)
+        scalars = ScalarLog(pool, bad_steps, put_scalar, not placement.on_cpus and not strategy.is_asynchronous)
         shortcuts = Shortcuts(pool, config.channels_last, saved.run["channels_last"] if saved else None)
         changing = pool.worker.runner.tower_state.changing
         predictors = LivePredictors(self.model, placement.devices_here, config.precision, config.cast_inputs, changing)
         states = stack.enter_context(closing(TowerStates(pool, all_in_chief=strategy.is_asynchronous)))
-        self.chief = Chief(pool, self.feed, scalars, shortcuts, states, predictors, signals, put_scalar, loop.warn_once)
+        parts = scalars, bad_steps, shortcuts, states, predictors
+        self.chief = Chief(pool, self.feed, *parts, signals, put_scalar, loop.warn_once)
         self.hyperparameters = HyperParameters(pool.worker, [] if self.feed.flow is None else [self.feed.flow])
         self.description = RunDescription(self._identity, config, strategy, self.chief)
         self.has_devices = True
@@ -159,26 +176,28 @@ class Session(Engine):
         states.connect()
         self.feed.install(pool)
         if self.fixed_steps is None:
-            loop.plan(self.feed.steps_in_pass())
+            loop.plan(preparation.steps_in_epoch(self.feed, config))
         stack.enter_context(shortcuts.explaining_errors())
         pool.run(strategy.open_on_device, pool.worker)
         stack.callback(strategy.close)
         strategy.open_in_chief(self.chief)
-        memory_plan.announce(pool, strategy)
-        groups = (group for each in pool.worker.store.optimizers.values() for group in each.param_groups)
-        start_training(self.model, (parameter for group in groups for parameter in group["params"]))
+        if config.trains:
+            memory_plan.announce(pool, strategy)
+            start_training(self.model, (pool.worker.runner.parameters[n] for n in pool.worker.store.trained()))
 
     def _register_state(self, start: StartingWeights, resuming: bool) -> None:
         """Name each component and its place in a checkpoint. Callbacks come before the model, which they may change."""
         state = self._state = RunState()
         callbacks, device = self.loop.callbacks.by_key, self.placement.devices[0]
         self.model_state = ModelState(self.pool.worker.runner, resuming)
+        self.chief.bad_steps.finite_at_launch = self.model_state.extras.finite_at_launch
         self.snapshots = Snapshots(self.model, self.model_state, start, self.strategy.shard_saver)
         self._optimizer_state = OptimizerState(self.chief, self._trainer.load_state_dict)
         state.register(self.loop)
         for component in (self.description, self.chief, self.chief.scalars, self.hyperparameters):
             state.register(component, "run")
         state.register(self.loop.monitors, "run", "history")
+        state.register(self.chief.bad_steps, "run", "skipped_steps")
         for key, callback in callbacks.items():
             state.register(callback, "callbacks", key)
         holders = {"model": self.model, **{key: innermost(callback) for key, callback in callbacks.items()}}
@@ -222,7 +241,7 @@ class Session(Engine):
     def _wind_down(self) -> None:
         """After a run that did not fail, bring into the chief what the user may still ask for."""
         self.writer.wait()
-        if not self.pool.supervisor.abandoned:  # by a StopTraining in mid-step
+        if self.config.trains and not self.pool.supervisor.abandoned:  # by a StopTraining in mid-step
             self._trainer.read_scalars()
             self.stats.keep(self.strategy.read_meters())
             self._optimizer_state.bring_home()
@@ -236,10 +255,12 @@ class Session(Engine):
         worker.store.note_rate()
         self._tower_hooks.send(self.pool)
         worker.meter.switch("data")
-        fetches, steps_left = callbacks.fetches, self.loop.steps_per_epoch - position.steps_done
-        known = {"learning_rate": worker.store.learning_rate} if "learning_rate" in fetches else {}
+        fetches, steps_left = callbacks.fetches, self.loop.epoch_length - position.steps_done
+        known: dict[str, Any] = {"learning_rate": worker.store.learning_rate} if "learning_rate" in fetches else {}
+        known |= {"grad_norm": Pending.NORM} if fetches else {}
+        logs_norm = chief.scalars.norm_wanted_at == position.global_step
         when = chief.requests, position.global_step, position.epoch_num
-        request = StepRequest(*when, loss, optimizer, fetches, known, steps_left, self.strategy.average)
+        request = StepRequest(*when, loss, optimizer, fetches, known, steps_left, self.strategy.average, logs_norm)
         results = self.strategy.run_step(request)
         worker.meter.switch("callbacks")
         chief.after_update(request)
@@ -295,13 +316,15 @@ class Session(Engine):
     def result(self) -> SessionResult:
         """Return how the session stands at its end on a cluster, for the caller's session to `adopt`."""
         loop, history = self.loop, self.loop.monitors.state_dict()
-        state = self.state_dict() if lending.has_weights(self.model) else None
-        return SessionResult(state, loop.position, loop.steps_per_epoch, history, self.seed, self.placement, self.stats)
+        state = self.state_dict() if self.config.trains and lending.has_weights(self.model) else None
+        rest = self.seed, self.placement, self.stats, self.predictions
+        return SessionResult(state, loop.position, loop.steps_per_epoch, history, *rest)
 
     def adopt(self, result: SessionResult) -> None:
         """Copy the final state, position and stats of the session that ran on the cluster."""
-        self._state_from_cluster, position, steps_per_epoch, history, self.seed, self.placement, self.stats = result
-        self.loop.plan(steps_per_epoch, self.config.max_epoch)
+        self._state_from_cluster, position, steps_per_epoch, history = result[:4]
+        self.seed, self.placement, self.stats, self.predictions = result[4:]
+        self.loop.plan(steps_per_epoch)
         self.loop.stand_at(position, history)
 
     # What the loop calls: see `Engine`.
@@ -325,12 +348,15 @@ class Session(Engine):
         if self.feed.ends_epochs and self.feed.given is None:
             done = position.steps_done
             loop.plan(done if self.feed.pass_has_ended() else max(loop.steps_per_epoch, done + 1))
-        self.strategy.after_step(position.global_step, position.steps_done == loop.steps_per_epoch)
+        self.strategy.after_step(position.global_step, position.steps_done == loop.epoch_length)
 
     def end_epoch(self) -> None:
         self._check_devices()
         self.feed.end_epoch()
-        self._trainer.log_means(self.chief.scalars.means)
+        means = self.chief.scalars.means
+        self._trainer.log_means(
+            copy.deepcopy(means) if self.loop.position.is_cut else means
+        )  # a longer run adds to them
         if self.loop.steps_per_epoch:
             self.strategy.end_epoch()
 

@@ -73,10 +73,14 @@ class StartingWeights:
                 "This model was trained by the sharded trainer, and its weights are now only in that run's "
                 "checkpoints. Pass session_init=SmartInit(log_folder) to go on from them, or build the model anew."
             )
+        if not config.trains and not self._init and not has_weights(config.model):
+            raise ValueError(
+                "The model is on the meta device, and so has no weights. Pass session_init=SmartInit(path)."
+            )
         if is_sharded and config.channels_last:
             raise ValueError("Sharded weights are flat, so they cannot be in channels_last. Leave channels_last out.")
         self.stays_on_meta = is_sharded and not has_weights(config.model)
-        if self.stays_on_meta and not savers and not logger.get_logger_dir():
+        if self.stays_on_meta and config.trains and not savers and not logger.get_logger_dir():
             logger.warning("There is no log folder, and a model from the meta device keeps no weights after the run.")
 
     @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Replacing a member of another library's class for as long as a run lasts."""
+"""Replacing a member of a class, a module or an object for a while."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,14 +6,14 @@ from typing import Any
 
 
 @contextlib.contextmanager
-def patched(owner: type, name: str, member: Any) -> Iterator[None]:
-    """Give the class `owner` this `member` within the block. It may have inherited the one that is hidden."""
-    before = vars(owner).get(name)
+def patched(owner: Any, name: str, member: Any) -> Iterator[None]:
+    """Give `owner` this `member` within the block. It may have inherited the one that is hidden."""
+    had_own, before = name in vars(owner), vars(owner).get(name)
     setattr(owner, name, member)
     try:
         yield
     finally:
-        if before is None:
-            delattr(owner, name)
-        else:
+        if had_own:
             setattr(owner, name, before)
+        else:
+            delattr(owner, name)

@@ -78,6 +78,10 @@ class Queue:
             block_until(self.unstalled, f"{why} waits for a collective that cannot end")
         if (seconds := (until or self.idle_from) - time.perf_counter()) > 0:
             time.sleep(seconds)
+        self.finish(reached)
+
+    def finish(self, reached):
+        """The host has learnt that the operations in `reached` are over."""
         with self._finishing:
             order.host.follow(order.current().reached if reached is None else reached)
             copies, self._copies = self._copies, []
@@ -133,7 +137,9 @@ class Event:
         self._reached_at = max(queue.idle_from, time.perf_counter())
 
     def query(self):
-        return queue.unstalled.is_set() and time.perf_counter() >= self._reached_at
+        if is_over := queue.unstalled.is_set() and time.perf_counter() >= self._reached_at:
+            queue.finish(self.reached)
+        return is_over
 
     def synchronize(self):
         queue.wait("Event.synchronize", self._reached_at, self.reached)

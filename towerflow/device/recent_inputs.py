@@ -1,0 +1,58 @@
+"""The inputs of a device's latest steps, which are kept until the steps are known to have been sound."""
+
+from collections.abc import Collection
+from typing import Any
+
+from towerflow.dataflow import rows
+from towerflow.device.inputs import Inputs, Stager
+from towerflow.device.scalars import ScalarQueue
+from towerflow.utils import nested
+
+_MOST_BYTES = 512 << 20  # on a GPU, whose host may be many steps ahead of it
+_MOST_FAULTS = 10  # among the steps that the chief has yet to hear of
+
+
+def size_of(inputs: Any) -> int:
+    """Return the number of bytes in the arrays and tensors that `inputs` holds."""
+    return sum(getattr(leaf, "nbytes", 0) for leaf in nested.leaves(inputs) if not getattr(leaf, "is_sparse", False))
+
+
+class RecentInputs:
+    """By request and tower, what the towers were given. The step before a faulty one is kept too."""
+
+    def __init__(self, stager: Stager, scalars: ScalarQueue, on_cpu: bool) -> None:
+        self._stager, self._scalars, self._on_cpu = stager, scalars, on_cpu
+        self._kept: dict[int, dict[int, Any]] = {}
+        self._sizes: dict[int, int] = {}
+
+    def keep(self, number: int, datapoints: dict[int, Any], inputs: dict[int, Inputs]) -> None:
+        """Keep a request's inputs. On a CPU, `forward` may write to `inputs`, so the `datapoints` are kept instead."""
+        if self._on_cpu:
+            self._kept = {number - 1: self._kept.get(number - 1, {}), number: datapoints}
+            return
+        oldest_unread = self._scalars.poll()
+        faulty = sorted({fault.number for fault in self._scalars.faults})[:_MOST_FAULTS]
+        suspects = [n for each in faulty for n in (each, each - 1)]
+        self._kept[number] = {tower: own.by_name() for tower, own in inputs.items()}
+        self._sizes[number] = size_of(self._kept[number])
+        unknown = range(number, (number if oldest_unread is None else oldest_unread) - 2, -1)
+        wanted, room = {}, _MOST_BYTES
+        for each in filter(self._kept.__contains__, dict.fromkeys([*suspects, *unknown])):
+            if (room := room - self._sizes[each]) >= 0:
+                wanted[each] = self._sizes[each]
+        self._kept, self._sizes = {each: self._kept[each] for each in wanted}, wanted
+
+    def sizes(self, number: int) -> dict[int, int]:
+        """Return the bytes of each tower's inputs to a request, for those that are still here."""
+        return {tower: size_of(own) for tower, own in self._kept.get(number, {}).items()}
+
+    def take(self, number: int, towers: Collection[int]) -> dict[int, dict[str, Any]]:
+        """Return the inputs of these towers, each under the name of its parameter in `forward`."""
+        kept = {tower: own for tower, own in self._kept.get(number, {}).items() if tower in towers}
+        return {
+            t: rows.unmarked(self._stager.to_host(own).by_name() if self._on_cpu else own) for t, own in kept.items()
+        }
+
+    def clear(self) -> None:
+        """Let go of all inputs."""
+        self._kept, self._sizes = {}, {}
