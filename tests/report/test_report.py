@@ -16,6 +16,7 @@ import towerflow as tf
 from tests.support.kit import Crash, crash_at, line_flow, on, run_script, stats_in, train
 from towerflow import logger
 from towerflow.report import charts, write_report
+from towerflow.report.runs import read_runs
 
 ODD_NAME = r"""_</figcaption><script>alert(1)</script> $\bad{$ & "損失" #010100"""
 
@@ -195,3 +196,18 @@ def test_in_chromium_it_follows_the_scheme_and_names_stay_text(scheme, card, lin
     pixels = (255 * matplotlib.image.imread("page.png")[..., :3]).round()
     in_card, in_line = ((pixels == list(bytes.fromhex(colour))).all(-1) for colour in (card, line))
     assert in_card.mean() > 0.3 and in_line.any(1).sum() > 100  # more rows than the legends fill
+
+
+def test_an_epochs_mean_is_no_point_of_the_step_curve(logdir):
+    validation = tf.PeriodicTrigger(tf.InferenceRunner(line_flow(), tf.ScalarStats("loss")), 2, 1)
+    trainer = train(tf.MergeAllSummaries(1), tf.GradientNormTracker(), validation, max_epoch=3, max_steps=13)
+    (run,) = read_runs([logdir])
+    for name in ("loss", "grad_norm"):
+        history = dict(trainer.monitors.get_history(name))
+        assert run.curves[name].steps == [1, 2, 3, 4, 6, 7, 8, 9, 11, 12]
+        assert run.curves[f"{name} (epoch mean)"] == ([5, 10, 13], [history[step] for step in (5, 10, 13)])
+    assert run.curves["learning_rate"].steps == list(range(1, 14)) and 5 in run.curves["validation_loss"].steps
+    page = report(logdir)
+    assert page.captions[:2] == ["loss", "loss (epoch mean)"] and "13 of 13" in page.rows[1]
+    (logdir / "launches.jsonl").unlink()
+    assert read_runs([logdir])[0].curves["loss"].steps == [1, 2, 3, 4, 6, 7, 8, 9, 11, 12]

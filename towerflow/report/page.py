@@ -21,7 +21,7 @@ from towerflow.utils import checks
 
 _MOST_CHARTS, _MOST_LAUNCHES = 36, 50
 _GPU_STATS = ("GPUUtil/", "PeakMemory(MB)/gpu:")
-_FIRST_STATS = ("loss$", "val|test", "learning_rate$", "")  # in this order
+_FIRST_STATS = (r"loss($| \()", "val|test", "learning_rate$", "")  # in this order
 _NOT_RECORDED = "Not recorded. RunRecorder, one of the default extra_callbacks, does that."
 _META = (
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -111,15 +111,19 @@ def overview(runs: Sequence[Run]) -> Markup:
     """Return a table of each run's state, progress, duration and restarts."""
     rows = []
     for number, run in enumerate(runs):
-        state, epoch, duration, resumed = "not recorded", str(run.epoch), "", ""
+        state, epoch, of_steps, duration, resumed = "not recorded", str(run.epoch), "", "", ""
         if run.launches:
             last = run.launches[-1]
             state = last.latest.get("how") or f"running or killed; last heard at {moment(last.latest['time'])}"
-            epoch = f"{max(run.epoch, last.latest['epoch'])} of {last.start['config']['max_epoch']}"
+            epoch, config = str(max(run.epoch, last.latest["epoch"])), last.start["config"]
+            if "max_steps" in config:
+                of_steps = f" of {int(config['max_steps']):,}"
+            else:
+                epoch += f" of {config['max_epoch']}"
             duration = _duration(sum(map(_seconds_of, run.launches)))
             resumed = str(sum(launch.start["resumed"] for launch in run.launches))
         step = max([run.step, *(launch.latest["step"] for launch in run.launches[-1:])])
-        rows.append((_label(number, run), state, epoch, f"{step:,}", duration, resumed))
+        rows.append((_label(number, run), state, epoch, f"{step:,}{of_steps}", duration, resumed))
     return table(("Run", "State", "Epoch", "Step", "Time", "Restarts"), rows)
 
 

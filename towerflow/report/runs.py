@@ -82,10 +82,12 @@ def _read(folder: Path, name: str) -> Run:
     path = folder / "stats.json"
     curves: dict[str, Curve] = collections.defaultdict(lambda: Curve([], []))
     epoch = step = earlier_steps = 0
+    recorded, last_steps = launches.read(folder), {}
     try:
         for record in json.loads(path.read_text("utf-8-sig")) if path.exists() else ():
             before, step, epoch = step, int(record.pop("global_step")), int(record.pop("epoch_num"))
             earlier_steps += before if step < before else 0
+            last_steps[epoch] = earlier_steps + step
             for stat, value in record.items():
                 curves[stat].steps.append(earlier_steps + step)
                 curves[stat].values.append(value if value is not None and math.isfinite(value) else math.nan)
@@ -94,7 +96,23 @@ def _read(folder: Path, name: str) -> Run:
             f"{path} is not a list of stats, each with its epoch_num and global_step ({error!r:.80}). "
             "Repair it, or move it away."
         ) from None
-    return Run(name, folder, dict(curves), launches.read(folder), epoch, step, earlier_steps)
+    ends = {earlier_steps + event["step"] for launch in recorded for event in launch.epochs}
+    ends.update(last for own, last in last_steps.items() if own != epoch or not recorded)
+    return Run(name, folder, _with_means_apart(curves, ends, recorded), recorded, epoch, step, earlier_steps)
+
+
+def _with_means_apart(curves: dict[str, Curve], ends: set[int], recorded: list[launches.Launch]) -> dict[str, Curve]:
+    """An epoch's mean lags behind the steps at its end, so a stat that has both kinds of point gets two curves."""
+    means = {name for launch in recorded for event in launch.epochs for name in event.get("means", ())} or {"loss"}
+    result: dict[str, Curve] = {}
+    for name, curve in curves.items():
+        parts = {name: Curve([], []), f"{name} (epoch mean)": Curve([], [])}
+        for step, value in zip(*curve, strict=True):
+            part = parts[f"{name} (epoch mean)" if step in ends else name]
+            part.steps.append(step)
+            part.values.append(value)
+        result |= parts if name in means and all(part.steps for part in parts.values()) else {name: curve}
+    return result
 
 
 def _check_is_log_folder(folder: Path) -> None:
