@@ -1,12 +1,13 @@
 """The `towerflow` command. Each subcommand imports what it needs, as torch takes seconds."""
 
 import argparse
+import contextlib
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 from towerflow import __version__
-from towerflow.errors import CheckpointError
+from towerflow.errors import CheckpointError, ReplayError
 from towerflow.folders import remote, transfers
 from towerflow.utils import console, logger
 
@@ -47,6 +48,16 @@ def _pack(options: argparse.Namespace) -> None:
         raise ValueError(str(error).strip().splitlines()[-1].replace('on_error="skip"', "--skip-bad")) from None
 
 
+def _replay(options: argparse.Namespace) -> None:
+    from towerflow.replay import Wishes, replay
+
+    if options.step < 1 or options.launch < 1:
+        parsers()["replay"].error("steps and launches are counted from 1")
+    replay(
+        options.script, options.args, Wishes(options.step, options.launch, options.logdir, options.output, options.pdb)
+    )
+
+
 def _env(options: argparse.Namespace) -> None:
     from towerflow.utils.environment import describe
 
@@ -64,15 +75,25 @@ class _Parser(argparse.ArgumentParser):
 
 def parsers() -> dict[str, argparse.ArgumentParser]:
     """Return the parser of `towerflow` and that of each subcommand, by name."""
-    parser = _Parser(prog="towerflow", description="Look at runs and checkpoints, and pack images. Paths may be URLs.")
+    parser = _Parser(
+        prog="towerflow", description="Look at runs and checkpoints, replay a step, and pack images. Paths may be URLs."
+    )
     parser.add_argument("--version", action="version", version=f"towerflow {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     inspect = commands.add_parser("inspect", help="say what a checkpoint holds, and whether it is whole")
     export = commands.add_parser("export", help="write a checkpoint's plain weights")
     report = commands.add_parser("report", help="write one HTML page about one or more runs")
     pack = commands.add_parser("pack", help="pack images into LMDB, for dataset.ImagePack and the recipes' --data")
+    replay = commands.add_parser("replay", help="run one step of a script again on one device, and show what happens")
     env = commands.add_parser("env", help="list versions and devices, for a bug report")
-    for command, run in ((inspect, _inspect), (export, _export), (report, _report), (pack, _pack), (env, _env)):
+    for command, run in {
+        inspect: _inspect,
+        export: _export,
+        report: _report,
+        pack: _pack,
+        replay: _replay,
+        env: _env,
+    }.items():
         command.set_defaults(run=run)
 
     for command in (inspect, export):
@@ -88,6 +109,14 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
     pack.add_argument("--quality", type=int, help="of the JPEGs that --resize writes (default: 90)")
     pack.add_argument("--skip-bad", action="store_true", help="leave unreadable images out instead of stopping")
     pack.add_argument("--processes", type=int, help="default: one for each core")
+    replay.add_argument("step", metavar="STEP", type=int, help="the step's number, counted from 1 as in the log")
+    replay.add_argument("script", metavar="SCRIPT", help="the training script, or the name of a module")
+    script_args = replay.add_argument("args", metavar="ARGS", nargs=argparse.REMAINDER, help="go to the script")
+    script_args.required = False
+    replay.add_argument("-o", "--output", metavar="FILE", help="save the step's inputs there, for torch.load")
+    replay.add_argument("--pdb", action="store_true", help="stop in the debugger where each tower enters forward")
+    replay.add_argument("--logdir", help="the run's log folder, if the script would now choose another")
+    replay.add_argument("--launch", type=int, default=1, metavar="N", help="which of the script's launches to replay")
     return {"towerflow": parser, **commands.choices}
 
 
@@ -98,8 +127,10 @@ def _complain(message: object) -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command with `arguments`, by default those of the process, and return its exit status."""
     options = parsers()["towerflow"].parse_args(arguments)
+    is_script = options.run is _replay  # whose log and errors stay as they are
+    expected = (ReplayError,) if is_script else (CheckpointError, ImportError, OSError, ValueError)
     try:
-        with logger.redirected(lambda level, text: _complain(text)):
+        with contextlib.nullcontext() if is_script else logger.redirected(lambda level, text: _complain(text)):
             options.run(options)
         print(end="", flush=True)
     except BrokenPipeError:
@@ -107,7 +138,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 141
     except KeyboardInterrupt:
         return 130
-    except (CheckpointError, ImportError, OSError, ValueError) as error:
+    except expected as error:
         _complain(error)
         return 1
     return 0
