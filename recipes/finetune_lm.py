@@ -168,7 +168,7 @@ def get_config(
 
     flow = batches(training, args.batch, shuffle=True)
     validation = batches(held, math.ceil(args.batch / args.towers), shuffle=False)
-    steps = args.epochs * len(flow)
+    steps = getattr(args, "steps", None) or args.epochs * len(flow)
     warm_up = steps // 20 + 1
     schedule = [(0, args.lr / (warm_up + 1)), (warm_up, args.lr), (steps + 1, 0.0)]
     optimizer = functools.partial(torch.optim.AdamW, lr=args.lr)
@@ -187,7 +187,7 @@ def get_config(
             ),
         ],
         session_init=tf.SmartInit(weights),
-        max_epoch=args.epochs,
+        max_steps=steps,
         seed=args.seed,
         precision=args.precision,
         clip_grad_norm=1.0,
@@ -225,7 +225,9 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--held-out", type=float, default=0.1, help="the fraction of pieces to validate on (default: 0.1)")
     add("--batch", type=int, default=8, help="pieces in a step, over all towers (default: 8)")
     add("--lr", type=float, default=5e-5, help="the peak learning rate (default: 5e-5, or 1e-3 with --lora)")
-    add("--epochs", type=int, default=3, help="the schedule scales with it (default: 3)")
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("--epochs", type=int, default=3, help="the schedule scales with it (default: 3)")
+    either("--steps", type=positive, help="train for this many steps instead of --epochs")
     add("--precision", choices=("fp32", "bf16", "fp16"), default="fp32", help="default: fp32")
     add("--lora", type=positive, nargs="?", const=8, metavar="RANK", help="train only adapters (default rank: 8)")
     add("--trainer", choices=TRAINERS, default="sync", help="sharded splits the model over the devices (default: sync)")

@@ -297,7 +297,7 @@ def get_config(args: argparse.Namespace) -> tf.TrainConfig:
         split_batch=True,
         callbacks=callbacks,
         steps_per_epoch=args.save_every,
-        max_epoch=args.steps // args.save_every,
+        max_steps=args.steps,
         seed=args.seed,
         precision=args.precision,
         clip_grad_norm=1.0,
@@ -333,8 +333,6 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     if args.towers > args.batch:
         parser.error("--towers cannot exceed --batch")
     args.save_every = min(args.save_every, args.steps)
-    if args.steps % args.save_every:
-        parser.error("--steps must be a multiple of --save-every")
     if args.width % args.heads:
         parser.error("--width must be a multiple of --heads")
     if not 0 < args.lr < math.inf or args.sample < 0:
