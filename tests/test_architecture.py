@@ -21,7 +21,7 @@ def test_the_reading_list_is_as_long_as_it_says():
     rows = re.findall(r"^\| `([\w/]+\.py)` \| (.*) \| (\d+) \|$", PAGE, re.MULTILINE)
     counted = {file: lines_of(file, re.findall(r"`(\w+)`", names)) for file, names, _ in rows}
     assert {file: int(said) for file, _, said in rows if abs(int(said) - counted[file]) > 20} == {}, counted
-    assert 1000 < sum(counted.values()) < 1650
+    assert 1000 < sum(counted.values()) < 1750
 
 
 def test_every_file_that_it_names_exists():

@@ -1,5 +1,6 @@
 """`towerflow replay`."""
 
+import functools
 import hashlib
 import io
 import itertools
@@ -136,7 +137,9 @@ def test_from_the_error_of_a_run_on_two_devices_one_command_shows_the_tower_the_
 
 @pytest.mark.slow
 @pytest.mark.fresh_workers
-def test_with_skip_that_run_equals_the_plain_loop_without_the_step_and_resumes_exactly():
+def test_with_skip_that_run_equals_the_plain_loop_without_the_step_and_resumes_exactly(request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)  # as the run's devices have, since 3,000 steps magnify any rounding
     changes = "steps, bad_step, devices, mode, kind = 3010, 3000, 2, 'skip', AutoResumeTrainConfig\n"
     changes += "callbacks, more = [ModelSaver()], {'seed': 7, 'steps_per_epoch': 2995}"
     assert original(changes) is None
@@ -183,21 +186,29 @@ def test_a_bad_gradient_is_found_in_backward_and_from_a_later_step(replay):
 @pytest.mark.parametrize(
     ("then", "now", "step", "verdict"),
     [
-        ("", "", 8, "is exact"),
-        ("mode, bad_step = 'skip', 22", "", 24, "is exact"),
-        ("more = {'seed': 1}", "more = {'seed': 2}", 8, "is exact"),
-        ("more = {'action': 'd'}", "", 20, "is exact"),
-        ("", "torch.manual_seed(1)", 11, "is exact"),
-        ("", "torch.manual_seed(1)", 1, "may not be exact: the model starts from other weights"),
-        ("", "more = {'clip_grad_norm': 1.0}", 11, "may not be exact: clip_grad_norm was None and is now 1.0"),
-        ("", "rows += 1", 14, "is not exact: loss at step 12 is"),
+        ("", "", 9, "is exact."),
+        ("", "", 11, "is exact provided that"),
+        ("mode, bad_step = 'skip', 22", "", 24, "is exact."),
+        ("more = {'seed': 1}", "more = {'seed': 2}", 8, "is exact."),
+        ("more = {'action': 'd'}", "", 20, "is exact."),
+        ("", "torch.manual_seed(1)", 12, "is exact."),
+        ("", "rows += 1", 11, "may not be exact: the script has changed"),
+        ("", "sys.argv.append('-v')", 11, "may not be exact: the script has changed; the arguments have changed"),
+        ("torch.seed()", "", 1, "may not be exact: the model starts from other weights"),
+        (
+            "steps = 12",
+            "steps = 20",
+            15,
+            "may not be exact: the run has ended at step 12; the script has changed; max_st",
+        ),
+        ("rows += np.random.default_rng().random()", "", 14, "is not exact: loss at step 12 is"),
         ("callbacks = []", "rows[26, 0] += 1", 27, "is not exact: the inputs differ"),
         ("", "folder = 'another'", 8, "may not be exact: there is no launches.jsonl"),
     ],
 )
 def test_it_says_whether_it_is_exact(then, now, step, verdict, replay):
     original(then)
-    write(f"{then}\n{now}")
+    write(f"{then}\n{now}".strip())
     assert f"The replay {verdict}" in replay(step, "train.py")
 
 
@@ -211,6 +222,9 @@ def test_an_earlier_runs_checkpoints_and_a_damaged_one_are_passed_over(replay):
 
 def test_it_sends_nothing_and_writes_nothing_even_where_the_script_names_the_folder_itself(replay):
     original("""
+        import safetensors.torch, shutil, time
+        from torch.utils.tensorboard import SummaryWriter
+
         class Tracker(MonitorBase):
             def process_scalar(self, name, val):
                 open("sent", "a").write(name)
@@ -221,6 +235,10 @@ def test_it_sends_nothing_and_writes_nothing_even_where_the_script_names_the_fol
             assert torch.load("log/samples/last.pt") == self.global_step
             with open("log/notes.txt", "a") as file:
                 file.write("more")
+            os.replace("log/samples/last.pt", "log/samples/final.pt")
+            shutil.copy(__file__, f"log/copy-{time.time_ns()}.py")
+            safetensors.torch.save_file({"time": torch.tensor(time.time_ns())}, "log/last.safetensors")
+            SummaryWriter("log/board").close()
 
         os.makedirs("log", exist_ok=True)
         open("log/arguments.txt", "w").write(str(os.environ.get("TOWERFLOW_DEVICES")))
@@ -246,10 +264,33 @@ def test_the_command_names_a_folder_with_a_time_and_a_later_launch(replay):
         first = TrainConfig(model=Model(), dataflow=[[rows[0, 0], targets[0, 0]]], max_steps=28)
         launch_train_with_config(first, SimpleTrainer())
         folder = f"runs/{time.time_ns()}"
+        callbacks.append(CallbackFactory(before_train=lambda _: __import__("shutil").copy(__file__, folder)))
     """)
     assert command_in(error)[3:6] == ["--launch", "2", "--logdir"]
     shown = replay(*command_in(error)[2:])
     assert "model-20.pt" in shown and "The replay is exact" in shown
+
+
+def test_a_later_stage_finds_the_checkpoint_of_an_earlier_one(replay):
+    original("""
+        logger.set_logger_dir("first")
+        fields = dict(model=Model(), dataflow=[[rows[0, 0], targets[0, 0]]], callbacks=[ModelSaver()], max_steps=3)
+        launch_train_with_config(AutoResumeTrainConfig(**fields), SimpleTrainer())
+        more = {"session_init": SmartInit(logger.get_logger_dir())}
+    """)
+    assert "The replay is exact.\n" in replay(4, "--launch", 2, "train.py")
+
+
+@pytest.mark.slow
+@pytest.mark.sealed  # where namespaces can be made
+def test_the_kernel_keeps_other_programs_out_of_the_log_folder():
+    original("callbacks.append(CallbackFactory(trigger=lambda _: os.system('date >> log/date.txt')))")
+    before = contents()
+    command = [sys.executable, "-m", "towerflow", "replay", "8", "-o", "log/out.pt", "train.py"]
+    write("callbacks.append(CallbackFactory(before_train=lambda _: os.system('date >> log/date.txt')))")
+    assert "Read-only file system" in subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    Path("log/out.pt").unlink()
+    assert contents() == before
 
 
 def test_a_run_behind_a_url(replay, tmp_path_factory, monkeypatch):

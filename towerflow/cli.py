@@ -9,7 +9,7 @@ from typing import NoReturn
 from towerflow import __version__
 from towerflow.errors import CheckpointError, ReplayError
 from towerflow.folders import remote, transfers
-from towerflow.utils import console, logger
+from towerflow.utils import console, linux, logger
 
 
 def _inspect(options: argparse.Namespace) -> None:
@@ -49,13 +49,13 @@ def _pack(options: argparse.Namespace) -> None:
 
 
 def _replay(options: argparse.Namespace) -> None:
-    from towerflow.replay import Wishes, replay
-
     if options.step < 1 or options.launch < 1:
         parsers()["replay"].error("steps and launches are counted from 1")
-    replay(
-        options.script, options.args, Wishes(options.step, options.launch, options.logdir, options.output, options.pdb)
-    )
+    has_own_mounts = linux.take_own_mounts()  # before an import starts a thread
+    from towerflow.replay import Wishes, replay
+
+    wishes = Wishes(options.step, options.launch, options.logdir, options.output, options.pdb)
+    replay(options.script, options.args, wishes, has_own_mounts)
 
 
 def _env(options: argparse.Namespace) -> None:
@@ -85,6 +85,10 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
     report = commands.add_parser("report", help="write one HTML page about one or more runs")
     pack = commands.add_parser("pack", help="pack images into LMDB, for dataset.ImagePack and the recipes' --data")
     replay = commands.add_parser("replay", help="run one step of a script again on one device, and show what happens")
+    replay.description = (
+        "Runs SCRIPT with ARGS on one device, from the newest checkpoint before STEP up to that step. The log folder "
+        "is only read. Whatever the script and its callbacks write elsewhere on the way is written again."
+    )
     env = commands.add_parser("env", help="list versions and devices, for a bug report")
     for command, run in {
         inspect: _inspect,

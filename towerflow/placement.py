@@ -87,7 +87,7 @@ class Placement:
         """Log where each tower runs."""
         if self.on_cpus:
             reason = "The GPUs are not used" if torch.cuda.is_available() else "No GPU was found"
-            logger.info("%s, so training runs on the CPU, with %d thread(s) a device.", reason, self.threads)
+            logger.info("%s, so the model runs on the CPU, with %d thread(s) a device.", reason, self.threads)
         for rank in range(len(self.devices)):
             role = "a worker process" if rank else "the chief" if self.hosts else "this process"
             towers = name_towers(self.towers_of(rank))

@@ -74,7 +74,7 @@ def test_skipping_equals_the_plain_loop_without_those_steps(kind, devices, logdi
                 and (dump["towers"][tower]["y"].numpy() == y).all()
             )
     log = (logdir / "log.log").read_text()
-    assert "'loss' is nan in tower 3 at step 3" in log and "The gradient is not finite at step 6" in log
+    assert "'loss' is nan in tower 3 at step 3" in log and "At step 6, the gradient of 'loss' is not" in log
     assert "towerflow replay 6 " in log and str(logdir / "nonfinite-6.pt") in log
 
 
@@ -155,9 +155,7 @@ def test_a_run_that_skips_resumes_exactly(devices, logdir):
 def test_twenty_in_a_row_end_the_run_and_the_files_are_bounded(logdir):
     nineteen = [*range(1, 20), *range(21, 40)]
     assert run(poisoned(41, loss=nineteen), trainer=sync(1)).monitors.get_latest("skipped_steps") == 38
-    with pytest.raises(
-        tf.TowerError, match=r"(?s)20 steps in a row were skipped, from step 2 on.*nonfinite-2.pt.*replay 2 "
-    ):
+    with pytest.raises(tf.TowerError, match=r"(?s)20 steps in a row, from step 2 on.*nonfinite-2.pt.*replay 2 "):
         run(poisoned(30, loss=list(range(1, 21))), trainer=sync(1))
     assert len(list(logdir.glob("nonfinite-*.pt"))) == 10
 
@@ -208,8 +206,40 @@ def test_an_own_loop_sees_the_skipped_loss():
     assert np.isnan(losses[0]) and losses[1] == seeded(Line)(*map(torch.tensor, data[1]))["loss"].item()
 
 
-def test_in_fp16_a_bad_loss_is_skipped_and_an_overflow_is_left_to_the_scaler():
-    trainer = run(poisoned(40, loss=[30]), model=seeded(Noisy), precision="fp16")
-    assert trainer.monitors.get_latest("skipped_steps") == 1 and all(
-        t.isfinite().all() for t in trainer.model.state_dict().values()
-    )
+def test_in_fp16_only_a_bad_gradient_lowers_the_scale():
+    def launch(**faults):
+        trainer = run(poisoned(60, **faults), precision="fp16")
+        assert all(tensor.isfinite().all() for tensor in trainer.model.state_dict().values())
+        return trainer.monitors.get_latest("skipped_steps"), trainer.train_session.pool.worker.store.loss_scale
+
+    overflows, scale = launch()
+    assert overflows and scale == 2 ** (16 - overflows)
+    assert launch(loss=[59]) == (overflows + 1, scale) and launch(gradient=[59]) == (overflows + 1, scale / 2)
+
+
+def test_a_write_that_cannot_be_undone_is_named():
+    class Codebook(Line):
+        def forward(self, x, y):
+            self.linear.bias.data.lerp_(x.mean(), 0.1)
+            return super().forward(x, y)
+
+    with pytest.raises(tf.TowerError, match=r"Skipping cannot help, as linear.bias is not finite"):
+        run(poisoned(4, loss=[1]), model=Codebook(), trainer=sync(1))
+
+
+@pytest.mark.parametrize("savers", [[], [tf.ModelSaver()]])
+def test_a_bad_gradient_in_the_last_step_is_an_error(savers, logdir):
+    with pytest.raises(tf.CheckpointError if savers else tf.TowerError, match=r"(?s)weights are not finite.*replay 2 "):
+        run(poisoned(4, gradient=[3]), *savers, on_nonfinite="raise")
+    assert torch.load(logdir / "nonfinite-2.pt", weights_only=True)["towers"][1]["y"][0] == 0
+
+
+def test_a_batch_with_texts_and_paths_opens_without_running_code(logdir):
+    class Named(Line):
+        def forward(self, x, y, names, paths, ids):
+            return super().forward(x, y)
+
+    data = [[*batch, np.array([*"abcd"]), [logdir] * 4, [*np.arange(4)]] for batch in poisoned(1, loss=[0])]
+    run(data, model=Named(), trainer=sync(1))
+    saved = torch.load(logdir / "nonfinite-1.pt", weights_only=True)["towers"][0]
+    assert (saved["names"], saved["paths"], saved["ids"]) == ([*"abcd"], [str(logdir)] * 4, [0, 1, 2, 3])

@@ -1,6 +1,7 @@
 """`trainer.evaluate` and `trainer.predict`."""
 
 import copy
+import dataclasses
 import io
 import sys
 
@@ -56,10 +57,12 @@ def test_nothing_else_is_touched(logdir, capsys):
         [m.training for m in model.modules()],
         torch.get_rng_state(),
     )
+    model.linear.bias.grad = gradient = torch.ones(1)
     capsys.readouterr()
     trainer.evaluate(model, line_flow(), tf.ScalarStats("loss"))
     assert [m.training for m in model.modules()] == modes and torch.equal(random, torch.get_rng_state())
     assert_same_bits(trainer.state_dict()["model"], state["model"])
+    assert model.linear.bias.grad is gradient
     assert trainer.global_step == 5 and trainer.optimizer.state and sorted(logdir.iterdir()) == files
     assert "poch" not in (out := capsys.readouterr().out) and "Training has" not in out
 
@@ -78,6 +81,43 @@ def test_other_peoples_plain_modules_need_no_wrapper():
     logits = sync().predict(gpt, ragged, ["logits"])["logits"]
     assert logits.shape == (3,) and logits.dtype == object
     torch.testing.assert_close(torch.tensor(logits[2]), gpt(**ragged[1]).logits[0])
+
+
+@pytest.mark.parametrize("rows", [2, 4, 5])
+def test_several_outputs_are_joined_one_by_one(rows):
+    Pair = dataclasses.make_dataclass("Pair", ["a", "b"])
+
+    class Heads(tf.ModelDesc):
+        def forward(self, x):
+            return {
+                "tuple": (x, -x),
+                "list": [x, -x, x],
+                "record": Pair(x, None),
+                "rows": list(x),
+                "bad": {"m": x.sum()},
+            }
+
+    x = np.arange(3.0 * rows).reshape(rows, 3)
+    data = tf.BatchData(tf.DataFromArrays(x, shuffle=False), 2, remainder=True)
+    made = sync().predict(Heads(), data, ["tuple", "list", "record", "rows"])
+    np.testing.assert_equal(
+        made | {"rows": np.stack(made["rows"])},
+        {"tuple": (x, -x), "list": [x, -x, x], "record": {"a": x, "b": None}, "rows": x},
+    )
+    with pytest.raises(ValueError, match="one value for a whole batch"):
+        sync().predict(Heads(), data, "bad")
+
+
+@pytest.mark.slow
+def test_a_hugging_face_model_that_has_returned_hidden_states_goes_to_a_worker():
+    import transformers
+
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    bert = transformers.BertModel(transformers.BertConfig(vocab_size=9, output_hidden_states=True, **sizes)).eval()
+    ids = torch.randint(9, (5, 4))
+    wanted = bert(input_ids=ids).hidden_states
+    made = sync(2, 2).predict(bert, [{"input_ids": part} for part in ids.split(2)], "hidden_states")["hidden_states"]
+    torch.testing.assert_close(tuple(map(torch.tensor, made)), wanted)
 
 
 def test_texts_and_dicts_keep_their_rows():

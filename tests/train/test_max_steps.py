@@ -28,6 +28,7 @@ from tests.support.kit import (
     train,
 )
 from tests.support.plain_loop import plain_loop
+from towerflow.train.model_table import model_table
 
 RESUMES = tf.AutoResumeTrainConfig
 
@@ -106,6 +107,18 @@ def test_a_run_that_is_given_more_steps_equals_one_that_always_had_them(limits, 
     tf.logger.set_logger_dir("straight")
     assert_same_bits(trainer.model, by_steps(13, *schedules()).model)
     assert all(means[s["global_step"]] == s["loss"] for s in stats_in("straight"))
+
+
+def test_an_epoch_that_goes_on_does_not_begin_again_and_hooks_at_its_end_are_named(logdir):
+    def halve(self):
+        self.trainer.optimizer.param_groups[0]["lr"] /= 2
+
+    for limit in (3, 8):
+        trainer = by_steps(limit, tf.ModelSaver(), on(before_epoch=halve), kind=RESUMES)
+    assert "WARNING" not in (logdir / "log.log").read_text()
+    assert_same_bits(trainer.model, by_steps(8, on(before_epoch=halve)).model)
+    by_steps(9, tf.ModelSaver(), on(trigger=halve), kind=RESUMES)
+    assert "will act again at the real one: On." in (logdir / "log.log").read_text()
 
 
 def test_a_crash_in_the_last_triggers_is_made_up_for(logdir):
@@ -190,7 +203,10 @@ def test_a_models_own_grad_norm_is_still_fetched_and_is_not_mixed_with_the_track
 def test_a_long_table_of_parameters_is_summarised_by_module(capsys):
     model = Line()
     model.blocks = torch.nn.ModuleList(torch.nn.Sequential(torch.nn.Linear(2, 2)) for _ in range(100))
+    model.head = torch.nn.Linear(1, 1, bias=False)
     model.blocks[0].requires_grad_(False)
     train(model=model)
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
-    assert ["blocks.*.*", "200", "600", "594"] in rows and ["total", "202", "604", "598"] in rows and len(rows) < 40
+    assert ["blocks.*.*", "200", "600", "594"] in rows and ["total", "203", "605", "599"] in rows and len(rows) < 40
+    layers = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(30)))
+    assert ["29", "2", "6", "6"] in [line.split() for line in model_table(layers).splitlines()]

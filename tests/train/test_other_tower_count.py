@@ -1,5 +1,7 @@
 """Resuming with another number of towers, as after running out of memory."""
 
+import random
+
 import pytest
 import torch
 import torchmetrics
@@ -23,8 +25,14 @@ def interrupt(trainer, **fields):
         run(trainer, crash_at(5), **fields)
 
 
+class Augmented(TensorDataset):
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x, y + torch.rand(()) + random.random()
+
+
 def shuffling_loader():
-    return DataLoader(TensorDataset(*map(torch.tensor, line_data())), 7, shuffle=True)
+    return DataLoader(Augmented(*map(torch.tensor, line_data())), 7, shuffle=True)
 
 
 @pytest.mark.parametrize(
@@ -53,6 +61,9 @@ class Counts(Line):
 
     def forward(self, x, y):
         self.steps += 1
+        self.ones = torch.ones(len(x)) if getattr(self, "ones", None) is None else self.ones
+        self.sums = getattr(self, "sums", 0) + torch.ones(3)
+        y = y * self.ones
         self.hidden = x if self.hidden is None else 0.5 * self.hidden + x
         self.rows.update(len(x))
         return super().forward(x, y)
@@ -63,7 +74,9 @@ def test_counters_and_metrics_are_kept_and_a_towers_own_rows_are_named(before, d
     interrupt(sync(before), model=Counts, make=lambda: line_flow(8))
     model = run(sync(4, devices), model=Counts, make=lambda: line_flow(8)).model
     assert (model.steps, model.rows.compute(), len(model.hidden)) == (10, 80, 2)
-    assert "Each tower had its own hidden, " in (logdir / "log.log").read_text()
+    assert (
+        model.sums.tolist() == [10] * 3 and "Each tower had its own hidden, ones, " in (logdir / "log.log").read_text()
+    )
 
 
 def summing(towers):

@@ -323,6 +323,11 @@ def is_epoch_cut(callback: Callback) -> bool:
     return callback.trainer.progress.is_cut
 
 
+def acts_after_epochs(callback: Callback) -> bool:
+    """Return whether the callback defines any of the hooks that follow an epoch's last step."""
+    return any(_overrides(innermost(callback), name) for name in ("_after_epoch", "_trigger_epoch", "_trigger"))
+
+
 def needs_towers(callback: Callback) -> bool:
     """Return whether the callback works only with a `TowerTrainer`."""
     return innermost(callback)._needs_towers

@@ -11,7 +11,7 @@ from towerflow.torch_utils import tensors
 if TYPE_CHECKING:
     from towerflow.train.base import TowerTrainer
 
-_HASHED_VALUES = 16  # of each parameter, which tells one random start from another at no cost
+_HASHED_VALUES = 16  # of each tensor, which tells one random start from another at no cost
 
 
 def describe_loop(trainer: "TowerTrainer") -> dict[str, str]:
@@ -50,13 +50,18 @@ def describe_towers(trainer: "TowerTrainer") -> dict[str, str]:
     return describe_loop(trainer) | {name: str(value) for name, value in settings.items() if value is not None}
 
 
-def describe_start(trainer: "TowerTrainer") -> dict[str, str | None]:
-    """Return what else decides whether a replay is exact: how gradients travel, and a hash of some starting weights."""
+def describe_start(trainer: "TowerTrainer") -> dict[str, Any]:
+    """Return what else a replay compares: how gradients travel, the script, and the starting weights."""
     session, weights = trainer.train_session, None
     if not trainer.resuming and not session.strategy.is_sharded:
-        regular = (p.detach() for p in trainer.model.parameters() if tensors.is_strided(p) and not p.is_meta)
+        regular = (
+            p.detach()
+            for p in (*trainer.model.parameters(), *trainer.model.buffers())
+            if tensors.is_strided(p) and not p.is_meta
+        )
         weights = fingerprint([values.reshape(-1)[:_HASHED_VALUES].cpu() for values in regular])
-    return {"transport": session.pool.worker.comm.description, "weights": weights}
+    checksums = session.invocation.checksums if session.invocation else {}
+    return {"transport": session.pool.worker.comm.description, "weights": weights, "checksums": checksums}
 
 
 def _optimizer_settings(trainer: "TowerTrainer") -> dict[str, str]:

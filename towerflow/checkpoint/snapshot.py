@@ -17,6 +17,7 @@ class Snapshot:
 
     def __init__(self, state: dict[str, Any], finite: Collection[str]) -> None:
         self.state, self._finite = state, finite
+        self.advice = ""  # for the error about ruined weights
 
     def _ruined(self) -> list[str]:
         weights = self.state["model"].items()
@@ -28,7 +29,7 @@ class Snapshot:
             raise CheckpointError(
                 f"{path} was not written: at step {self.state['global_step']} the weights are not finite in "
                 f"{checks.abridge(ruined)}. Earlier checkpoints are intact. Lower the learning rate, or look "
-                "for an operation with an infinite gradient."
+                f"for an operation with an infinite gradient.{self.advice}"
             )
         return True
 

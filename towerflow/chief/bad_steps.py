@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 import torch
 
 from towerflow.cluster.pool import WorkerPool
-from towerflow.dataflow.rows import unmarked
 from towerflow.device.messages import Fault, Scalars
+from towerflow.device.recent_inputs import as_saved
 from towerflow.errors import TowerError
 from towerflow.folders import files, locks, remote
 from towerflow.torch_utils import lazy
@@ -20,6 +20,7 @@ from towerflow.utils.invocation import Invocation
 
 _MOST_IN_A_ROW = 20
 _MOST_FILES, _MOST_BYTES = 10, 256 << 20  # for skipped steps in one folder, and in one file
+_MOST_FILES_FOR_OVERFLOWS = 3  # in fp16, where most are innocent
 _ADVICE = (
     "No checkpoint was replaced. Check the step's data, lower the learning rate, set clip_grad_norm, "
     'or set on_nonfinite="skip" to drop such steps.'
@@ -58,21 +59,31 @@ class BadSteps:
     def end_run(self, faults: Sequence[Fault], rows: Sequence[Scalars], inputs: TowerInputs | None = None) -> NoReturn:
         """Raise the error for one request's `faults`. `inputs` are its towers', if the devices no longer have them."""
         number, step, _, loss = faults[0]
-        message = _describe(faults, rows)
-        if ruined := self._ruined_weights():
-            message += f" The weights were not finite already, in {checks.abridge(ruined)}."
-            if number == step - 1 and inputs is None:  # each step has made one request
-                number, step, inputs = number - 1, step - 1, {} if self._reuses_arrays else None
-                message += f" So the fault probably lies in the gradient of step {step}."
+        message, settings = _describe(faults, rows), self._pool.worker.runner.settings
+        # A GPU has gone on for some steps, and other trainers' towers have weights of their own.
+        are_weights_known = self._pool.placement.on_cpus and settings.runs_in_lockstep
+        ruined = self._ruined_weights() if are_weights_known else []
+        message += f" The weights were not finite already, in {checks.abridge(ruined)}." * bool(ruined)
+        if ruined and number == step - 1:  # each step has made one request
+            number, step, inputs = number - 1, step - 1, {} if self._reuses_arrays else None
+            message += f" So the fault probably lies in the gradient of step {step}."
+        elif ruined or (number and not are_weights_known):
+            message += " An earlier update's gradient may be at fault, which a replay would show."
         file = self._dump(number, step, _losses(number, loss, rows), inputs)
         self._fail(f"{message} {_ADVICE}{self._pointers(step, file)}")
 
+    def check_last_update(self, number: int, step: int) -> None:
+        """Raise if the run's last update has spoilt the weights, which no later loss can show."""
+        if ruined := self._ruined_weights():
+            problem = f"After step {step}, the last, the weights are not finite in {checks.abridge(ruined)}."
+            self._fail(f"{problem} {_ADVICE}{self._pointers(step, self._dump(number, step, {}))}")
+
     def _ruined_weights(self) -> list[str]:
-        """A GPU has gone on for some steps, so its weights tell nothing."""
-        named = self._pool.worker.runner.model.named_parameters() if self._pool.placement.on_cpus else ()
-        return [
-            name for name, p in named if p.requires_grad and name in self.finite_at_launch and not lazy.is_finite(p)
-        ]
+        named = self._pool.worker.runner.model.named_parameters()
+        watched = (
+            (name, p) for name, p in named if p.requires_grad and name in self.finite_at_launch and not p.is_meta
+        )
+        return [name for name, parameter in watched if not lazy.is_finite(parameter)]
 
     def _count(self, faults: Sequence[Fault], rows: Sequence[Scalars]) -> None:
         number, step, _, loss = faults[0]
@@ -80,18 +91,24 @@ class BadSteps:
             return
         self._in_a_row = self._in_a_row + 1 if step == self._last_step + 1 else 1
         self.count, self._last_step = self.count + 1, step
+        message, path = _describe(faults, rows), self._path(step)
         if self._in_a_row >= _MOST_IN_A_ROW:
             first = step - self._in_a_row + 1
             path = self._path(first)
-            file = f"Its inputs are in {remote.with_urls(str(path))}." if path and path.exists() else ""
+            file = f"The inputs of step {first} are in {remote.with_urls(str(path))}" if path and path.exists() else ""
+            streak = f"In {self._in_a_row} steps in a row, from step {first} on, an update was skipped."
+            self._fail(f"{streak} {message} The data or the weights have a lasting fault.{self._pointers(first, file)}")
+        may_be_overflow = self._pool.worker.runner.settings.precision == "fp16" and all(f.tower is None for f in faults)
+        most_files = _MOST_FILES_FOR_OVERFLOWS if may_be_overflow else _MOST_FILES
+        is_full = path and not path.exists() and len([*path.parent.glob(dump_name("*"))]) >= most_files
+        pointers = self._pointers(step, "" if is_full else self._dump(number, step, _losses(number, loss, rows)))
+        if not may_be_overflow and (ruined := self._ruined_weights()):
             self._fail(
-                f"{self._in_a_row} steps in a row were skipped, from step {first} on. {_describe(faults, rows)} "
-                f"The data or the weights are probably at fault for good.{self._pointers(first, file)}"
+                f"{message} Skipping cannot help, as {checks.abridge(ruined)} is not finite either. If forward "
+                f"writes to it, make it a buffer or set requires_grad=False, so that the write is undone.{pointers}"
             )
-        path = self._path(step)
-        is_full = path and not path.exists() and len([*path.parent.glob(dump_name("*"))]) >= _MOST_FILES
-        file = "" if is_full else self._dump(number, step, _losses(number, loss, rows))
-        logger.warning("%s The step is skipped.%s", _describe(faults, rows), self._pointers(step, file))
+        message += " In fp16 that happens now and then, and the loss scale is halved." * may_be_overflow
+        logger.warning("%s The update is skipped.%s", message, pointers)
 
     def _fail(self, message: str) -> NoReturn:
         with self._pool.supervisor:
@@ -100,8 +117,7 @@ class BadSteps:
     def _pointers(self, step: int, file: str) -> str:
         if self.invocation is None:
             return ""
-        command = f"To run step {step} again and see where it goes wrong: {self.invocation.replay_command(step)}"
-        return "".join(f"\n{line}" for line in (file, command) if line)
+        return "".join(f"\n{line}" for line in (file, self.invocation.replay_advice(step)) if line)
 
     def _path(self, step: int) -> Path | None:
         folder = logger.get_logger_dir()
@@ -111,7 +127,7 @@ class BadSteps:
         """Write a request's inputs, and return the sentence that says where they are."""
         if (path := self._path(step)) is None:
             return "There is no log folder to write the inputs to."
-        inputs, left_out = self._gather(number, losses) if inputs is None else (unmarked(inputs), [])
+        inputs, left_out = self._gather(number, losses) if inputs is None else (as_saved(inputs), [])
         if not inputs:
             return f"The inputs of step {step} are too large to keep, or are gone. `replay -o FILE` saves them."
         try:
@@ -148,7 +164,7 @@ def _losses(number: int, name: str, rows: Sequence[Scalars]) -> dict[int, float]
 def _describe(faults: Sequence[Fault], rows: Sequence[Scalars]) -> str:
     number, step, _, name = faults[0]
     if not (towers := sorted(fault.tower for fault in faults if fault.tower is not None)):
-        return f"The gradient is not finite at step {step}."
+        return f"At step {step}, the gradient of {name!r} is not finite, or is too large for its norm to be."
     others = f", and not finite in {len(towers) - 1} more" if len(towers) > 1 else ""
     value = _losses(number, name, rows)[towers[0]]
     return f"The loss is not finite: {name!r} is {value} in tower {towers[0]} at step {step}{others}."

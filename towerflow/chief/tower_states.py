@@ -3,20 +3,20 @@
 import contextlib
 import copy
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from towerflow.cluster.pool import WorkerPool
-from towerflow.dataflow.datapoints import fingerprint
+from towerflow.dataflow.datapoints import fingerprint, part_range
 from towerflow.device.worker import DeviceWorker
 from towerflow.errors import CheckpointError
 from towerflow.forward_state import metrics
 from towerflow.forward_state.cells import Path, describe
 from towerflow.forward_state.towers import Own
 from towerflow.forward_state.values import from_stored, to_stored
-from towerflow.utils import checks, logger, nested
+from towerflow.utils import checks, logger, nested, notices
 
 
 class _OnDevice:
@@ -58,25 +58,27 @@ def _store(own: Own) -> dict[str, Any]:
     return stored
 
 
-def _for_other_count(state: dict[str, Any], towers: int) -> dict[str, Any]:
+def _for_other_count(state: dict[str, Any], towers: int, batch_sizes: list[int]) -> dict[str, Any]:
     """Return the saved towers' state for another number of `towers`, among which the batch is divided anew.
 
-    They keep a value that all had alike, such as a counter. A lone tower's tensor may have its rows, and so is not
-    kept. What the metrics have counted joins validation's counts, which belong to no tower either.
+    They keep a value that all had alike, such as a counter, unless it may have an entry for each of a tower's rows.
+    What the metrics have counted joins validation's counts, which belong to no tower either.
     """
     saved = [dict(tower["cells"]) for tower in state["towers"]]
+    rows = {len(part_range(size, tower, len(saved))) for size in batch_sizes for tower in range(len(saved))}
 
     def is_common(path: Path) -> bool:
-        if len(saved) == 1:
-            return not any(getattr(leaf, "ndim", 0) for leaf in nested.leaves(saved[0][path]))
-        return all(path in own for own in saved) and len({fingerprint(own[path]) for own in saved}) == 1
+        if not all(path in own for own in saved) or len({fingerprint(own[path]) for own in saved}) > 1:
+            return False
+        sizes = {size for leaf in nested.leaves(saved[0][path]) for size in getattr(leaf, "shape", ())}
+        return sizes.isdisjoint(rows) if rows else not sizes
 
     paths = dict.fromkeys(path for own in saved for path in own)
     common = [(path, saved[0][path]) for path in paths if is_common(path)]
     if dropped := paths.keys() - dict(common).keys():
-        logger.warning(
-            "Each tower had its own %s, which cannot be divided among another number of towers, and so starts afresh.",
-            checks.abridge(sorted(map(describe, dropped))),
+        notices.warn_once(
+            f"Each tower had its own {checks.abridge(sorted(map(describe, dropped)))}, which cannot be divided among "
+            "another number of towers, and so starts afresh."
         )
     each = {"cells": common, "metrics": [], "lost": [path for tower in state["towers"] for path in tower["lost"]]}
     counted = [{**tower, "cells": []} for tower in state["towers"]]
@@ -90,7 +92,8 @@ def _for_other_count(state: dict[str, Any], towers: int) -> dict[str, Any]:
 class TowerStates:
     """All towers' attributes and metrics. With `all_in_chief`, the strategy sends a tower's along with each task."""
 
-    def __init__(self, pool: WorkerPool, all_in_chief: bool) -> None:
+    def __init__(self, pool: WorkerPool, all_in_chief: bool, describe_data: Callable[[], dict[str, Any]]) -> None:
+        self._describe_data = describe_data
         self._pool, self._state, self._all_in_chief = pool, pool.worker.runner.tower_state, all_in_chief
         self._thread, self._patches = threading.current_thread(), contextlib.ExitStack()
         self._is_merge_due = self._hears_uses = False
@@ -166,7 +169,7 @@ class TowerStates:
         if not any(any(tower.values()) for tower in state["towers"]):
             return
         if len(state["towers"]) != pool.placement.towers:
-            state = _for_other_count(state, pool.placement.towers)
+            state = _for_other_count(state, pool.placement.towers, self._describe_data().get("batch size", []))
         self._is_merge_due = False
         pool.worker.changes.mark_all()
         pool.send_changes()  # first, as a change drops the towers' own values

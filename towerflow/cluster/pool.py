@@ -71,7 +71,7 @@ class WorkerPool:
         self.supervisor.watch_collectives(self.worker.comm)
         self.is_live = True
         self.send_changes()  # the weights move to where they will stay now, before a callback can take views of them
-        if self.count > 1:
+        if self.count > 1 and self.worker.runner.settings.trains:
             logger.info("The devices exchange gradients through %s.", self.worker.comm.description)
 
     def run(self, method: Callable[..., T], *arguments: Any, each: Sequence[Any] | None = None) -> list[T]:

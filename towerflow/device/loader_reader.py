@@ -22,8 +22,9 @@ from towerflow.processes.serialization import Serialized
 from towerflow.processes.surroundings import Surroundings
 from towerflow.utils import notices, seeding
 
-# A draw, the parts of its batch that are wanted, how many parts there are, and the number of the data process.
-Request = tuple[Draw, range, int, int | None]
+# A draw, the parts of its batch that are wanted, how many parts there are (None if batches are not split), and the
+# number of the data process.
+Request = tuple[Draw, range, int | None, int | None]
 _FIRST_COMPARISON = 64  # loads, in a long pass
 
 
@@ -92,15 +93,21 @@ class Fetcher:
         draw, wanted, parts, process = request
         if process is not None:
             self.become_worker(process, draw.seed)
-        if parts == 1 or not self.loads_parts:
+        if parts is None or not self.loads_parts:
             batch = self.fetch(draw.indices, draw.seed)
             is_kept = process is None and self.collate_fn is not default_collate  # which may reuse its buffers
-            return rows.split(copy_arrays(batch) if is_kept else batch, wanted, parts)
-        spans = {part: rows.part_range(len(draw.indices), part, parts) for part in wanted}
-        return [
-            self.fetch(draw.indices[span.start : span.stop], seeding.derive(draw.seed, part)) if span else None
-            for part, span in spans.items()
-        ]
+            return rows.split(copy_arrays(batch) if is_kept else batch, wanted, parts or 1)
+        spans = (rows.part_range(len(draw.indices), part, parts) for part in wanted)
+        return [self._fetch_rows(draw, span) if span else None for span in spans]
+
+    def _fetch_rows(self, draw: Draw, span: range) -> Any:
+        """Each sample has a seed of its own, so that its augmentation does not depend on the number of towers."""
+        samples, may_draw = [], not _is_plain_data(self.dataset)
+        for row in span:
+            if may_draw:
+                seeding.seed_globals(seeding.derive(draw.seed, row))
+            samples.append(self.dataset[draw.indices[row]])
+        return rows.as_collated_by(self.collate_fn, self.collate_fn(samples))
 
 
 class ChangeWatch:
@@ -178,7 +185,7 @@ class LoaderReader:
     """
 
     def __init__(self, towers: range, all_towers: int, split: bool, sharers: int, device: torch.device | None) -> None:
-        self._parts = (towers, all_towers) if split else (range(1), 1)
+        self._parts: tuple[range, int | None] = (towers, all_towers) if split else (range(1), None)
         staging = staging_for(None, device, 1)
         self._sharers, self._allocate = sharers, staging.allocate if staging else None
         self._copy = _Copy()

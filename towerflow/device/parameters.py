@@ -268,15 +268,19 @@ class ParameterStore:
     def _unscale(self, comm: Communicator | None) -> bool:
         """Return whether the gradients are finite. If not, the step is skipped and the scale halves."""
         _scale(self._updated, 1 / self.loss_scale)
-        finite = math.isfinite(self._norm(self._updated, comm))
-        self.steps_since_overflow = self.steps_since_overflow + 1 if finite else 0
-        if not finite:
-            self.loss_scale /= 2
-        elif self.steps_since_overflow % _LOSS_SCALE_GROWS_AFTER == 0:
+        if not math.isfinite(self._norm(self._updated, comm)):
+            self.note_overflow()
+            return False
+        self.steps_since_overflow += 1
+        if self.steps_since_overflow % _LOSS_SCALE_GROWS_AFTER == 0:
             self.loss_scale *= 2
+        return True
+
+    def note_overflow(self) -> None:
+        """Halve fp16's loss scale, as a gradient was not finite."""
+        self.steps_since_overflow, self.loss_scale = 0, self.loss_scale / 2
         if self.loss_scale < 2.0**-24:
             raise FloatingPointError("The gradients are not finite at any loss scale. Use precision='bf16'.")
-        return finite
 
     def _norm(self, parameters: list[Any], comm: Communicator | None) -> torch.Tensor:
         """The norm is taken over the tensors' norms in parameter order, so who owns what changes no bit."""

@@ -1,7 +1,10 @@
 """The inputs of a device's latest steps, which are kept until the steps are known to have been sound."""
 
 from collections.abc import Collection
+from pathlib import PurePath
 from typing import Any
+
+import numpy as np
 
 from towerflow.dataflow import rows
 from towerflow.device.inputs import Inputs, Stager
@@ -17,8 +20,23 @@ def size_of(inputs: Any) -> int:
     return sum(getattr(leaf, "nbytes", 0) for leaf in nested.leaves(inputs) if not getattr(leaf, "is_sparse", False))
 
 
+def as_saved(inputs: Any) -> Any:
+    """Return `inputs` with paths and NumPy's values as plain ones, which `torch.load` takes without running code."""
+
+    def plain(leaf: Any) -> Any:
+        return (
+            leaf.tolist()
+            if isinstance(leaf, (np.ndarray, np.generic))
+            else str(leaf)
+            if isinstance(leaf, PurePath)
+            else leaf
+        )
+
+    return nested.map_leaves(plain, rows.unmarked(inputs))
+
+
 class RecentInputs:
-    """By request and tower, what the towers were given. The step before a faulty one is kept too."""
+    """By request and tower, what the towers were given. A CPU keeps the last two, and a GPU those still in doubt."""
 
     def __init__(self, stager: Stager, scalars: ScalarQueue, on_cpu: bool) -> None:
         self._stager, self._scalars, self._on_cpu = stager, scalars, on_cpu
@@ -32,7 +50,11 @@ class RecentInputs:
             return
         oldest_unread = self._scalars.poll()
         faulty = sorted({fault.number for fault in self._scalars.faults})[:_MOST_FAULTS]
-        suspects = [n for each in faulty for n in (each, each - 1)]
+        suspects = [
+            *faulty[:1],
+            *(n - 1 for n in faulty[:1]),
+            *faulty,
+        ]  # another device's fault shows here a step later
         self._kept[number] = {tower: own.by_name() for tower, own in inputs.items()}
         self._sizes[number] = size_of(self._kept[number])
         unknown = range(number, (number if oldest_unread is None else oldest_unread) - 2, -1)
@@ -49,9 +71,7 @@ class RecentInputs:
     def take(self, number: int, towers: Collection[int]) -> dict[int, dict[str, Any]]:
         """Return the inputs of these towers, each under the name of its parameter in `forward`."""
         kept = {tower: own for tower, own in self._kept.get(number, {}).items() if tower in towers}
-        return {
-            t: rows.unmarked(self._stager.to_host(own).by_name() if self._on_cpu else own) for t, own in kept.items()
-        }
+        return as_saved({t: self._stager.to_host(own).by_name() if self._on_cpu else own for t, own in kept.items()})
 
     def clear(self) -> None:
         """Let go of all inputs."""

@@ -28,16 +28,19 @@ class SkippableStep:
     def update(self, sparse: bool) -> None:
         """Apply the summed gradient if it and all the losses are finite, and otherwise undo the towers' work."""
         worker, runner, request = self._worker, self._runner, self._request
-        # In fp16 the loss scaler has its own answer to a gradient that overflows.
-        is_scaled = runner.settings.precision == "fp16"
-        norm = None if is_scaled else worker.store.gradient_norm(request.optimizer, worker.comm)
-        is_bad = self._has_bad_loss() if norm is None else ~norm.isfinite() | self._has_bad_loss()
+        norm: Any = worker.store.gradient_norm(request.optimizer, worker.comm)
+        has_bad_loss = self._has_bad_loss()
+        is_bad = ~norm.isfinite() | has_bad_loss
         after = None if runner.device_type == "cpu" else runner.buffers.pack()
         if after is None or self._must_wait(sparse, after):
             if is_bad := bool(is_bad):
                 self._undo()
         else:
             self._undo_if(is_bad, after)
+        if runner.settings.precision == "fp16":
+            if is_bad and not has_bad_loss:
+                worker.store.note_overflow()
+            norm = None  # it has the loss scale in it
         worker.store.update(request.optimizer, worker.comm, sparse, skip=is_bad, norm=norm)
         runner.scalars.add_verdict(request, is_bad)
 

@@ -28,6 +28,8 @@ if TYPE_CHECKING:  # data processes need not import torch
 
 _SHARE_FROM_BYTES = 128 * 1024
 _LONGEST_TEXT_BYTES = 16 << 20
+# Once a Hugging Face model has returned hidden states, it has hooks that must share a ContextVar with this module.
+_OUTPUT_CAPTURING = "transformers.utils.output_capturing"
 Allocate = Callable[[int], np.ndarray]  # gives an array of that many bytes
 _KeepInline = Callable[[pickle.PickleBuffer], bool]
 Known = Sequence[Any] | Mapping[int, Any]  # the receiver's own objects, by their position in the sender's list
@@ -176,6 +178,11 @@ def _is_importable(package: str) -> bool:
     return any(finder.find_spec(package, None) for finder in finders)
 
 
+def _global_name(obj: Any) -> str | None:
+    """Return the name under which the module of the object's class keeps it, if there is one."""
+    return next((name for name, value in vars(sys.modules[type(obj).__module__]).items() if value is obj), None)
+
+
 def _survives_as_string(file: io.TextIOWrapper) -> bool:
     """cloudpickle sends an open text file as a StringIO, whose offsets count characters and not bytes."""
     if file.closed or not file.readable() or not file.seekable():
@@ -216,6 +223,8 @@ class _Pickler(cloudpickle.Pickler):
             return self._recipes[id(obj)]
         if name := seeding.name_of_global(obj):  # as after `from random import random`; a copy would never be seeded
             return seeding.global_generator, (name,)
+        if type(obj).__module__ == _OUTPUT_CAPTURING and (name := _global_name(obj)):
+            return getattr, (sys.modules[_OUTPUT_CAPTURING], name)
         if isinstance(obj, SharedBlock):
             self._blocks.append(obj)
             return _look_up, (True, len(self._blocks) - 1)

@@ -22,7 +22,7 @@ from towerflow.replay.probe import Update
 from towerflow.train.resume import SavedRun
 from towerflow.utils import logger
 
-_WITHOUT_EFFECT = ("callbacks", "max_epoch", "max_steps", "on_nonfinite")  # on the steps that both runs have taken
+_WITHOUT_EFFECT = ("callbacks", "on_nonfinite")  # on the steps that both runs have taken
 
 
 class Original:
@@ -62,9 +62,17 @@ class Original:
         if own is None or not self._launches:
             yield "there is no launches.jsonl that says how the run was made (if its folder is another, use --logdir)"
             return
+        end = self._launches[-1].latest
+        if "how" in end and end["step"] + end["how"].startswith("failed") < last:
+            yield f"the run has ended at step {end['step']}"
         for start in self.starts_between(first, last):
+            for part, checksum in start.get("checksums", {}).items():
+                if own["checksums"].get(part) != checksum:
+                    yield f"the {part} {'has' if part == 'script' else 'have'} changed"
             if not all("(cpu" in device for device in (*start["devices"], *own["devices"])):
                 yield "a GPU's kernels need not give the same bits twice, nor those of a CPU"
+            elif len(start["devices"]) > 1 and start["config"]["algorithm"].startswith("asynchronous"):
+                yield "asynchronous updates on several devices depend on timing"
             elif len(start["devices"]) > 1 and start.get("transport") != SharedMemory.description:
                 yield "the run's devices did not add their gradients in the order that one device does"
             then = start["config"] | {key: start["environment"].get(key) for key in ("torch", "CPU")}
@@ -78,8 +86,10 @@ class Original:
             elif hashes[0] != hashes[1]:
                 yield "the model starts from other weights (call torch.manual_seed before the script builds it)"
 
-    def compare_stats(self, monitors: Monitors, names: Collection[str], first: int) -> tuple[int, str | None]:
-        """Return how many of the replay's stats after step `first` were logged too, and the first that differs."""
+    def compare_stats(
+        self, monitors: Monitors, names: Collection[str], first: int
+    ) -> tuple[list[tuple[int, str]], str | None]:
+        """Return the step and name of each stat after step `first` that both have, and the first difference."""
         records = map(json.loads, read_records(self.folder / JSONWriter.FILENAME)) if self.folder else ()
         logged = {(record["global_step"], name): record[name] for record in records for name in record.keys() & names}
         own = {(step, name): value for name in names for step, value in monitors.get_history(name) if step > first}
@@ -88,8 +98,8 @@ class Original:
             if (value := own[step, name]) != logged[step, name] and (
                 math.isfinite(value) or logged[step, name] is not None
             ):
-                return len(both), f"{name} at step {step} is {value!r}, and {logged[step, name]!r} was logged"
-        return len(both), None
+                return both, f"{name} at step {step} is {value!r}, and {logged[step, name]!r} was logged"
+        return both, None
 
     def compare_dump(self, step: int, updates: list[Update]) -> tuple[Path | None, str | None]:
         """Return the file in which the run has kept this step's inputs, if there is one, and what differs from it."""

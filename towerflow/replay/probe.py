@@ -15,9 +15,9 @@ import torch
 from tabulate import tabulate
 
 from towerflow.dataflow.datapoints import copy_arrays
-from towerflow.dataflow.rows import unmarked
 from towerflow.device.inputs import Inputs
 from towerflow.device.messages import StepRequest
+from towerflow.device.recent_inputs import as_saved
 from towerflow.device.worker import DeviceWorker
 from towerflow.model import all_modules, users_forward
 from towerflow.torch_utils import lazy, tensors
@@ -89,7 +89,7 @@ class Probe:
         self, run: Callable[..., Any], request: StepRequest, tower: int, inputs: Inputs, weight: float, **more: Any
     ) -> Any:
         update = self.updates[-1]
-        update.inputs[tower], update.batch_weights[tower] = unmarked(copy_arrays(inputs.by_name())), weight
+        update.inputs[tower], update.batch_weights[tower] = as_saved(copy_arrays(inputs.by_name())), weight
         for name, value in update.inputs[tower].items():
             if not _is_finite(value):
                 update.findings[tower, f"input {name}"] = f"The input {name!r} is not finite{_where_in(value)}."

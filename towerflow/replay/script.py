@@ -14,8 +14,9 @@ from unittest import mock
 import torch
 
 from towerflow.errors import ReplayError
-from towerflow.folders import files, transfers
+from towerflow.folders import files, remote, transfers
 from towerflow.placement import DEVICES_VARIABLE
+from towerflow.replay.redirects import Redirects
 from towerflow.replay.scratch import Scratch
 from towerflow.replay.session import Replay, ReplayOver, ReplaySession, Wishes
 from towerflow.train.base import TowerTrainer
@@ -25,8 +26,11 @@ from towerflow.utils.patching import patched
 _ENVIRONMENT = {DEVICES_VARIABLE: "1", "WANDB_MODE": "disabled"}  # the latter for a script that calls wandb itself
 
 
-def replay(script: str, arguments: Sequence[str], wishes: Wishes) -> None:
-    """Run `script` with `arguments` as far as the step that `wishes` names, and print what happens in that step."""
+def replay(script: str, arguments: Sequence[str], wishes: Wishes, has_own_mounts: bool = False) -> None:
+    """Run `script` with `arguments` as far as the step that `wishes` names, and print what happens in that step.
+
+    If the process `has_own_mounts`, the kernel keeps even native code and child processes out of the log folder.
+    """
     if misplaced := {"--pdb", "-o"}.intersection(arguments):
         logger.warning("%s goes to the script. For the replay, put it before the script's name.", misplaced.pop())
     if wishes.logdir and not files.is_url(wishes.logdir) and not Path(wishes.logdir).is_dir():
@@ -35,10 +39,15 @@ def replay(script: str, arguments: Sequence[str], wishes: Wishes) -> None:
     if isinstance(output, Path) and (output.is_dir() or not output.parent.is_dir()):
         raise ReplayError(f"{output} cannot be written. Give -o the name of a file in a folder that exists.")
     with tempfile.TemporaryDirectory(prefix="towerflow-replay-", ignore_cleanup_errors=True) as root:
-        state = Replay(wishes, Scratch(Path(root).resolve()))
+        mounts = contextlib.ExitStack()
+        state = Replay(wishes, Scratch(Path(root).resolve(), mounts if has_own_mounts else None))
+        redirects = Redirects(state.scratch)
+        logger.info("This is a replay. Its log folder is a copy in %s, which is deleted afterwards.", root)
         try:
             with (
-                state.scratch.standing_in(),
+                mounts,
+                redirects.active(),
+                patched(remote, "stand_in", redirects.folder_for),
                 mock.patch.dict(os.environ, _ENVIRONMENT),
                 patched(TowerTrainer, "session_class", functools.partial(ReplaySession, state)),
                 contextlib.suppress(ReplayOver),

@@ -30,6 +30,11 @@ from towerflow.train.session import Session
 from towerflow.utils import logger
 from towerflow.utils.patching import patched
 
+_UNCHECKED = (
+    "The replay is exact provided that the data is unchanged, and that all of the script's random numbers have a seed. "
+    "The run has logged no value in these steps to check that against."
+)
+
 
 class Wishes(NamedTuple):
     """The command's arguments."""
@@ -103,6 +108,7 @@ class ReplaySession(Session):
         folder = replay.scratch.original_of(self._log_dir) if self._log_dir else None
         self._original = Original(transfers.fetched(wishes.logdir) if wishes.logdir and self._is_wanted else folder)
         self._first_bad_gradient: int | None = None
+        self._skips_own_data = False  # whether the script's loop has to find its own place in the data
 
         config = copy.copy(config)
         config.callbacks, config.extra_callbacks = _silenced(config.callbacks), _silenced(config.extra_callbacks)
@@ -111,7 +117,6 @@ class ReplaySession(Session):
             config.seed = int(start["config"].get("seed", config.seed))  # the script may draw a new one each time
             hardware = hardware._replace(threads=int(start["config"].get("threads", 0)) or hardware.threads)
         super().__init__(trainer, config, strategy, hardware, *more)
-        self.invocation = None  # so that a bad step on the way names no file in scratch
 
     def find_checkpoint(self, folders: list[Path], resumes: bool, own_loop: bool) -> SavedRun | None:
         if not resumes and (own_loop or not self._is_wanted):  # such a loop gives its data from the start
@@ -131,13 +136,18 @@ class ReplaySession(Session):
             originals.append(self._original.folder)
         if saved := self._original.checkpoint_before(self._step, originals):
             self._saved_path, self._first = saved.path, saved.state["global_step"]
+            if saved.is_finished(self.loop.max_epoch, self.loop.max_steps):  # a later stage may start from its result
+                self._replay.scratch.copy_checkpoint(saved.path, folders[0])
+        self._skips_own_data = bool(saved) and own_loop and self.config.source is None
         return saved
 
     @contextlib.contextmanager
     def open(self, *args: Any, **kwargs: Any) -> Iterator[None]:
         with super().open(*args, **kwargs):
+            if self.has_devices:
+                self.chief.bad_steps.invocation = None  # so that a bad step on the way names no file in scratch
             yield
-        if self._replay.probe:
+        if self._replay.probe:  # a callback has raised StopTraining
             self._finish_replay()
         if self.config.trains:
             self._replay.last_steps.append(self.loop.position.global_step)
@@ -182,11 +192,17 @@ class ReplaySession(Session):
         super().after_step()
         if self._replay.probe:
             self._report_step()
-            self.loop.stop("The replay is over.")  # after this step's triggers, which may log stats to compare
+            self.loop.stop("The replay is over.")  # after the step's own hooks, which may log stats to compare
+
+    def end_epoch(self) -> None:
+        super().end_epoch()
+        if self._replay.probe:  # the means are logged, and the epoch's callbacks would only take time or write files
+            self._finish_replay()
 
     def save_now(self, always: bool) -> None:
-        if not self._replay.probe:
-            super().save_now(always)
+        if self._replay.probe:
+            self._finish_replay()
+        super().save_now(always)
 
     def _report_step(self) -> None:
         assert self._replay.probe is not None
@@ -204,13 +220,18 @@ class ReplaySession(Session):
         dump, other_inputs = original.compare_dump(step, self._replay.probe.updates)
         differences, doubts = [each for each in (other_stat, other_inputs) if each], list(dict.fromkeys(self._doubts()))
         if differences:
-            causes = doubts or ["the script or its data has changed, or uses a clock or a generator that has no seed"]
+            causes = doubts or [
+                "the data or an imported module has changed, or a clock or a generator without a seed is used"
+            ]
             lines = [f"The replay is not exact: {'; '.join(differences)}.", f"Possible causes: {'; '.join(causes)}."]
+        elif dump or any(at == step and name in self.chief.scalars.names for at, name in compared):
+            lines = ["The replay is exact."]  # the step itself has been checked, whatever could have gone wrong
+        elif doubts:
+            lines = [f"The replay may not be exact: {'; '.join(doubts)}."]
         else:
-            lines = [f"The replay may not be exact: {'; '.join(doubts)}." if doubts else "The replay is exact."]
-        if not other_stat:
-            equal = f"All {compared} value(s) that the run logged in these steps are equal, bit for bit."
-            lines.append(equal if compared else "The run logged no values in these steps to compare with.")
+            lines = ["The replay is exact." if compared else _UNCHECKED]
+        if compared and not other_stat:
+            lines.append(f"All {len(compared)} value(s) that the run logged in these steps are equal, bit for bit.")
         if dump and not other_inputs:
             lines.append(f"The inputs and the losses are those in {dump}, bit for bit.")
         print(remote.with_urls("\n".join(lines)), flush=True)
@@ -219,6 +240,8 @@ class ReplaySession(Session):
     def _doubts(self) -> Iterator[str]:
         own = launches.read(self._log_dir) if self._log_dir else []
         yield from self._original.doubts(own[-1].start if own else None, self._first, self._replay.wishes.step)
+        if self._skips_own_data:
+            yield "the script's own loop gives the data, and no checkpoint holds its place in that"
         if self.feed.cannot_rewind:
             yield "the dataflow cannot be rewound"
         if is_compiled(self.pool.worker):

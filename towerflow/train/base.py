@@ -303,7 +303,7 @@ class TowerTrainer(Trainer):
         for name in ("_latest_session", "_latest_loop"):
             vars(other).pop(name, None)
         other._hook_list = HookList()
-        with seeding.preserved_globals():
+        with seeding.preserved_globals(), inference.keeping_gradients(config.model):
             launch_train_with_config(config, other)
         assert other._latest_session is not None
         return other._latest_session

@@ -24,7 +24,7 @@ from towerflow.config import TrainConfig
 from towerflow.errors import Interrupted
 from towerflow.folders import remote
 from towerflow.folders.pointer import POINTER
-from towerflow.placement import Hardware
+from towerflow.placement import Hardware, Placement
 from towerflow.processes import process
 from towerflow.processes.channel import Channel, PeerLost
 from towerflow.processes.serialization import Serialized
@@ -36,7 +36,9 @@ from towerflow.train.components import load_weights
 from towerflow.train.meta_model import MetaModel
 from towerflow.train.model_state import ModelExtras
 from towerflow.train.modes import start_training
-from towerflow.train.session import Session, SessionResult
+from towerflow.train.position import Position
+from towerflow.train.session import Session
+from towerflow.train.stats import RunStats
 from towerflow.utils import linux, logger, torchrun_env
 from towerflow.utils.invocation import Invocation
 
@@ -44,10 +46,40 @@ if TYPE_CHECKING:
     from towerflow.train.base import TowerTrainer
 
 
+class _SessionResult(NamedTuple):
+    """What a trainer shows after a launch."""
+
+    state: dict[str, Any] | None
+    position: Position
+    steps_per_epoch: int
+    history: dict[str, Any]
+    seed: int
+    placement: Placement
+    stats: RunStats
+    predictions: Any
+
+    @classmethod
+    def of(cls, session: Session) -> "_SessionResult":
+        """Return how the session on the cluster stands at its end."""
+        loop, state = (
+            session.loop,
+            session.state_dict() if session.config.trains and has_weights(session.model) else None,
+        )
+        rest = session.seed, session.placement, session.stats, session.predictions
+        return cls(state, loop.position, loop.steps_per_epoch, loop.monitors.state_dict(), *rest)
+
+    def give_to(self, session: Session) -> None:
+        """Make the caller's session show the same."""
+        session.state_from_cluster, session.predictions = self.state, self.predictions
+        session.seed, session.placement, session.stats = self.seed, self.placement, self.stats
+        session.loop.plan(self.steps_per_epoch)
+        session.loop.stand_at(self.position, self.history)
+
+
 class _Result(NamedTuple):
     """What rank 0 sends back."""
 
-    session: SessionResult
+    session: _SessionResult
     weights: dict[str, Any] | None  # None if they are only in sharded checkpoints
     buffer_names: list[str]
     extras: Any  # encoded, or None if the run had finished already
@@ -149,7 +181,7 @@ def _attempt(
         result = driver.run(cluster, cluster.offer(request))
     if session.config.trains:
         _adopt_model(session.model, result)
-    session.adopt(result.session)
+    result.session.give_to(session)
     if result.was_stopped and not loop.signals.received:
         raise WorkerLost(driver.outside_signal)
 
@@ -180,7 +212,7 @@ def _lead(
     except (KeyboardInterrupt, SystemExit):
         if not trainer.stop_signals.received:
             raise
-    result, names = session.result(), [name for name, _ in config.model.named_buffers()]
+    result, names = _SessionResult.of(session), [name for name, _ in config.model.named_buffers()]
     weights = result.state["model"] if result.state else None
     if weights is None and config.trains and has_weights(config.model):
         weights = encoding.plain(config.model.state_dict(), "The model")

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,6 +57,17 @@ def _config(model: torch.nn.Module, work: Callback, fields: dict[str, Any]) -> T
         seed=0,
         **fields,
     )
+
+
+@contextlib.contextmanager
+def keeping_gradients(model: torch.nn.Module) -> Iterator[None]:
+    """Put the parameters' `.grad` back after the block, as a launch clears them and the user may be in mid-step."""
+    kept = [(parameter, parameter.grad) for parameter in model.parameters() if parameter.grad is not None]
+    try:
+        yield
+    finally:
+        for parameter, gradient in kept:
+            parameter.grad = gradient
 
 
 def _as_model_desc(module: torch.nn.Module) -> ModelDesc:
@@ -141,34 +152,60 @@ class _Rows(Inferencer):
         return [*self._names, ROWS]
 
     def _on_fetches(self, results: list[Any]) -> None:
-        *values, rows = results
-        for name, value in zip(self._names, values, strict=True):
-            if value is None or np.isscalar(value) or getattr(value, "ndim", None) == 0:
-                raise ValueError(
-                    f"{name!r} is one value for a whole batch, and predict needs one for each row. Return it from "
-                    "forward without reducing or squeezing it, or use trainer.evaluate with ScalarStats."
-                )
-            if isinstance(value, np.ndarray) and len(value) != rows:
-                self.trainer.warn_once(
-                    f"The first dimension of {name!r} is not the batch's number of rows, so its predictions do not "
-                    "line up with the samples."
-                )
-        self._batches.append(values)
+        self._batches.append(results)
+        if len(self._batches) == 1:
+            self._join_all()  # so that a mistake shows now, and not after the whole pass
 
     def _after_inference(self) -> None:
         if not self._batches:
             raise ValueError("No batch of the data has a row, so there is nothing to predict.")
-        columns, weights = zip(*self._batches, strict=True), [1.0] * len(self._batches)
-        joined = {name: _as_arrays(outputs.merge(own, weights)) for name, own in zip(self._names, columns, strict=True)}
-        self.trainer.train_session.predictions, self._batches = joined, []
+        self.trainer.train_session.predictions, self._batches = self._join_all(), []
+
+    def _join_all(self) -> dict[str, Any]:
+        *columns, rows = zip(*self._batches, strict=True)
+        return {name: self._join(name, own, rows) for name, own in zip(self._names, columns, strict=True)}
+
+    def _join(self, name: str, values: Sequence[Any], rows: Sequence[int]) -> Any:
+        """Return one value for the batches' `values`. A container keeps its form, unless its items are the rows."""
+        first = values[0]
+        if nested.is_record(first):  # fetching has left its tensors as they were
+            values = [outputs.fetch([name], {name: nested.children(value)})[0] for value in values]
+            first = values[0]
+        if isinstance(first, Mapping):
+            return {key: self._join(f"{name}[{key!r}]", [value[key] for value in values], rows) for key in first}
+        if isinstance(first, (list, tuple)) and not _lists_rows(values, rows):
+            parts = enumerate(zip(*values, strict=True))
+            return nested.rebuild(first, [self._join(f"{name}[{index}]", own, rows) for index, own in parts])
+        if all(value is None for value in values):
+            return None
+        if not all(isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) for value in values):
+            raise ValueError(
+                f"{name!r} is one value for a whole batch, and predict needs one for each row. Return it from "
+                "forward without reducing or squeezing it, or use trainer.evaluate with ScalarStats."
+            )
+        if list(map(len, values)) != list(rows):
+            self.trainer.warn_once(
+                f"The first dimension of {name!r} is not the batch's number of rows, so its predictions do not "
+                "line up with the samples."
+            )
+        return _as_array(values)
 
 
-def _as_arrays(value: Any) -> Any:
+def _lists_rows(values: Sequence[Any], rows: Sequence[int]) -> bool:
+    """Return whether the batches' lists or tuples have an item for each row, and not for each of several outputs."""
+    if has_fields(values[0]):
+        return False
+    if len(set(map(len, values))) > 1:
+        return True
+    pairs = zip(values, rows, strict=True)
+    could_be_outputs = all(getattr(item, "shape", ())[:1] == (count,) for value, count in pairs for item in value)
+    return list(map(len, values)) == list(rows) and not (could_be_outputs and isinstance(values[0], tuple))
+
+
+def _as_array(values: Sequence[Any]) -> np.ndarray:
     """Rows that differ in shape, or that are texts or other objects, become an array of objects."""
-    if isinstance(value, Mapping):
-        return nested.map_values(_as_arrays, value)
-    if not isinstance(value, (list, tuple)) or has_fields(value):
-        return value
-    if all(isinstance(row, (bool, int, float, np.number)) for row in value):
-        return np.array(value)
-    return np.fromiter(value, object, len(value))
+    if all(isinstance(value, np.ndarray) and value.shape[1:] == values[0].shape[1:] for value in values):
+        return np.concatenate(values)
+    items = [row for value in values for row in value]
+    are_numbers = all(isinstance(item, (bool, int, float, np.number)) for item in items)
+    return np.array(items) if are_numbers else np.fromiter(items, object, len(items))

@@ -90,9 +90,7 @@ class Loop:
     @property
     def total_steps(self) -> int:
         """The `global_step` at which the run will end, if the later epochs are as long as this one."""
-        position = self.position
-        begun = position.steps_before_epoch + self.steps_per_epoch if position.is_in_epoch else position.global_step
-        by_epochs = begun + max(self.max_epoch - position.epoch_num, 0) * self.steps_per_epoch
+        by_epochs = self.position.step_at_end_of(self.max_epoch, self.steps_per_epoch)
         return by_epochs if self.max_steps is None else min(by_epochs, self.max_steps)
 
     def advance(self) -> None:
@@ -185,11 +183,13 @@ class Loop:
             self._call_before("before_train")
             if restore:
                 self._restore(restore)
-                if self.position.stage != "between_epochs":
+                if self.position.is_in_epoch:
                     self._call_before("before_epoch")
                     self._restore(restore)
             self.resuming = False
             self._run_due_triggers()
+            if self.position.is_cut and self.has_work():  # it has had its `before_epoch` just now
+                self.position.begin_epoch()
             entered = True
             yield
         if not entered:  # `_ending` has caught a stop in those hooks, but the caller's block cannot be skipped

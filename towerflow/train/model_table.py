@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from tabulate import tabulate
 
-_MOST_ROWS = 40
+_FEWEST_ROWS, _MOST_ROWS = 3, 40
 Named = Sequence[tuple[str, torch.Tensor]]
 
 
@@ -30,8 +30,14 @@ def _size(parameters: Sequence[torch.Tensor]) -> str:
 
 
 def _by_module(named: Named) -> dict[str, list[torch.Tensor]]:
-    """Group the parameters by the deepest modules that fit in the table. Numbered blocks share a row, as `layers.*`."""
-    paths = [re.sub(r"(?<![^.])\d+(?![^.])", "*", name).split(".") for name, _ in named]
+    """Group the parameters by module. Numbered blocks share a row, as `layers.*`, unless that leaves next to none."""
+    groups = _group([(re.sub(r"(?<![^.])\d+(?![^.])", "*", name), parameter) for name, parameter in named])
+    return groups if len(groups) >= _FEWEST_ROWS else max(groups, _group(named), key=len)
+
+
+def _group(named: Named) -> dict[str, list[torch.Tensor]]:
+    """Group the parameters by the deepest modules that fit in the table."""
+    paths = [name.split(".") for name, _ in named]
     for depth in reversed(range(1, max(map(len, paths)) + 1)):
         groups: dict[str, list[torch.Tensor]] = {}
         for path, (_, parameter) in zip(paths, named, strict=True):

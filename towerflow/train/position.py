@@ -26,6 +26,11 @@ class Position:
         """Whether an epoch has begun and still has steps or triggers left."""
         return self.stage != "between_epochs" or self.is_cut
 
+    def step_at_end_of(self, epoch: int, steps_per_epoch: int) -> int:
+        """Return the `global_step` after `epoch`, if this epoch and the later ones have that many steps."""
+        after_this = self.steps_before_epoch + steps_per_epoch if self.is_in_epoch else self.global_step
+        return after_this + max(epoch - self.epoch_num, 0) * steps_per_epoch
+
     def begin_epoch(self) -> None:
         """Go on to the steps of the next epoch, or to the rest of one that was cut."""
         if not self.is_cut:

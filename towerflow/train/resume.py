@@ -1,6 +1,6 @@
 """Finding the checkpoint to resume from, and checking that it fits the launch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -31,12 +31,6 @@ _FIXES = {
         "share that batch."
     ),
 }
-_OTHER_TOWERS = (
-    "The tower count was %d and is now %d. The data, the batch size and the schedule go on unchanged. But each tower "
-    "gets another part of the batch, so from here on these differ: the order in which gradients are added, the random "
-    "numbers that forward draws, as for dropout, and whatever it computes across a tower's rows, such as BatchNorm's "
-    "statistics or a contrastive loss."
-)
 
 
 class RunDescription:
@@ -114,17 +108,10 @@ class SavedRun:
     def check_before_devices(self, identity: dict[str, Any], model: torch.nn.Module, strategy: Strategy) -> None:
         """Raise if the data, the tower count or the model differs. It needs no worker, and so fails at once."""
         for what, before in self.run["identity"].items():
-            if what != "tower count" or not self._allows_other_towers(strategy):
+            if what != "tower count" or not _allows_other_towers(self.run, strategy):
                 self._refuse_change(what, before, identity.get(what))
         if changes := changes_since(self.run["model_extras"], self.state["model"], model):
             raise self.refusal(f"the model has changed ({checks.abridge(changes)})", "Use the same model.")
-
-    def _allows_other_towers(self, strategy: Strategy) -> bool:
-        """Return whether a step is the mean over the same samples, however many towers they are divided among."""
-        before = {"the algorithm": "synchronous", "average": True, **self.run["arithmetic"]}
-        was_mean = before["the algorithm"].startswith("synchronous") and before["average"]
-        is_mean = strategy.name == "synchronous" and strategy.average and not self.run.get("changed_settings")
-        return bool(self.run["identity"].get("split_batch") and was_mean and is_mean)
 
     def is_finished(self, max_epoch: int, max_steps: int | None) -> bool:
         """Return whether the saved run has nothing left to do."""
@@ -132,33 +119,20 @@ class SavedRun:
         is_beyond = position.epoch_num > max_epoch or (max_steps is not None and position.global_step > max_steps)
         return is_beyond or position.is_final(max_epoch, max_steps)
 
-    def check_optimizer_and_warn(self, now: dict[str, Any], seed: int, callback_keys: Sequence[str]) -> None:
-        """Refuse another optimizer, and log what else differs from `now`, a `RunDescription`'s state."""
-        run, step = self.run, self.state["global_step"]
-        self._refuse_change("optimizer", run["optimizer_kinds"], now["optimizer_kinds"])
-        logger.info("Resuming from %s, at step %d in epoch %d.", self.path, step, run["epoch_num"])
-        if (counts := (run["identity"]["tower count"], now["identity"]["tower count"]))[0] != counts[1]:
-            logger.warning(_OTHER_TOWERS, *counts)
-        before = {"the algorithm": "synchronous", "cast_inputs": True, **run["arithmetic"]}
-        for what, value in now["arithmetic"].items():
-            if value != before[what]:
-                logger.warning(
-                    "%s was %r and is now %r, so the run will differ from here on.", what, before[what], value
-                )
-        began, own = run["starting_settings"], now["starting_settings"]
-        if edited := [key for key in began if own.get(key, began[key]) != began[key]]:
-            logger.warning(
-                "The script now starts with other values for %s, but the checkpoint's hold. To change them in a "
-                "resumed run, use a ScheduledHyperParamSetter or an epoch-level hook.",
-                ", ".join(edited),
-            )
-        if seed != run["seed"]:
-            logger.info("The saved seed, %d, takes the place of the config's.", run["seed"])
-        saved = self.state["callbacks"]
-        if gone := [key for key in saved if saved[key] and key not in callback_keys]:
-            logger.warning("The saved state of %s is dropped, as the config no longer has them.", ", ".join(gone))
-        if new := [key for key in callback_keys if key not in saved]:
-            logger.info("New since the checkpoint, and so starting afresh: %s.", ", ".join(new))
+    def check_optimizer(self, now: dict[str, Any]) -> None:
+        """Refuse another optimizer than that of `now`, which is a `RunDescription`'s state."""
+        self._refuse_change("optimizer", self.run["optimizer_kinds"], now["optimizer_kinds"])
+        logger.info(
+            "Resuming from %s, at step %d in epoch %d.", self.path, self.state["global_step"], self.run["epoch_num"]
+        )
+
+
+def _allows_other_towers(run: dict[str, Any], strategy: Strategy) -> bool:
+    """Return whether a step is the mean over the same samples, however many towers they are divided among."""
+    before = {"the algorithm": "synchronous", "average": True, **run["arithmetic"]}
+    was_mean = before["the algorithm"].startswith("synchronous") and before["average"]
+    is_mean = strategy.name == "synchronous" and strategy.average and not run.get("changed_settings")
+    return bool(run["identity"].get("split_batch") and was_mean and is_mean)
 
 
 def show_finished(saved: SavedRun, loop: Loop) -> None:

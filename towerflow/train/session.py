@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from towerflow.callbacks.actions import runs_users_code
 from towerflow.callbacks.base import innermost, may_change_model_at_start
@@ -26,18 +26,17 @@ from towerflow.dataflow.input_source import PerTowerInput
 from towerflow.device import outputs
 from towerflow.device.messages import Pending, StepRequest
 from towerflow.meter import Meter
-from towerflow.placement import Hardware, Placement
+from towerflow.placement import Hardware
 from towerflow.predict import LivePredictors
 from towerflow.processes import memory_advice
 from towerflow.sharded import lending
 from towerflow.strategies.base import Strategy
 from towerflow.torch_utils import model_tensors
-from towerflow.train import memory_plan, preparation
+from towerflow.train import differences, memory_plan, preparation
 from towerflow.train.components import Generators, ModelChanged, ModelState, OptimizerState, Schedulers
 from towerflow.train.hyperparameters import HyperParameters
 from towerflow.train.loop import Engine, Loop
 from towerflow.train.modes import start_training
-from towerflow.train.position import Position
 from towerflow.train.resume import RunDescription, SavedRun, show_finished
 from towerflow.train.snapshots import Snapshots
 from towerflow.train.starting_weights import StartingWeights
@@ -50,19 +49,6 @@ if TYPE_CHECKING:
     from towerflow.train.base import TowerTrainer
 
 _READ_SCALARS_EVERY = 100  # requests, on a GPU, where each reading makes the host wait
-
-
-class SessionResult(NamedTuple):
-    """What a trainer shows after a launch."""
-
-    state: dict[str, Any] | None
-    position: Position
-    steps_per_epoch: int
-    history: dict[str, Any]
-    seed: int
-    placement: Placement
-    stats: RunStats
-    predictions: Any
 
 
 class Session(Engine):
@@ -91,7 +77,7 @@ class Session(Engine):
         self._savers = savers_among(self.loop.callbacks.listed)
         self.writer, self.stats = BackgroundWriter(), RunStats()
         self.has_devices = False  # whether they were started, which they are not for a run that had finished already
-        self._state_from_cluster: dict[str, Any] | None = None
+        self.state_from_cluster: dict[str, Any] | None = None
 
     @contextmanager
     def open(self, world: World | None, restarted: bool = False, own_loop: bool = False) -> Iterator[None]:
@@ -166,7 +152,7 @@ class Session(Engine):
         shortcuts = Shortcuts(pool, config.channels_last, saved.run["channels_last"] if saved else None)
         changing = pool.worker.runner.tower_state.changing
         predictors = LivePredictors(self.model, placement.devices_here, config.precision, config.cast_inputs, changing)
-        states = stack.enter_context(closing(TowerStates(pool, all_in_chief=strategy.is_asynchronous)))
+        states = stack.enter_context(closing(TowerStates(pool, strategy.is_asynchronous, self.feed.describe)))
         parts = scalars, bad_steps, shortcuts, states, predictors
         self.chief = Chief(pool, self.feed, *parts, signals, put_scalar, loop.warn_once)
         self.hyperparameters = HyperParameters(pool.worker, [] if self.feed.flow is None else [self.feed.flow])
@@ -191,7 +177,7 @@ class Session(Engine):
         callbacks, device = self.loop.callbacks.by_key, self.placement.devices[0]
         self.model_state = ModelState(self.pool.worker.runner, resuming)
         self.chief.bad_steps.finite_at_launch = self.model_state.extras.finite_at_launch
-        self.snapshots = Snapshots(self.model, self.model_state, start, self.strategy.shard_saver)
+        self.snapshots = Snapshots(self.model, self.model_state, start, self.strategy.shard_saver, self.invocation)
         self._optimizer_state = OptimizerState(self.chief, self._trainer.load_state_dict)
         state.register(self.loop)
         for component in (self.description, self.chief, self.chief.scalars, self.hyperparameters):
@@ -221,7 +207,11 @@ class Session(Engine):
     @linux.mapping_large_blocks()
     def _begin_resuming(self, saved: SavedRun) -> None:
         """Load what `before_train` should already see. The weights' names are checked later, by `_restore`."""
-        saved.check_optimizer_and_warn(self.description.state_dict(), self.config.seed, self.loop.callbacks.keys)
+        saved.check_optimizer(now := self.description.state_dict())
+        differences.warn_of_settings(saved.run, now, self.config.seed)
+        differences.warn_of_callbacks(saved.state, self.loop.callbacks.by_key)
+        if saved.run.get("is_cut") and saved.state["global_step"] != self.loop.max_steps:
+            differences.warn_of_cut_epoch(self.loop.callbacks.by_key, self.strategy)
         hooks_may_change_them = any(map(may_change_model_at_start, self.loop.callbacks.listed))
         self.model_state.load_early(saved.state, hooks_may_change_them)
         if saved.state["data"]:
@@ -285,7 +275,7 @@ class Session(Engine):
     def state_dict(self) -> dict[str, Any] | None:
         """Return a copy of the weights and of the optimizer's whole state, or None if nothing was trained."""
         if not self.has_devices:
-            return copy.deepcopy(self._state_from_cluster)
+            return copy.deepcopy(self.state_from_cluster)
         lending.check_has_weights(self.model)
         self._check_devices()
         return {"model": self.model_state.weights(), "optimizer": self._optimizer_state.gather()}
@@ -312,20 +302,6 @@ class Session(Engine):
             self.pool, self.chief, self.hyperparameters = earlier.pool, earlier.chief, earlier.hyperparameters
             self.model_state, self._optimizer_state = earlier.model_state, earlier._optimizer_state
             self._state, self.has_devices = earlier._state, True
-
-    def result(self) -> SessionResult:
-        """Return how the session stands at its end on a cluster, for the caller's session to `adopt`."""
-        loop, history = self.loop, self.loop.monitors.state_dict()
-        state = self.state_dict() if self.config.trains and lending.has_weights(self.model) else None
-        rest = self.seed, self.placement, self.stats, self.predictions
-        return SessionResult(state, loop.position, loop.steps_per_epoch, history, *rest)
-
-    def adopt(self, result: SessionResult) -> None:
-        """Copy the final state, position and stats of the session that ran on the cluster."""
-        self._state_from_cluster, position, steps_per_epoch, history = result[:4]
-        self.seed, self.placement, self.stats, self.predictions = result[4:]
-        self.loop.plan(steps_per_epoch)
-        self.loop.stand_at(position, history)
 
     # What the loop calls: see `Engine`.
 
@@ -366,6 +342,9 @@ class Session(Engine):
 
     def finish(self) -> None:
         self.strategy.finish()
+        if self.config.trains and self.pool.supervisor.failure is None and self.chief.requests:
+            self._trainer.read_scalars()
+            self.chief.bad_steps.check_last_update(self.chief.requests - 1, self.loop.position.global_step)
 
     def wait_for_saves(self) -> None:
         if not self.loop.signals.urgent:

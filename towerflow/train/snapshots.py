@@ -17,15 +17,22 @@ from towerflow.sharded.saving import ShardSaver
 from towerflow.train.components import ModelState
 from towerflow.train.starting_weights import StartingWeights
 from towerflow.utils import logger
+from towerflow.utils.invocation import Invocation
 
 
 class Snapshots:
     """Takes them for one launch. With `shards`, the devices begin at once to write their shares."""
 
     def __init__(
-        self, model: torch.nn.Module, state: ModelState, start: StartingWeights, shards: ShardSaver | None
+        self,
+        model: torch.nn.Module,
+        state: ModelState,
+        start: StartingWeights,
+        shards: ShardSaver | None,
+        invocation: Invocation | None,
     ) -> None:
         self._model, self._state, self._start, self._shards = model, state, start, shards
+        self._invocation = invocation
 
     def check_folder(self, folder: Path) -> None:
         """Raise if a device that will write to `folder` cannot."""
@@ -61,4 +68,7 @@ class Snapshots:
         if not is_part and (pretrained := checkpoint.pretrained.describe(self._model)):
             state["pretrained"] = pretrained
         finite = self._state.extras.finite_at_launch
-        return self._shards.start(state, folder, finite) if self._shards else Snapshot(state, finite)
+        snapshot = self._shards.start(state, folder, finite) if self._shards else Snapshot(state, finite)
+        if self._invocation and (step := state.get("global_step")):
+            snapshot.advice = f"\n{self._invocation.replay_advice(step)}"
+        return snapshot

@@ -4,6 +4,7 @@ import itertools
 import re
 import shlex
 import sys
+import zlib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,18 +20,24 @@ class Invocation(NamedTuple):
 
     words: list[str]
     launch: int
+    checksums: dict[str, str]  # of the script and of its arguments, which a replay compares with its own
 
     @classmethod
     def of_new_launch(cls) -> "Invocation":
         """Count a launch that trains, and return its invocation. A notebook has no script to name."""
         main = sys.modules["__main__"]
         script = getattr(getattr(main, "__spec__", None), "name", None) or sys.argv[0]
-        words = [script, *sys.argv[1:]] if Path(getattr(main, "__file__", "")).is_file() else ["SCRIPT"]
-        return cls(words, next(_launches))
+        if not (path := Path(getattr(main, "__file__", None) or "")).is_file():
+            return cls(["SCRIPT"], next(_launches), {})
+        parts = {"script": path.read_bytes(), "arguments": repr(sys.argv[1:]).encode(errors="replace")}
+        return cls(
+            [script, *sys.argv[1:]], next(_launches), {key: f"{zlib.crc32(own):08x}" for key, own in parts.items()}
+        )
 
-    def replay_command(self, step: int) -> str:
-        """Return the shell command that replays `step`. It names the log folder if the script may choose another."""
+    def replay_advice(self, step: int) -> str:
+        """Return a line with the command that replays `step`. It names the log folder if the script may choose anew."""
         options = ["--launch", str(self.launch)] if self.launch > 1 else []
         if (folder := logger.get_logger_dir()) and _TIME_STAMP.search("/".join(Path(folder).parts[-2:])):
             options += ["--logdir", remote.with_urls(folder)]
-        return shlex.join(["towerflow", "replay", str(step), *options, *map(files.redact, self.words)])
+        command = shlex.join(["towerflow", "replay", str(step), *options, *map(files.redact, self.words)])
+        return f"To run step {step} again and see where it goes wrong: {command}"

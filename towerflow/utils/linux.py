@@ -15,6 +15,8 @@ from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
 _MFD_CLOEXEC = 1
+_CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
+_MS_RDONLY, _MS_REMOUNT, _MS_BIND, _MS_REC, _MS_SLAVE, _MNT_DETACH = 1, 32, 1 << 12, 1 << 14, 1 << 19, 2
 _SIOCGIFADDR = 0x8915
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # Keeping larger blocks too fragments the heap, which costs a ResNet-50 step half as much memory again.
@@ -32,6 +34,42 @@ def is_linux() -> bool:
 @functools.cache
 def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None, use_errno=True)
+
+
+def take_own_mounts() -> bool:
+    """Give this process a mount namespace of its own, and return whether the system has allowed that."""
+    if not is_linux() or len(os.listdir("/proc/self/task")) > 1:  # other threads would stay outside it
+        return False
+    if (child := os.fork()) == 0:  # a trial, as AppArmor may allow the first step and not the rest, for good
+        os._exit(0 if _enter_mount_namespace() else 1)
+    return os.waitpid(child, 0)[1] == 0 and _enter_mount_namespace()
+
+
+def _enter_mount_namespace() -> bool:
+    user, group = os.geteuid(), os.getegid()
+    if _libc().unshare(_CLONE_NEWNS | (_CLONE_NEWUSER if user else 0)):
+        return False
+    if user:  # only root may mount without a user namespace. The user keeps the same ids in it.
+        for name, text in {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}.items():
+            try:
+                Path("/proc/self", name).write_text(text)
+            except OSError:
+                return False
+    return _libc().mount(None, b"/", None, _MS_REC | _MS_SLAVE, None) == 0
+
+
+@contextlib.contextmanager
+def read_only(folder: Path) -> Iterator[None]:
+    """After `take_own_mounts`, make `folder` read-only for this process and its children within the block."""
+    path, kept = os.fsencode(folder), os.statvfs(folder).f_flag & (os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC)
+    is_mounted = _libc().mount(path, path, None, _MS_BIND | _MS_REC, None) == 0
+    try:
+        if is_mounted:
+            _libc().mount(None, path, None, _MS_BIND | _MS_REMOUNT | _MS_RDONLY | kept, None)
+        yield
+    finally:
+        if is_mounted:
+            _libc().umount2(path, _MNT_DETACH)
 
 
 class SharedBlock:
