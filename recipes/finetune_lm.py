@@ -174,16 +174,19 @@ def get_config(
     optimizer = functools.partial(torch.optim.AdamW, lr=args.lr)
     # Sharded weights are fetched a tensor at a time when a callback runs the model.
     checks = [tf.CallbackFactory(before_train=lambda _: check_causal(net))] if weights else []
+    every = getattr(args, "every", None)
     return tf.AutoResumeTrainConfig(
         model=tf.ModelDesc.wrap(net, next_token_loss, optimizer, batch_weight=predicted_tokens),
         dataflow=flow,
         split_batch=True,
         callbacks=[
-            tf.PeriodicTrigger(tf.ModelSaver(1, None, trained_only=has_lora), every_k_steps=500, every_k_epochs=1),
+            tf.PeriodicTrigger(tf.ModelSaver(1, None, trained_only=has_lora), every or 500, every_k_epochs=1),
             tf.ScheduledHyperParamSetter("learning_rate", schedule, interp="linear", step_based=True),
             *checks,
+            tf.GradientNormTracker(),
+            tf.MergeAllSummaries(every or 0),
             tf.PeriodicTrigger(
-                tf.DataParallelInferenceRunner(validation, [Perplexity()]), every_k_epochs=1, before_train=True
+                tf.DataParallelInferenceRunner(validation, [Perplexity()]), every, every_k_epochs=1, before_train=True
             ),
         ],
         session_init=tf.SmartInit(weights),
@@ -228,6 +231,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     either = parser.add_mutually_exclusive_group().add_argument
     either("--epochs", type=int, default=3, help="the schedule scales with it (default: 3)")
     either("--steps", type=positive, help="train for this many steps instead of --epochs")
+    add("--every", type=positive, metavar="STEPS", help="log, validate and save this often, and after each epoch")
     add("--precision", choices=("fp32", "bf16", "fp16"), default="fp32", help="default: fp32")
     add("--lora", type=positive, nargs="?", const=8, metavar="RANK", help="train only adapters (default rank: 8)")
     add("--trainer", choices=TRAINERS, default="sync", help="sharded splits the model over the devices (default: sync)")
@@ -254,7 +258,7 @@ def main(argv: list[str] | None = None) -> None:
     args = parse_arguments(argv)
     try:
         texts = read_texts(args.data, args.lines)
-        unnamed = ("data", "devices", "logdir", "trainer")
+        unnamed = ("data", "devices", "every", "logdir", "trainer")
         settings = {name: value for name, value in vars(args).items() if name not in unnamed and value is not None}
         run = zlib.crc32(repr((settings, texts)).encode())  # Other text or settings make another run.
         logger.set_logger_dir(args.logdir or f"train_log/{Path(args.model).name}-{args.data.stem}-{run:08x}")

@@ -204,11 +204,12 @@ def lighting() -> imgaug.ImageAugmentor:
 
 
 def loss_and_errors(logits: torch.Tensor, label: torch.Tensor) -> dict[str, Any]:
-    """Return the cross-entropy as "loss", each image's misses as "wrong-top1" and "wrong-top5", and their means."""
+    """Return the cross-entropy as "loss", the "logits", the misses "wrong-top1" and "wrong-top5", and their means."""
     logits = logits.float()
     loss = F.cross_entropy(logits, label)
     misses = logits.topk(min(5, logits.shape[1])).indices != label[:, None]
     outputs = {"loss": loss, "xentropy-loss": loss, "wrong-top1": misses[:, 0], "wrong-top5": misses.all(1)}
+    outputs["logits"] = logits  # for trainer.predict
     return outputs | {f"train-error-top{k}": outputs[f"wrong-top{k}"].float().mean() for k in (1, 5)}
 
 

@@ -57,6 +57,8 @@ def _sections() -> dict[str, list[str]]:
             if module is not api or not any(name in modules[package].__all__ for package in STARRED):
                 title = "Other names" if module is api else module.__name__
                 sections[title].append(_row(name, getattr(module, name), module))
+                if name == "ModelDesc":
+                    sections[title].append(_row("ModelDesc.wrap", api.ModelDesc.wrap, module))
     return sections
 
 

@@ -4,11 +4,9 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 venv=${VENV:-.venv-check}
-# The pip that comes with Python 3.11 takes half as long again to install these packages.
-[ -x "$venv/bin/python" ] || "${PYTHON:-python3}" -m venv --upgrade-deps "$venv"
+tools/install.sh
 # Python compiles just the modules that are imported, and keeps them for the hundreds of processes that the tests start.
 unset PYTHONDONTWRITEBYTECODE
-"$venv/bin/python" -m pip install --quiet --no-compile --constraint tools/constraints.txt --editable ".[dev]"
 
 "$venv/bin/ruff" check .
 "$venv/bin/ruff" format --check .
@@ -22,10 +20,6 @@ if [ -n "${TOWERFLOW_IMAGENET_SAMPLE:-}" ]; then
         echo "timm's weights could not be downloaded, so their test will be skipped."
 fi
 
-# The tests of runs in a bucket need an S3 server. Without one they are skipped.
-if ! command -v minio >/dev/null && [ ! -x "$venv/minio/bin/minio" ] && command -v micromamba >/dev/null; then
-    micromamba create --quiet --yes --prefix "$(realpath "$venv")/minio" --channel conda-forge minio-server
-fi
 PATH=$PATH:$(realpath "$venv")/minio/bin
 
 # Ray, MLflow and W&B contact outside addresses, so the tests get a network with nothing but loopback. Without one,

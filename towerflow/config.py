@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, fields
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, ClassVar, TypedDict
 
 import torch
 
@@ -78,6 +78,7 @@ class TrainConfig:
     cast_inputs: bool = True
     max_steps: int | None = None
     on_nonfinite: str = "raise"
+    trains: ClassVar[bool] = True  # A launch that does not needs no optimizer, and leaves the log folder alone.
 
     def __post_init__(self) -> None:
         self._counterparts: list[tuple[Any, Any]] = []
@@ -147,18 +148,6 @@ class TrainConfig:
         return (self.session_creator or NewSessionCreator(config=self.session_config)).mem_fraction
 
     @property
-    def last_epoch(self) -> int:
-        """The epoch after which the run ends at the latest. The default of `max_epoch` never cuts `max_steps` short."""
-        if self.max_steps and self.max_epoch == _NO_LAST_EPOCH:
-            return max(self.max_epoch, self.starting_epoch + self.max_steps)
-        return self.max_epoch
-
-    @property
-    def trains(self) -> bool:
-        """Whether a launch trains. One that does not needs no optimizer, and leaves the log folder alone."""
-        return True
-
-    @property
     def resumes(self) -> bool:
         """Whether a launch continues from the newest checkpoint."""
         return False
@@ -203,3 +192,10 @@ class AutoResumeTrainConfig(TrainConfig):
     @property
     def resumes(self) -> bool:
         return self.always_resume or not (self.session_init or self.starting_epoch != 1)
+
+
+def last_epoch_of(config: TrainConfig) -> int:
+    """Return the epoch after which the run ends at the latest. The default `max_epoch` never cuts `max_steps` short."""
+    if config.max_steps and config.max_epoch == _NO_LAST_EPOCH:
+        return max(config.max_epoch, config.starting_epoch + config.max_steps)
+    return config.max_epoch

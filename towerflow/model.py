@@ -47,13 +47,14 @@ class ModelDesc(torch.nn.Module):
     def wrap(
         module: torch.nn.Module,
         loss: Callable[..., Any],
-        optimizer: Callable[[Iterator[torch.nn.Parameter]], Optimizers],
+        optimizer: Callable[[Iterator[torch.nn.Parameter]], Optimizers] | None = None,
         batch_weight: Callable[..., float] | None = None,
     ) -> "ModelDesc":
         """Return a ModelDesc that trains an unchanged `module`.
 
         `loss(module, *inputs)` returns what `forward` would, `optimizer(parameters)` builds the
         optimizer, and `batch_weight(*inputs)` weighs a batch. The weights keep their names.
+        A model that is only evaluated needs no `optimizer`.
         """
         return _Wrapped(module, loss, optimizer, batch_weight)
 
@@ -64,12 +65,12 @@ class _Wrapped(ModelDesc):
     module: torch.nn.Module
 
     def __init__(
-        self, module: torch.nn.Module, loss: _Function, optimizer: _Function, batch_weight: _Function | None
+        self, module: torch.nn.Module, loss: _Function, optimizer: _Function | None, batch_weight: _Function | None
     ) -> None:
         super().__init__()
         if not isinstance(module, torch.nn.Module):
             raise TypeError(f"ModelDesc.wrap takes a torch.nn.Module, not {type(module).__name__}.")
-        if not callable(loss) or not callable(optimizer):
+        if not callable(loss) or not (optimizer is None or callable(optimizer)):
             raise TypeError(
                 "ModelDesc.wrap takes functions: loss=lambda module, x, y: ..., and "
                 "optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0.1)."
@@ -83,6 +84,8 @@ class _Wrapped(ModelDesc):
 
     def optimizer(self) -> Optimizers:
         """Return the result of the user's optimizer function for the module's parameters."""
+        if self._functions["optimizer"] is None:
+            raise TypeError("To train, give ModelDesc.wrap optimizer=lambda parameters: torch.optim.SGD(parameters).")
         return self._functions["optimizer"](self.module.parameters())
 
     def batch_weight(self, *args: Any, **kwargs: Any) -> float:

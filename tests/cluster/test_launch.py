@@ -19,6 +19,7 @@ from tests.support.kit import (
     assert_close,
     checkpoints_in,
     crash_at,
+    line_data,
     line_flow,
     on,
     seeded,
@@ -144,3 +145,16 @@ def test_what_cannot_run_on_a_cluster_is_refused_before_anything_starts():
     (locked := on()).lock = threading.Lock()
     with pytest.raises(TypeError, match=r"(?s)On cannot be sent.*_before_train"):
         train(locked, trainer=on_cluster(ThreadCluster()))
+
+
+@slow
+def test_predictions_and_the_inputs_of_a_skipped_step_come_back(logdir):
+    x, y = line_data(21)
+    trainer, model = on_cluster(ThreadCluster(2)), seeded(Line)
+    made = trainer.predict(model, line_flow(4, 21, shuffle=False), ["prediction"])["prediction"]
+    assert_close(torch.tensor(made), model.linear(torch.tensor(x))[:, 0].detach())
+    x[15] = torch.nan
+    flow = tf.BatchData(tf.DataFromArrays(x, y, shuffle=False), 2)
+    train(model=model, trainer=trainer, dataflow=flow, max_epoch=9, max_steps=3, on_nonfinite="skip")
+    assert (trainer.global_step, trainer.monitors.get_latest("skipped_steps")) == (3, 1)
+    assert torch.load(logdir / "nonfinite-2.pt", weights_only=True)["towers"][3]["x"][1].isnan().all()

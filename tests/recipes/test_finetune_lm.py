@@ -109,6 +109,14 @@ def test_the_loss_falls_and_is_the_mean_over_the_held_out_tokens():
     assert after["val-loss"] < before["val-loss"] / 3
     assert transformers.AutoTokenizer.from_pretrained("log/model").encode("w3", add_special_tokens=False) == [5]
 
+    finetune_lm.main([*flags, "--length", "12", "--steps", "5", "--every", "2", "--logdir", "by-steps"])
+    assert [(row["global_step"], "grad_norm" in row) for row in stats_in("by-steps") if "val-loss" in row] == [
+        (0, False),
+        (2, True),
+        (4, True),
+        (5, True),
+    ]
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize("lora", ["", "--lora"], ids=["whole", "lora"])

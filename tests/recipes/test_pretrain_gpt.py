@@ -37,7 +37,8 @@ def test_it_learns_a_text_under_any_trainer_and_logs_samples(trainer, capsys):
 
 
 def test_token_files():
-    assert run("--data a.bin --validation a.bin --vocabulary 50 --steps 60")["validation_loss"] < 1
+    assert run("--data a.bin --validation a.bin --vocabulary 50 --steps 65")["validation_loss"] < 1
+    assert [stats["global_step"] for stats in stats_in("log")] == [20, 40, 60, 65]
     with pytest.raises(tf.TowerError, match="has the id 49, but the vocabulary has 40"):
         run("--data a.bin --vocabulary 40", "other")
 

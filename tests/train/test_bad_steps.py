@@ -182,7 +182,7 @@ def test_the_error_names_the_step_as_dumps_and_checkpoints_do(kind, logdir):
         run(data, tf.DumpTensors("y"), each_step, model=InPlace(), trainer=sync(kind=kind), on_nonfinite="raise")
     (file,) = re.findall(r"are in (\S+)", str(caught.value))
     assert torch.load(file, weights_only=True)["towers"][1]["x"].numpy().tobytes() == data[5][0].tobytes()
-    assert "towerflow replay 3 " in str(caught.value)
+    assert "towerflow replay 3 " in str(caught.value) and "inputs are not finite: 'x' in tower 1." in str(caught.value)
     assert sorted(path.name for path in logdir.glob("*-[23].*")) == ["DumpTensor-2.npz", "model-2.pt", "nonfinite-3.pt"]
 
 

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import re
 import sys
 
 import numpy as np
@@ -58,6 +59,13 @@ def test_it_ends_at_that_step_after_the_epochs_triggers(max_steps, ends, logdir)
 def test_the_first_limit_ends_the_run_but_the_default_of_max_epoch_is_none():
     assert by_steps(100, max_epoch=2).global_step == 10
     assert by_steps(3, steps_per_epoch=1, starting_epoch=99999).global_step == 3
+
+
+def test_a_trainers_own_attributes_of_those_names_stay_its_own():
+    trainer = sync()
+    trainer.max_steps, trainer.total_steps = 2, 3
+    train(trainer=trainer)
+    assert (trainer.global_step, trainer.max_steps, trainer.total_steps) == (5, 2, 3)
 
 
 def endless():
@@ -133,6 +141,45 @@ def test_a_periodic_callback_runs_at_the_last_step_and_a_periodic_saver_saves_it
     last = tf.PeriodicCallback(on(trigger=lambda self: seen.append(self.global_step)), every_k_epochs=9)
     by_steps(7, last, tf.PeriodicTrigger(tf.ModelSaver(), every_k_steps=4))
     assert seen == [7] and checkpoints_in(logdir) == [4, 7]
+
+
+@pytest.mark.parametrize(("limit", "validated"), [(7, [4, 7]), (8, [4, 8]), (10, [4, 8, 10])])
+def test_a_periodic_validation_sees_the_last_step_and_changes_no_schedule_there(limit, validated, logdir, capsys):
+    def callbacks():
+        saver, *_, runner, plateau = schedules()
+        return saver, tf.PeriodicTrigger(runner, every_k_steps=4), plateau, tf.MergeAllSummaries(3)
+
+    trainer = by_steps(limit, *callbacks(), kind=RESUMES)
+    assert [step for step, _ in trainer.monitors.get_history("validation_loss")] == validated
+    assert re.search(r"Step 3: learning_rate 0.01, loss [\d.]+\n.*Step 4: validation_loss", capsys.readouterr().out)
+    extended = by_steps(13, *callbacks(), kind=RESUMES)
+    tf.logger.set_logger_dir("straight")
+    assert_same_bits(extended.model, by_steps(13, *callbacks()).model)
+
+
+@pytest.mark.filterwarnings("ignore:PlateauLRScheduler is deprecated")
+@pytest.mark.parametrize("step_based", [False, True])
+def test_timms_schedulers_give_the_rates_of_timms_own_loop_across_a_resume(step_based, logdir):
+    from timm.scheduler import CosineLRScheduler, PlateauLRScheduler
+
+    def make(optimizer):
+        return CosineLRScheduler(
+            optimizer, 15 if step_based else 3, warmup_t=1, warmup_lr_init=1e-3, t_in_epochs=not step_based
+        )
+
+    optimizer, wanted = Noisy().optimizer(), []
+    scheduler = make(optimizer)
+    for step in range(1, 16):
+        wanted.append([optimizer.param_groups[0]["lr"]])
+        scheduler.step_update(step) if step % 5 or step_based else scheduler.step(step // 5)
+    rates = Fetch("learning_rate")
+    for limit in (7, 15):
+        by_steps(limit, tf.ModelSaver(), tf.LRSchedulerCallback(make, step_based), rates, kind=RESUMES)
+    assert rates.seen == wanted
+    with pytest.raises(ValueError, match="would never act"):
+        train(tf.LRSchedulerCallback(make, not step_based))
+    with pytest.raises(TypeError, match="cannot step and resume"):
+        train(tf.LRSchedulerCallback(PlateauLRScheduler))
 
 
 def test_one_bar_spans_the_run_and_a_resumed_one_starts_where_it_was(monkeypatch, logdir):

@@ -88,6 +88,7 @@ class Callback(InRun):
     _chief_only = True
     _needs_towers = False
     _changes_model_at_start = False
+    _wants_last_step = False  # whether a PeriodicTrigger also triggers it at `max_steps`
     _trigger_is_quick = False  # see `works_on_trigger`
     # Keys of `state_dict()` whose lists, or lines of text, grow with the run. Training must not depend on their start.
     _growing_state: tuple[str, ...] = ()
@@ -315,17 +316,22 @@ def may_change_model_at_start(callback: Callback) -> bool:
     return not is_built_in or innermost(callback)._changes_model_at_start
 
 
-def is_epoch_cut(callback: Callback) -> bool:
-    """Return whether `max_steps` has ended this epoch early.
+def is_off_schedule(callback: Callback) -> bool:
+    """Return whether the trigger under way comes only because the run has reached `max_steps`.
 
     Schedules then stand still, so that a run that is given more steps later equals one that always had them.
     """
-    return callback.trainer.progress.is_cut
+    return callback.trainer.progress.is_cut or callback.trainer.train_loop.is_in_extra_trigger
 
 
 def acts_after_epochs(callback: Callback) -> bool:
     """Return whether the callback defines any of the hooks that follow an epoch's last step."""
     return any(_overrides(innermost(callback), name) for name in ("_after_epoch", "_trigger_epoch", "_trigger"))
+
+
+def wants_last_step(callback: Callback) -> bool:
+    """Return whether the callback should be triggered at `max_steps`, whatever its period."""
+    return innermost(callback)._wants_last_step
 
 
 def needs_towers(callback: Callback) -> bool:

@@ -17,7 +17,7 @@ def DEFAULT_CALLBACKS() -> list[Callback]:
 
 def DEFAULT_MONITORS() -> list[MonitorBase]:
     """Return a new JSONWriter and ScalarPrinter, after a TFEventWriter if tensorboard is installed."""
-    monitors: list[MonitorBase] = [JSONWriter(), ScalarPrinter()]
+    monitors: list[MonitorBase] = [JSONWriter(), ScalarPrinter(enable_step=None)]
     if importlib.util.find_spec("tensorboard"):
         return [TFEventWriter(), *monitors]
     if logger.get_logger_dir():

@@ -40,7 +40,7 @@ class InferenceRunner(Callback):
     With `weights`, a WeightEMA, it validates the averaged weights.
     """
 
-    _needs_towers = True
+    _needs_towers = _wants_last_step = True
     _title = "Validation"  # in warnings
 
     def __init__(

@@ -213,11 +213,14 @@ class JSONWriter(_Collector):
 
 
 class ScalarPrinter(_Collector):
-    """Logs a table of the stats. `whitelist` and `blacklist` hold regular expressions for their names."""
+    """Logs a table of the stats. `whitelist` and `blacklist` hold regular expressions for their names.
+
+    With `enable_step=None`, the stats of a step within an epoch are logged as one line if the run has `max_steps`.
+    """
 
     def __init__(
         self,
-        enable_step: bool = False,
+        enable_step: bool | None = False,
         enable_epoch: bool = True,
         whitelist: Sequence[str] | None = None,
         blacklist: Sequence[str] | None = None,
@@ -231,17 +234,24 @@ class ScalarPrinter(_Collector):
     def _trigger_step(self) -> None:
         if self._enable_step and not (self._enable_epoch and self._is_last_step()):
             self._trigger()
+        elif self._pending and self._logs_lines() and not self._is_last_step() and (rows := self._take_rows()):
+            logger.info("Step %d: %s", self.global_step, ", ".join(map(" ".join, rows)))
+
+    def _logs_lines(self) -> bool:
+        return self._enable_step is None and self.trainer.train_loop.max_steps is not None
 
     def _trigger_epoch(self) -> None:
         if self._enable_epoch:
             self._trigger()
 
-    def _trigger(self) -> None:
-        rows = [
+    def _take_rows(self) -> list[tuple[str, str]]:
+        return [
             (name, f"{value:.5g}")
             for name, value in sorted(self._take().items())
             if any(p.search(name) for p in self._whitelist) and not any(p.search(name) for p in self._blacklist)
         ]
-        if rows:
+
+    def _trigger(self) -> None:
+        if rows := self._take_rows():
             table = tabulate(rows, ("stat", "value"), disable_numparse=True)
             logger.info("Epoch %d, step %d:\n%s", self.epoch_num, self.global_step, table)

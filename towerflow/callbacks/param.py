@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from towerflow.callbacks.base import Callback, is_epoch_cut
+from towerflow.callbacks.base import Callback, is_off_schedule
 from towerflow.utils import checks, logger
 
 if TYPE_CHECKING:
@@ -132,7 +132,7 @@ class HyperParamSetter(Callback):
             self._set(self._get_value_to_set())
 
     def _trigger(self) -> None:
-        if not is_epoch_cut(self):
+        if not is_off_schedule(self):
             self._set(self._get_value_to_set())
 
     def state_dict(self) -> Any:

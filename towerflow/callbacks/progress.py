@@ -30,31 +30,32 @@ class ProgressBar(Callback):
 
     def _before_epoch(self) -> None:
         self._after_epoch()
-        self._progress = self._progress or self._begin(self.trainer.progress.steps_done, self.global_step)
+        self._progress = self._progress or self._begin()
 
-    def _begin(self, in_epoch: int, in_run: int) -> Progress:
-        if self.trainer.max_steps is None:
-            return Progress("step", in_epoch, self._total(), self._LINES_PER_EPOCH, self._SECONDS_BETWEEN_LINES)
-        return Progress("step", in_run, self._total(), self._LINES_PER_RUN, self._SECONDS_BETWEEN_LINES)
+    def _count(self) -> tuple[int, int]:
+        """Return the steps that are done and the steps in all, of the epoch or of the run."""
+        loop = self.trainer.train_loop
+        if loop.max_steps is None:
+            return loop.position.steps_done, loop.steps_per_epoch
+        return loop.position.global_step, loop.total_steps
 
-    def _total(self) -> int:
-        return self.trainer.steps_per_epoch if self.trainer.max_steps is None else self.trainer.total_steps
+    def _begin(self) -> Progress:
+        lines = self._LINES_PER_EPOCH if self.trainer.train_loop.max_steps is None else self._LINES_PER_RUN
+        return Progress("step", *self._count(), lines, self._SECONDS_BETWEEN_LINES)
 
     def _before_run(self, ctx: RunContext) -> Any:
+        self._progress = self._progress or self._begin()  # a wrapper may have left out `before_epoch`
         return self._names or None
 
     def _after_run(self, ctx: RunContext, values: RunValues) -> None:
         for name, value in zip(self._names, values.results or (), strict=True):
             if value is not None:
                 self._shown[name] = f"{float(value.mean() if hasattr(value, 'mean') else value):.4g}"
-        in_epoch, in_run = self.local_step + 1, self.global_step
-        self._progress = self._progress or self._begin(
-            in_epoch - 1, in_run - 1
-        )  # a wrapper has left out `before_epoch`
-        self._progress.show(in_epoch if self.trainer.max_steps is None else in_run, self._total(), self._shown)
+        if self._progress:
+            self._progress.show(*self._count(), self._shown)
 
     def _after_epoch(self) -> None:
-        if self.trainer.max_steps is None:
+        if self.trainer.train_loop.max_steps is None:
             self._after_train()
 
     def _after_train(self) -> None:
@@ -112,5 +113,5 @@ class EstimatedTimeLeft(Callback):
         now = time.monotonic()
         self._durations.append((now - self._mark) * per_epoch / steps)  # a resumed epoch may be short
         self._mark, self._marked_step = now, self.global_step
-        if (left := (self.trainer.total_steps - self.global_step) / per_epoch) > 0:
+        if (left := (self.trainer.train_loop.total_steps - self.global_step) / per_epoch) > 0:
             logger.info("Estimated time left: %s", as_duration(self._typical(self._durations) * left))

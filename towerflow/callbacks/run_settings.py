@@ -20,7 +20,7 @@ def describe_loop(trainer: "TowerTrainer") -> dict[str, str]:
         "trainer": type(trainer).__name__,
         "steps_per_epoch": str(trainer.steps_per_epoch),
         "max_epoch": str(trainer.max_epoch),
-        **({} if trainer.max_steps is None else {"max_steps": str(trainer.max_steps)}),
+        **({} if trainer.train_loop.max_steps is None else {"max_steps": str(trainer.train_loop.max_steps)}),
         "callbacks": ", ".join(map(_name, trainer.callbacks)),
     }
 

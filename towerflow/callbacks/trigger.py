@@ -3,15 +3,19 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from towerflow.callbacks.base import Callback, ProxyCallback, RunContext, RunValues, innermost, layers
+from towerflow.callbacks.base import Callback, ProxyCallback, RunContext, RunValues, innermost, layers, wants_last_step
 from towerflow.utils import checks
+from towerflow.utils.patching import patched
 
 if TYPE_CHECKING:
     from towerflow.train.base import TowerTrainer
 
 
 class PeriodicTrigger(ProxyCallback):
-    """Triggers a callback whenever `global_step` or `epoch_num` is a multiple of k, instead of every epoch."""
+    """Triggers a callback whenever `global_step` or `epoch_num` is a multiple of k, instead of every epoch.
+
+    A validation is also triggered when the run reaches `max_steps`, so that the final weights have a score.
+    """
 
     def __init__(
         self,
@@ -49,10 +53,17 @@ class PeriodicTrigger(ProxyCallback):
     def _trigger_epoch(self) -> None:
         if self._is_due():
             self.trigger()
+        elif self._has_missed_last_step():
+            with patched(self.trainer.train_loop, "is_in_extra_trigger", True):
+                self.trigger()
+
+    def _has_missed_last_step(self) -> bool:
+        is_periodic = bool(self._epochs or self._steps) and not (self._steps and self.global_step % self._steps == 0)
+        return is_periodic and self.global_step == self.trainer.train_loop.max_steps and wants_last_step(self)
 
     def works_on_trigger(self) -> bool:
         """Return whether this epoch is due and the wrapped callback's trigger may take long or fail."""
-        return self._is_due() and super().works_on_trigger()
+        return (self._is_due() or self._has_missed_last_step()) and super().works_on_trigger()
 
 
 class EnableCallbackIf(ProxyCallback):
@@ -105,7 +116,7 @@ class PeriodicCallback(EnableCallbackIf):
             return True
         trainer = self.trainer
         is_last = self.epoch_num == trainer.max_epoch and self.local_step == trainer.steps_per_epoch - 1
-        is_last = is_last or trainer.progress.steps_before_epoch + self.local_step + 1 == trainer.max_steps
+        is_last = is_last or trainer.progress.steps_before_epoch + self.local_step + 1 == trainer.train_loop.max_steps
         return self._epochs is not None and (self.epoch_num % self._epochs == 0 or is_last)
 
     def works_on_trigger(self) -> bool:

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from towerflow.callbacks.base import Callback, is_epoch_cut, is_unscheduled
+from towerflow.callbacks.base import Callback, is_off_schedule, is_unscheduled
 from towerflow.callbacks.param import HyperParam, HyperParamSetter
 from towerflow.callbacks.trigger import warn_of_unseen_stat
 from towerflow.utils import checks, logger
@@ -25,7 +25,7 @@ class StatWatcher:
 
     def _on_stat(self, name: str, value: float) -> None:
         trainer = self._callback.trainer
-        if name != self._name or trainer.resuming or is_epoch_cut(self._callback):
+        if name != self._name or trainer.resuming or is_off_schedule(self._callback):
             return
         at_once = threading.current_thread() is self._thread and is_unscheduled(self._callback)
         if at_once:

@@ -11,7 +11,7 @@ import torch
 
 from towerflow.cluster.pool import WorkerPool
 from towerflow.device.messages import Fault, Scalars
-from towerflow.device.recent_inputs import as_saved
+from towerflow.device.recent_inputs import as_saved, is_all_finite
 from towerflow.errors import TowerError
 from towerflow.folders import files, locks, remote
 from towerflow.torch_utils import lazy
@@ -76,7 +76,9 @@ class BadSteps:
         """Raise if the run's last update has spoilt the weights, which no later loss can show."""
         if ruined := self._ruined_weights():
             problem = f"After step {step}, the last, the weights are not finite in {checks.abridge(ruined)}."
-            self._fail(f"{problem} {_ADVICE}{self._pointers(step, self._dump(number, step, {}))}")
+            are_gone = self._reuses_arrays or self._pool.worker.runner.settings.is_asynchronous
+            file = self._dump(number, step, {}, {} if are_gone else None)
+            self._fail(f"{problem} {_ADVICE}{self._pointers(step, file)}")
 
     def _ruined_weights(self) -> list[str]:
         named = self._pool.worker.runner.model.named_parameters()
@@ -135,8 +137,15 @@ class BadSteps:
                 torch.save({"step": step, "towers": inputs, "losses": losses}, file)
         except Exception as error:  # a full disk must not hide the fault, or end a run that skips it
             return f"The inputs could not be written to {path}: {error}"
+        found = (
+            f"{name!r} in tower {tower}"
+            for tower, own in inputs.items()
+            for name in own
+            if not is_all_finite(own[name])
+        )
+        preface = f"These inputs are not finite: {checks.abridge(bad)}. " if (bad := list(found)) else ""
         more = f", but for those of tower {checks.abridge(map(str, left_out))}, which would make it too large"
-        return f"The inputs of step {step} are in {remote.with_urls(str(path))}{more if left_out else ''}"
+        return f"{preface}The inputs of step {step} are in {remote.with_urls(str(path))}{more if left_out else ''}"
 
     def _gather(self, number: int, losses: dict[int, float]) -> tuple[TowerInputs, list[int]]:
         """Return as many towers' inputs as fit in a file, those with a bad loss first, and the towers that do not."""

@@ -224,7 +224,7 @@ class Stream:
             # Only a replay can rebuild what the user's functions remember.
             if saved["seconds_in_pass"] <= REPLAY_LIMIT_SECONDS:
                 return False
-            logger.warning("Replaying the dataflow would take too long, so state kept by its map functions is lost.")
+            logger.warning("Rereading the dataflow would take too long, so state kept by its map functions is lost.")
         elif may_keep_state:
             logger.info("The dataflow continues from its state_dict. Any state that its map functions keep is lost.")
         return True
@@ -256,7 +256,7 @@ class Stream:
         if problem := self._seek(saved["start" if whole else "pass_start"], mid_pass=False):
             return problem
         if not is_cheap:
-            logger.info("Replaying %d datapoints to find the place in the dataflow.", count)
+            logger.info("Reading %d datapoints again, to find the place in the dataflow.", count)
         self._state["taken"] = saved["taken"] - count
         deadline = time.monotonic() + REPLAY_LIMIT_SECONDS
         for _ in range(count):

@@ -16,7 +16,7 @@ from towerflow.device.readers import FlowCopy, open_shards
 from towerflow.device.worker import DeviceWorker
 from towerflow.processes.error_context import error_context
 
-ROWS = "rows of the batch"  # a name that can be fetched, and that no output is likely to have
+ROWS = "batch_rows"  # it can be fetched, as "batch_weight" can
 
 
 class Evaluator:

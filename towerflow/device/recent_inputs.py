@@ -1,14 +1,17 @@
 """The inputs of a device's latest steps, which are kept until the steps are known to have been sound."""
 
+import contextlib
 from collections.abc import Collection
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
+import torch
 
 from towerflow.dataflow import rows
 from towerflow.device.inputs import Inputs, Stager
 from towerflow.device.scalars import ScalarQueue
+from towerflow.torch_utils import lazy, tensors
 from towerflow.utils import nested
 
 _MOST_BYTES = 512 << 20  # on a GPU, whose host may be many steps ahead of it
@@ -18,6 +21,19 @@ _MOST_FAULTS = 10  # among the steps that the chief has yet to hear of
 def size_of(inputs: Any) -> int:
     """Return the number of bytes in the arrays and tensors that `inputs` holds."""
     return sum(getattr(leaf, "nbytes", 0) for leaf in nested.leaves(inputs) if not getattr(leaf, "is_sparse", False))
+
+
+def floating_tensors(value: Any) -> list[torch.Tensor]:
+    """Return the tensors in `value` that could hold a NaN, but for sharded and nested ones."""
+    found = (leaf for leaf in nested.leaves(value) if torch.is_tensor(leaf) and not isinstance(leaf, lazy.Lazy))
+    return [leaf for leaf in found if (leaf.is_floating_point() or leaf.is_complex()) and not leaf.is_nested]
+
+
+def is_all_finite(value: Any) -> bool:
+    """Return whether no tensor in `value` has an infinity or a NaN."""
+    with contextlib.suppress(RuntimeError):  # under vmap, a tensor has no value to look at
+        return all(map(tensors.is_finite, floating_tensors(value)))
+    return True
 
 
 def as_saved(inputs: Any) -> Any:

@@ -17,11 +17,11 @@ from tabulate import tabulate
 from towerflow.dataflow.datapoints import copy_arrays
 from towerflow.device.inputs import Inputs
 from towerflow.device.messages import StepRequest
-from towerflow.device.recent_inputs import as_saved
+from towerflow.device.recent_inputs import as_saved, floating_tensors, is_all_finite
 from towerflow.device.worker import DeviceWorker
 from towerflow.model import all_modules, users_forward
-from towerflow.torch_utils import lazy, tensors
-from towerflow.utils import checks, nested
+from towerflow.torch_utils import tensors
+from towerflow.utils import checks
 from towerflow.utils.patching import patched
 
 
@@ -37,21 +37,8 @@ class Update:
     norms: list[list[float | None]] = dataclasses.field(default_factory=list)  # by optimizer step, and by parameter
 
 
-def _floating(value: Any) -> list[torch.Tensor]:
-    found = (
-        leaf for leaf in nested.leaves(value) if isinstance(leaf, torch.Tensor) and not isinstance(leaf, lazy.Lazy)
-    )
-    return [leaf for leaf in found if (leaf.is_floating_point() or leaf.is_complex()) and not leaf.is_nested]
-
-
-def _is_finite(value: Any) -> bool:
-    with contextlib.suppress(RuntimeError):  # under vmap, a tensor has no value to look at
-        return all(map(tensors.is_finite, _floating(value)))
-    return True
-
-
 def _has_nan(value: Any) -> bool:
-    return any(tensors.stored_values(leaf.detach()).isnan().any() for leaf in _floating(value))
+    return any(tensors.stored_values(leaf.detach()).isnan().any() for leaf in floating_tensors(value))
 
 
 def is_compiled(worker: DeviceWorker) -> bool:
@@ -91,7 +78,7 @@ class Probe:
         update = self.updates[-1]
         update.inputs[tower], update.batch_weights[tower] = as_saved(copy_arrays(inputs.by_name())), weight
         for name, value in update.inputs[tower].items():
-            if not _is_finite(value):
+            if not is_all_finite(value):
                 update.findings[tower, f"input {name}"] = f"The input {name!r} is not finite{_where_in(value)}."
         if self._debugs:
             _debug_in(users_forward(self._runner.model), f"Tower {tower} enters forward at step {self._step}.")
@@ -103,26 +90,26 @@ class Probe:
 
     def _name_of(self, module: torch.nn.Module) -> str:
         if module is self._runner.model:
-            return "the model itself, so the value arises in forward's own code"
+            return "the model itself, and none of its submodules"
         return f"{self._names.get(id(module)) or 'the module'} ({type(module).__name__})"
 
     def _after_module(self, module: torch.nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         if (tower := self._runner.tower_state.active) is None:  # the audit of channels_last
             return
         findings, name = self.updates[-1].findings, self._name_of(module)
-        if (tower, "NaN") not in findings and not _is_finite(output):
+        if (tower, "NaN") not in findings and not is_all_finite(output):
             if (tower, "forward") in findings:  # an infinity may be there on purpose, as in a mask
                 if _has_nan(output):
                     findings[tower, "NaN"] = f"The first module whose output has a NaN is {name}."
             else:
-                own = dict(module.named_parameters(recurse=False))
-                causes = ["Its input was not finite already."] * (not _is_finite((args, kwargs)))
-                causes += [f"Its {key} is not finite." for key, value in own.items() if not _is_finite(value)]
+                own, is_root = dict(module.named_parameters(recurse=False)), module is self._runner.model
+                causes = ["Its input was not finite already."] * (not is_root and not is_all_finite((args, kwargs)))
+                causes += [f"Its {key} is not finite." for key, value in own.items() if not is_all_finite(value)]
                 findings[tower, "forward"] = " ".join(
                     [f"The first module whose output is not finite is {name}.", *causes]
                 )
                 findings.update({(tower, "NaN"): ""} if _has_nan(output) else {})
-        for tensor in _floating(output):
+        for tensor in floating_tensors(output):
             if tensor.grad_fn is not None:
                 tensor.register_hook(functools.partial(self._on_gradient, tower, name))
 
@@ -131,7 +118,7 @@ class Probe:
         if (
             math.isfinite(update.losses.get(tower, 0))
             and (tower, "backward") not in update.findings
-            and not _is_finite(gradient)
+            and not is_all_finite(gradient)
         ):
             update.findings[tower, "backward"] = (
                 f"In backward, the gradient is first not finite at the output of {name}. "

@@ -30,7 +30,7 @@ from towerflow.strategies.base import Strategy
 from towerflow.strategies.synchronous import ParameterServer
 from towerflow.train import inference, own_loop
 from towerflow.train.callback_runner import CallbackRunner
-from towerflow.train.forwarding import forwarded, uncover_forwarded
+from towerflow.train.forwarding import forwarded, shown, uncover_forwarded
 from towerflow.train.hyperparameters import HyperParameters
 from towerflow.train.launch import launch_train_with_config
 from towerflow.train.loop import Engine, Loop
@@ -56,8 +56,7 @@ class Trainer:
     starting_epoch: int = forwarded("_latest_loop.starting_epoch")
     steps_per_epoch: int = forwarded("_latest_loop.steps_per_epoch")
     max_epoch: int = forwarded("_latest_loop.max_epoch")
-    max_steps: int | None = forwarded("_latest_loop.max_steps")
-    total_steps: int = forwarded("_latest_loop.total_steps")  # the `global_step` at which the run will end
+    total_steps: int = shown("_latest_loop.total_steps")  # the `global_step` at which the run will end
     resuming: bool = forwarded("_latest_loop.resuming")
     stop_signals: StopSignals = forwarded("_latest_loop.signals")
     monitors: Monitors = forwarded("_latest_loop.monitors")

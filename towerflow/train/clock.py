@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from towerflow.callbacks.base import Callback
+from towerflow.callbacks.trigger import PeriodicCallback, PeriodicTrigger
 from towerflow.utils import logger
 
 _LEAST_SECONDS, _LEAST_SHARE = 0.5, 0.1
@@ -56,7 +57,8 @@ class CallbackClock:
         if slow and global_step > self._first_step:
             self._named.update(slow)
             listed = "; ".join(f"{self._callbacks[key]} took {seconds:.1f} s" for key, seconds in slow.items())
-            logger.info("Slow callbacks, in an epoch of %.1f s: %s. %s", elapsed, listed, _FIX)
+            are_periodic = all(isinstance(self._callbacks[key], (PeriodicTrigger, PeriodicCallback)) for key in slow)
+            logger.info("Slow callbacks, in an epoch of %.1f s: %s. %s", elapsed, listed, "" if are_periodic else _FIX)
         self._reported_seconds = self.total_seconds
         self._seconds = dict.fromkeys(self._callbacks, 0.0)
         self.restart(global_step)

@@ -37,6 +37,21 @@ def forwarded(path: str) -> Any:
     return _Forwarded(path)
 
 
+class _Shown:
+    """Only reads the attribute at a dotted path. A user's own attribute of the same name hides it."""
+
+    def __init__(self, path: str) -> None:
+        self._get = operator.attrgetter(path)
+
+    def __get__(self, trainer: object, owner: type | None = None) -> Any:
+        return self._get(trainer)
+
+
+def shown(path: str) -> Any:
+    """Return a class attribute as `forwarded` does, for a name that users' trainers may already have for their own."""
+    return _Shown(path)
+
+
 def uncover_forwarded(kind: type) -> None:
     """Make a subclass's `max_epoch = 10`, or a dataclass's field, the default. It would hide the launch's value."""
     ours = {name: own for base in kind.__mro__ for name, own in vars(base).items() if isinstance(own, _Forwarded)}

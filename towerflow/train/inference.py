@@ -30,9 +30,7 @@ _PROGRESS_LINES = 20
 class _InferenceConfig(TrainConfig):
     """The config of a launch that only runs its one callback."""
 
-    @property
-    def trains(self) -> bool:
-        return False
+    trains = False
 
 
 def config_to_evaluate(model: torch.nn.Module, data: Any, inferencers: Any, **fields: Any) -> TrainConfig:
@@ -80,7 +78,7 @@ def _as_model_desc(module: torch.nn.Module) -> ModelDesc:
     with contextlib.suppress(ValueError, TypeError):  # TorchScript has no signature
         first, own = next(iter(inspect.signature(call).parameters.values())), inspect.signature(module.forward)
         vars(call)["__signature__"] = own.replace(parameters=[first, *own.parameters.values()])
-    return ModelDesc.wrap(module, call, ModelDesc.optimizer)  # type: ignore[arg-type]
+    return ModelDesc.wrap(module, call)
 
 
 class _Evaluating(DataParallelInferenceRunner):

@@ -68,7 +68,7 @@ class Loop:
         self.monitors = Monitors(monitors, lambda: self.position.global_step)
         self.signals, self.folders = StopSignals(), RunFolders()
         self.resuming = False  # while the `before` hooks run a second time, for a resumed run
-        self.has_ended = False
+        self.has_ended = self.is_in_extra_trigger = False
         self._warnings: set[str] = set()
         self._failure: type[BaseException] | None = None
 

@@ -24,7 +24,11 @@ def start_training(model: Module, optimized: Iterable[Tensor]) -> None:
     for module, training in modes:
         module.training = training
     if kept:
-        logger.info("These frozen parts stay in eval mode: %s.", checks.abridge(name for name, _ in kept))
+        names, fix = (
+            checks.abridge(name for name, _ in kept),
+            "For their dropout, call model.train() before the launch.",
+        )
+        logger.info("These frozen parts stay in eval mode: %s. %s", names, fix)
 
 
 def _is_trained(module: Module, trained: set[int]) -> bool:

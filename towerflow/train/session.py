@@ -21,7 +21,7 @@ from towerflow.chief.tower_states import TowerStates
 from towerflow.cluster.pool import WorkerPool
 from towerflow.cluster.remote_workers import World
 from towerflow.cluster.supervisor import Supervisor
-from towerflow.config import TrainConfig
+from towerflow.config import TrainConfig, last_epoch_of
 from towerflow.dataflow.input_source import PerTowerInput
 from towerflow.device import outputs
 from towerflow.device.messages import Pending, StepRequest
@@ -71,7 +71,7 @@ class Session(Engine):
         loop = self.loop = make_loop(
             config.callbacks, config.extra_callbacks, config.monitors, config.starting_epoch, self
         )
-        loop.max_epoch, loop.max_steps, loop.announces = config.last_epoch, config.max_steps, config.trains
+        loop.max_epoch, loop.max_steps, loop.announces = last_epoch_of(config), config.max_steps, config.trains
         self.invocation = Invocation.of_new_launch() if config.trains else None
         self.predictions: Any = None  # what `trainer.predict` returns
         self._savers = savers_among(self.loop.callbacks.listed)
