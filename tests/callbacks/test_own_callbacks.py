@@ -102,7 +102,7 @@ def test_slow_callbacks_are_named_once_and_quick_ones_are_not(capsys, monkeypatc
     fix = "PeriodicTrigger or PeriodicCallback runs a callback less often."
     assert [line.split("] ")[1] for line in capsys.readouterr().out.splitlines() if "Slow" in line] == [
         f"Slow callbacks, in an epoch of 2.1 s: Dripper took 2.0 s. {fix}",
-        f"Slow callbacks, in an epoch of 10.1 s: PeriodicTrigger(Plotter) took 8.0 s. {fix}",
+        "Slow callbacks, in an epoch of 10.1 s: PeriodicTrigger(Plotter) took 8.0 s.",
     ]
 
 

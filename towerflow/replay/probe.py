@@ -67,7 +67,7 @@ class Probe:
             patched(runner, "run_tower", functools.partial(self._run_tower, runner.run_tower)),
             patched(runner.scalars, "add_outputs", functools.partial(self._add_outputs, runner.scalars.add_outputs)),
             patched(store, "update", functools.partial(self._update, store.update)),
-            torch.nn.modules.module.register_module_forward_hook(self._after_module, with_kwargs=True),
+            torch.nn.modules.module.register_module_forward_hook(self._after_module),
             torch.compiler.set_stance("force_eager") if is_compiled(self._worker) else contextlib.nullcontext(),
         ):
             yield
@@ -93,7 +93,7 @@ class Probe:
             return "the model itself, and none of its submodules"
         return f"{self._names.get(id(module)) or 'the module'} ({type(module).__name__})"
 
-    def _after_module(self, module: torch.nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+    def _after_module(self, module: torch.nn.Module, args: Any, output: Any) -> None:
         if (tower := self._runner.tower_state.active) is None:  # the audit of channels_last
             return
         findings, name = self.updates[-1].findings, self._name_of(module)
@@ -103,7 +103,7 @@ class Probe:
                     findings[tower, "NaN"] = f"The first module whose output has a NaN is {name}."
             else:
                 own, is_root = dict(module.named_parameters(recurse=False)), module is self._runner.model
-                causes = ["Its input was not finite already."] * (not is_root and not is_all_finite((args, kwargs)))
+                causes = ["Its input was not finite already."] * (not is_root and not is_all_finite(args))
                 causes += [f"Its {key} is not finite." for key, value in own.items() if not is_all_finite(value)]
                 findings[tower, "forward"] = " ".join(
                     [f"The first module whose output is not finite is {name}.", *causes]

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import io
 import os
-import sys
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,19 +14,18 @@ import safetensors.torch
 import torch
 
 from towerflow import launches
+from towerflow.folders import remote
 from towerflow.replay.scratch import Scratch
 from towerflow.utils.patching import patched
 
-# Python's audit events that change a file, with the number of their first arguments that are such files.
-_CHANGES = {"os.remove": 1, "os.rmdir": 1, "os.truncate": 1, "os.rename": 2, "shutil.rmtree": 1, "open": 1}
 Function = Callable[..., Any]
 
 
 class Redirects:
-    """Wraps the usual functions that write files. A change that comes by any other way through Python is refused."""
+    """Wraps the usual functions that write files. Removing a tree, or moving a file out, is refused."""
 
     def __init__(self, scratch: Scratch) -> None:
-        self._scratch, self._is_active = scratch, False
+        self._scratch = scratch
         self._written: dict[str, Path] = {}  # by the absolute path that the script has used
 
     @contextlib.contextmanager
@@ -35,17 +34,17 @@ class Redirects:
         wrappers: list[tuple[Any, str, Function]] = [
             *((owner, "open", self._open) for owner in (builtins, io)),
             *((os, name, self._read) for name in ("stat", "listdir", "scandir")),
-            *((os, name, self._change) for name in ("chmod", "utime", "remove", "unlink")),
+            *((os, name, self._change) for name in ("chmod", "utime", "truncate", "remove", "unlink", "rmdir")),
             *((os, name, self._rename) for name in ("rename", "replace")),
             *((owner, "save", self._save) for owner in (torch, torch.jit)),
             (safetensors.torch, "serialize_file", self._save),
             (os, "mkdir", self._mkdir),
+            (os, "open", self._os_open),
+            (shutil, "rmtree", self._remove_tree),
         ]
-        sys.addaudithook(self._refuse_changes)
         with contextlib.ExitStack() as stack:
             for owner, name, wrapper in wrappers:
                 stack.enter_context(patched(owner, name, functools.partial(wrapper, getattr(owner, name))))
-            stack.enter_context(patched(self, "_is_active", True))
             yield
 
     def _for_writing(self, path: Any) -> Any:
@@ -75,8 +74,8 @@ class Redirects:
             plain(own, *args, **kwargs)
 
     def _rename(self, plain: Function, /, src: Any, dst: Any, **kwargs: Any) -> None:
-        """A file that would leave the log folder is not redirected, and so is refused."""
-        own = self._for_writing(dst)
+        if (own := self._for_writing(dst)) is dst:
+            self._refuse_to_take_away(src)
         plain(src if own is dst else self._for_writing(src), own, **kwargs)
 
     def _save(self, plain: Function, /, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
@@ -95,14 +94,21 @@ class Redirects:
             self._written[os.path.abspath(name)] = folder
         return folder
 
-    def _refuse_changes(self, event: str, arguments: tuple[Any, ...]) -> None:
-        is_read = event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR)
-        if event not in _CHANGES or not self._is_active or is_read:
-            return
-        for path in (Path(os.fsdecode(each)) for each in arguments[: _CHANGES[event]] if not isinstance(each, int)):
-            is_tree = event in ("shutil.rmtree", "os.rename") and not path.resolve().is_relative_to(self._scratch.root)
-            if self._scratch.log_folder_of(path) or (is_tree and any(path.glob(f"**/{launches.FILENAME}"))):
-                raise PermissionError(
-                    f"A replay changes nothing in a log folder, so it refuses the script's {event} of {path}. Build "
-                    "the path from logger.get_logger_dir(), which in a replay is a temporary copy."
-                )
+    def _os_open(self, plain: Function, /, path: Any, flags: int, *args: Any, **kwargs: Any) -> int:
+        if kwargs.get("dir_fd") is None:
+            path = self._for_writing(path) if flags & (os.O_WRONLY | os.O_RDWR) else self._for_reading(path)
+        return plain(path, flags, *args, **kwargs)
+
+    def _remove_tree(self, plain: Function, /, path: Any, *args: Any, **kwargs: Any) -> None:
+        self._refuse_to_take_away(path)
+        plain(path, *args, **kwargs)
+
+    def _refuse_to_take_away(self, path: Any) -> None:
+        """Raise if `path` lies in a log folder, or has one within it."""
+        place = Path(os.fsdecode(path)).resolve()
+        holds_one = not place.is_relative_to(self._scratch.root) and any(place.glob(f"**/{launches.FILENAME}"))
+        if self._scratch.log_folder_of(place) or (holds_one and not remote.mirror_of(place)):
+            raise PermissionError(
+                f"A replay changes nothing in a log folder, so the script cannot remove or move {path}. Build the "
+                "path from logger.get_logger_dir(), which in a replay is a temporary copy."
+            )

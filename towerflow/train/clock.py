@@ -58,7 +58,9 @@ class CallbackClock:
             self._named.update(slow)
             listed = "; ".join(f"{self._callbacks[key]} took {seconds:.1f} s" for key, seconds in slow.items())
             are_periodic = all(isinstance(self._callbacks[key], (PeriodicTrigger, PeriodicCallback)) for key in slow)
-            logger.info("Slow callbacks, in an epoch of %.1f s: %s. %s", elapsed, listed, "" if are_periodic else _FIX)
+            logger.info(
+                "Slow callbacks, in an epoch of %.1f s: %s.%s", elapsed, listed, "" if are_periodic else f" {_FIX}"
+            )
         self._reported_seconds = self.total_seconds
         self._seconds = dict.fromkeys(self._callbacks, 0.0)
         self.restart(global_step)
