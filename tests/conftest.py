@@ -12,6 +12,7 @@ from tests.support.kit import ROOT
 from tests.support.orphans import MARK, Census, command_of
 from tests.support.quick_start import deferred_dynamo
 from towerflow import logger
+from towerflow.comm import control_channel
 from towerflow.folders import last_upload, remote
 from towerflow.processes import process, user_globals
 
@@ -82,6 +83,7 @@ def isolated(tmp_path, tmp_path_factory, monkeypatch, request, census):
     has_card = request.node.get_closest_marker("gpu") and not simulated_gpu.is_installed()
     if not request.node.get_closest_marker("fresh_workers") and not has_card:
         monkeypatch.setattr(process, "subprocess", warm_start.stand_in)
+        monkeypatch.setattr(control_channel, "SPIN_SECONDS", 0)  # another test can use the core
         monkeypatch.setattr(user_globals, "_LEFT_OUT", user_globals._LEFT_OUT | SLOW_TO_READ)
         if request.node.get_closest_marker("slow"):
             warm_start.start_server()

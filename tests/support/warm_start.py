@@ -11,16 +11,19 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import types
-from multiprocessing import reduction
+from multiprocessing import forkserver, reduction
 from unittest import mock
 
 from tests.support.quick_start import deferred_dynamo
+from towerflow.comm import control_channel
 from towerflow.device import service
+from towerflow.processes import process
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["torch._dynamo", service.__name__, "towerflow.strategies.sharded", "tests.support.kit"]
+    ["torch._dynamo", service.__name__, "towerflow.strategies.sharded", "torchmetrics", "tests.support.kit"]
 )
 
 
@@ -46,23 +49,41 @@ def _receive(duplicate):
     return duplicate.detach()
 
 
-def _run(start, fds, environment):
-    from towerflow.processes import process
+def _die_with_starter():
+    """The kernel ties this process to the server, which outlives a worker that is killed."""
+    multiprocessing.parent_process().join()
+    os._exit(1)
 
+
+def _fork_children_from(address):
+    """A worker's own data processes come from the same server, which multiprocessing would start anew."""
+    server = forkserver._forkserver
+    server._forkserver_address, server.ensure_running = address, int
+    process.subprocess = _subprocess_with(functools.partial(_Forked, is_nested=True))
+
+
+def _run(start, fds, environment, address, is_nested):
     signal.pthread_sigmask(signal.SIG_BLOCK, [*process.STOP_SIGNALS, signal.SIGRTMIN])
     os.environ.clear()
     os.environ.update(environment)
     sys.path[:] = start.pop("path")
     multiprocessing.current_process()._config["daemon"] = False
+    control_channel.SPIN_SECONDS = 0  # as in conftest.py
+    _fork_children_from(address)
+    if is_nested:
+        threading.Thread(target=_die_with_starter, daemon=True).start()
     process._run_child(**{**start, "fds": fds, "parent": os.getppid()})
 
 
 class _Forked:
     """As much of Popen as towerflow uses."""
 
-    def __init__(self, start):
-        start_server()
-        arguments = (start, [_Descriptor(fd) for fd in start["fds"]], dict(os.environ))
+    def __init__(self, command, is_nested=False, **keywords):
+        if not is_nested:
+            start_server()
+        start = json.loads(command[-1])
+        fds = [_Descriptor(fd) for fd in start["fds"]]
+        arguments = (start, fds, dict(os.environ), forkserver._forkserver._forkserver_address, is_nested)
         self._process = _context.Process(target=_run, args=arguments, daemon=True)
         self._process.start()
         self.pid = self._process.pid
@@ -84,8 +105,8 @@ class _Forked:
         self.send_signal(signal.SIGKILL)
 
 
-def _popen(command, **keywords):
-    return _Forked(json.loads(command[-1]))
+def _subprocess_with(popen):
+    return types.SimpleNamespace(**{**vars(subprocess), "Popen": popen})
 
 
-stand_in = types.SimpleNamespace(**{**vars(subprocess), "Popen": _popen})
+stand_in = _subprocess_with(_Forked)
