@@ -17,7 +17,7 @@ fi
 if [ ! -x "$venv/bin/torchrun" ]; then
     "${install[@]}" --no-deps pyspark ray pyarrow opencv-python-headless wandb transformers mypy ruff &
     large=$!
-    "${install[@]}" torch torchvision
+    "${install[@]}" --no-warn-conflicts torch torchvision
     wait "$large"
 fi
 "${install[@]}" --editable ".[dev]"

@@ -2,6 +2,7 @@ import copy
 import itertools
 import os
 import queue
+import threading
 import time
 import types
 from pathlib import Path
@@ -28,6 +29,8 @@ from tests.support.kit import (
 )
 from tests.support.other_loops import sequential_loop
 from tests.train.test_averaging import uneven
+from towerflow.processes import process
+from towerflow.processes.error_context import error_context
 
 pytestmark = pytest.mark.slow
 
@@ -184,6 +187,25 @@ def test_a_tower_that_fails_or_hangs_is_named(device, fault, timeout, message):
     with pytest.raises(tf.TowerError, match=rf"(?s){message}") as caught:
         train(model=Faulty(), dataflow=numbers(), trainer=asynchronous(timeout=timeout))
     assert f"running tower {device}" in str(caught.value) and "in forward" in str(caught.value)
+
+
+def test_a_tower_that_hangs_is_named_though_it_began_while_the_chief_was_applying_a_gradient():
+    entered, may_leave = threading.Event(), threading.Event()
+
+    def hang():
+        with process.working_aside(), error_context("running tower 0"):
+            entered.set()
+            may_leave.wait()
+
+    chief, tower = threading.current_thread(), threading.Thread(target=hang)
+    with error_context("applying a gradient"):
+        tower.start()
+        entered.wait()
+    activity, stack = process.own_whereabouts(chief, tower)
+    may_leave.set()
+    tower.join()
+    assert activity == "running tower 0" and "in hang" in stack
+    assert process.own_whereabouts(chief, tower)[0] == ""
 
 
 def test_a_loss_that_bypasses_its_module_is_refused():

@@ -41,6 +41,7 @@ _handlers: list[EventHandler] = []
 _stand_in: threading.Thread | None = None
 _own_notes: int | None = None
 _own_activity = ""
+_side_activities: dict[int, str] = {}  # of the threads that are `working_aside`, by their ident
 _awaited: "Child | None" = None
 
 
@@ -76,10 +77,23 @@ def describe_failure(name: str, error: BaseException) -> str:
 def set_activity(activity: str) -> str:
     """Record this process's `activity`, in case it dies or hangs, and return the previous one. Empty means waiting."""
     global _own_activity
+    if _side_activities and (ident := threading.get_ident()) in _side_activities:
+        previous, _side_activities[ident] = _side_activities[ident], activity
+        return previous
     previous, _own_activity = _own_activity, activity
     if _own_notes is not None:
         os.pwrite(_own_notes, activity.encode()[:_ACTIVITY_BYTES].ljust(_ACTIVITY_BYTES), 0)
     return previous
+
+
+@contextlib.contextmanager
+def working_aside() -> Iterator[None]:
+    """Within the block, this thread has an activity of its own, as the process's other work goes on beside it."""
+    _side_activities[threading.get_ident()] = ""
+    try:
+        yield
+    finally:
+        del _side_activities[threading.get_ident()]
 
 
 def note_progress() -> None:
@@ -99,9 +113,10 @@ def waiting_for(thread: threading.Thread) -> Iterator[None]:
 
 
 def own_whereabouts(thread: threading.Thread, busy_thread: threading.Thread | None = None) -> tuple[str, str]:
-    """Return this process's activity and the stack of `thread`, or of `busy_thread` while it has an activity."""
-    frame = sys._current_frames().get((_stand_in or (_own_activity and busy_thread) or thread).ident or 0)
-    return _own_activity, "".join(traceback.format_stack(frame)) + _describe_awaited()
+    """Return the activity and the stack of `thread`, or of a `busy_thread` that works aside, while it has one."""
+    aside = _side_activities.get(busy_thread.ident or 0) if busy_thread else ""
+    frame = sys._current_frames().get((_stand_in or (aside and busy_thread) or thread).ident or 0)
+    return aside or _own_activity, "".join(traceback.format_stack(frame)) + _describe_awaited()
 
 
 def _describe_awaited() -> str:

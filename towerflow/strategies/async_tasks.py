@@ -15,6 +15,7 @@ from towerflow.device.messages import StepRequest, StepResult
 from towerflow.device.runner import TowerRunner
 from towerflow.device.snapshot import snapshot
 from towerflow.errors import TowerError
+from towerflow.processes import process
 from towerflow.processes.error_context import error_context
 from towerflow.torch_utils import model_tensors, tensors
 from towerflow.torch_utils.buffers import Packed
@@ -135,7 +136,8 @@ class TowerThread:
     def _serve(self) -> None:
         if self._live.device.type == "cuda":
             torch.cuda.set_device(self._live.device)
-        with self._ringer, self._default_device if self._default_device.type == "cuda" else contextlib.nullcontext():
+        default_device = self._default_device if self._default_device.type == "cuda" else contextlib.nullcontext()
+        with self._ringer, default_device, process.working_aside():
             while work := self._tasks.get():
                 started = time.perf_counter()
                 try:
