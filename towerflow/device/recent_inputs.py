@@ -40,13 +40,9 @@ def as_saved(inputs: Any) -> Any:
     """Return `inputs` with paths and NumPy's values as plain ones, which `torch.load` takes without running code."""
 
     def plain(leaf: Any) -> Any:
-        return (
-            leaf.tolist()
-            if isinstance(leaf, (np.ndarray, np.generic))
-            else str(leaf)
-            if isinstance(leaf, PurePath)
-            else leaf
-        )
+        if isinstance(leaf, (np.ndarray, np.generic)):
+            return leaf.tolist()
+        return str(leaf) if isinstance(leaf, PurePath) else leaf
 
     return nested.map_leaves(plain, rows.unmarked(inputs))
 
@@ -66,11 +62,8 @@ class RecentInputs:
             return
         oldest_unread = self._scalars.poll()
         faulty = sorted({fault.number for fault in self._scalars.faults})[:_MOST_FAULTS]
-        suspects = [
-            *faulty[:1],
-            *(n - 1 for n in faulty[:1]),
-            *faulty,
-        ]  # another device's fault shows here a step later
+        # Another device's fault shows here a step later.
+        suspects = [faulty[0], faulty[0] - 1, *faulty[1:]] if faulty else []
         self._kept[number] = {tower: own.by_name() for tower, own in inputs.items()}
         self._sizes[number] = size_of(self._kept[number])
         unknown = range(number, (number if oldest_unread is None else oldest_unread) - 2, -1)

@@ -54,21 +54,20 @@ class ScalarQueue:
         """Add the scalars that a tower's forward has returned, with its loss among them."""
         if request.logs_norm and request.norm_name in scalars:
             raise ValueError("forward returns 'grad_norm', which GradientNormTracker logs too. Rename that output.")
-        if self._come_late:
-            self._downloads.append((self._take_outputs, request, tower, weight, _Download(scalars, self._device)))
-        else:
-            self._take_outputs(request, tower, weight, scalars)
+        self._add(self._take_outputs, request, tower, weight, scalars)
 
     def add_norm(self, request: StepRequest, tower: int, weight: float, norm: Any) -> None:
         """Add the gradient's norm to a tower's scalars."""
-        self._add(self._take_norm, request, tower, weight, {request.norm_name: norm})
+        self._add(self._take_norm, request, tower, weight, {request.norm_name: self._as_scalar(norm)})
 
     def add_verdict(self, request: StepRequest, was_skipped: Any) -> None:
         """Note whether the update was skipped, which may be a tensor on the GPU."""
-        self._add(self._take_verdict, request, 0, 0, {"skipped": was_skipped})
+        self._add(self._take_verdict, request, 0, 0, {"skipped": self._as_scalar(was_skipped)})
+
+    def _as_scalar(self, value: Any) -> Any:
+        return value if self._come_late and torch.is_tensor(value) else float(value)
 
     def _add(self, take: Any, request: StepRequest, tower: int, weight: float, values: dict[str, Any]) -> None:
-        values = {name: v if self._come_late and torch.is_tensor(v) else float(v) for name, v in values.items()}
         if self._come_late:
             self._downloads.append((take, request, tower, weight, _Download(values, self._device)))
         else:

@@ -121,18 +121,8 @@ class ReplaySession(Session):
     def find_checkpoint(self, folders: list[Path], resumes: bool, own_loop: bool) -> SavedRun | None:
         if not resumes and (own_loop or not self._is_wanted):  # such a loop gives its data from the start
             return None
-        originals = list(map(self._replay.scratch.original_of, folders))
-        if self._original.folder and self._log_dir:
-            inside = (folder.relative_to(self._log_dir) for folder in folders if folder.is_relative_to(self._log_dir))
-            originals = [
-                *(self._original.folder / part for part in inside),
-                *(
-                    own
-                    for own, folder in zip(originals, folders, strict=True)
-                    if not folder.is_relative_to(self._log_dir)
-                ),
-            ]
-        elif self._original.folder:
+        originals = list(map(self._original_of, folders))
+        if self._original.folder and not self._log_dir:
             originals.append(self._original.folder)
         if saved := self._original.checkpoint_before(self._step, originals):
             self._saved_path, self._first = saved.path, saved.state["global_step"]
@@ -140,6 +130,12 @@ class ReplaySession(Session):
                 self._replay.scratch.copy_checkpoint(saved.path, folders[0])
         self._skips_own_data = bool(saved) and own_loop and self.config.source is None
         return saved
+
+    def _original_of(self, folder: Path) -> Path:
+        """With --logdir, the log folder's original is another than the one that the script has named."""
+        if self._original.folder and self._log_dir and folder.is_relative_to(self._log_dir):
+            return self._original.folder / folder.relative_to(self._log_dir)
+        return self._replay.scratch.original_of(folder)
 
     @contextlib.contextmanager
     def open(self, *args: Any, **kwargs: Any) -> Iterator[None]:

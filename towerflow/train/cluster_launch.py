@@ -61,10 +61,8 @@ class _SessionResult(NamedTuple):
     @classmethod
     def of(cls, session: Session) -> "_SessionResult":
         """Return how the session on the cluster stands at its end."""
-        loop, state = (
-            session.loop,
-            session.state_dict() if session.config.trains and has_weights(session.model) else None,
-        )
+        loop = session.loop
+        state = session.state_dict() if session.config.trains and has_weights(session.model) else None
         rest = session.seed, session.placement, session.stats, session.predictions
         return cls(state, loop.position, loop.steps_per_epoch, loop.monitors.state_dict(), *rest)
 

@@ -7,6 +7,7 @@ from towerflow.callbacks.actions import runs_users_code
 from towerflow.callbacks.base import Callback, acts_after_epochs, layers
 from towerflow.callbacks.trigger import PeriodicCallback
 from towerflow.strategies.base import Strategy
+from towerflow.train.resume import arithmetic_of
 from towerflow.utils import logger
 
 _OTHER_TOWERS = (
@@ -21,7 +22,7 @@ def warn_of_settings(run: dict[str, Any], now: dict[str, Any], seed: int) -> Non
     """Log where `now`, a `RunDescription`'s state, and the config's `seed` differ from a checkpoint's `run`."""
     if (before := run["identity"]["tower count"]) != now["identity"]["tower count"]:
         logger.warning(_OTHER_TOWERS, before, now["identity"]["tower count"])
-    before = {"the algorithm": "synchronous", "cast_inputs": True, **run["arithmetic"]}
+    before = arithmetic_of(run)
     for what, value in now["arithmetic"].items():
         if value != before[what]:
             logger.warning("%s was %r and is now %r, so the run will differ from here on.", what, before[what], value)

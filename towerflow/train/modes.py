@@ -24,11 +24,10 @@ def start_training(model: Module, optimized: Iterable[Tensor]) -> None:
     for module, training in modes:
         module.training = training
     if kept:
-        names, fix = (
+        logger.info(
+            "These frozen parts stay in eval mode: %s. For their dropout, call model.train() before the launch.",
             checks.abridge(name for name, _ in kept),
-            "For their dropout, call model.train() before the launch.",
         )
-        logger.info("These frozen parts stay in eval mode: %s. %s", names, fix)
 
 
 def _is_trained(module: Module, trained: set[int]) -> bool:

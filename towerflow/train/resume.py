@@ -127,9 +127,14 @@ class SavedRun:
         )
 
 
+def arithmetic_of(run: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings that decided a saved `run`'s arithmetic, with the defaults of those that it may lack."""
+    return {"the algorithm": "synchronous", "average": True, "cast_inputs": True, **run["arithmetic"]}
+
+
 def _allows_other_towers(run: dict[str, Any], strategy: Strategy) -> bool:
     """Return whether a step is the mean over the same samples, however many towers they are divided among."""
-    before = {"the algorithm": "synchronous", "average": True, **run["arithmetic"]}
+    before = arithmetic_of(run)
     was_mean = before["the algorithm"].startswith("synchronous") and before["average"]
     is_mean = strategy.name == "synchronous" and strategy.average and not run.get("changed_settings")
     return bool(run["identity"].get("split_batch") and was_mean and is_mean)

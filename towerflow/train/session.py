@@ -330,9 +330,9 @@ class Session(Engine):
         self._check_devices()
         self.feed.end_epoch()
         means = self.chief.scalars.means
-        self._trainer.log_means(
-            copy.deepcopy(means) if self.loop.position.is_cut else means
-        )  # a longer run adds to them
+        if self.loop.position.is_cut:  # a longer run adds to them
+            means = copy.deepcopy(means)
+        self._trainer.log_means(means)
         if self.loop.steps_per_epoch:
             self.strategy.end_epoch()
 
