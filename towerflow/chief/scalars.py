@@ -9,12 +9,14 @@ from towerflow.cluster.pool import WorkerPool
 from towerflow.device.messages import Fault, Record, Scalars, StepResult
 from towerflow.utils.means import Means
 
+_OWN_LISTENERS = ("towerflow.utils.means", "towerflow.callbacks.")
+
 
 class ScalarLog:
     """Keeps the epoch's `means`, and passes each tower's scalars to the `listeners`.
 
-    If they `come_late`, as on a GPU, they stay on the devices until `read`. A skipped step's scalars go only to the
-    `listeners_to_skipped`.
+    If they `come_late`, as on a GPU, they stay on the devices until `read`, and so do those of unanswered steps.
+    A skipped step's scalars go only to the `listeners_to_skipped`.
     """
 
     def __init__(
@@ -27,6 +29,7 @@ class ScalarLog:
         self.norm_wanted_at: int | None = None  # the `global_step` at which a callback wants the gradient's norm logged
         self._pool, self._bad_steps, self._put_scalar, self._come_late = pool, bad_steps, put_scalar, come_late
         self._records: list[Record] = []
+        self._is_behind = False  # whether CPUs have the scalars of unanswered steps
 
     def add(self, results: list[StepResult]) -> None:
         """Take in the devices' answers to a step."""
@@ -38,9 +41,27 @@ class ScalarLog:
             self._records += result.records
         self._pass_on(rows, faults)
 
+    @property
+    def has_users_listeners(self) -> bool:
+        """Whether a listener is not a built-in callback's, and so may expect to be called in every step."""
+        return not all(str(getattr(each, "__module__", "")).startswith(_OWN_LISTENERS) for each in self.listeners)
+
+    def after_unanswered_step(self) -> None:
+        """Leave the step's scalars on the devices, unless the chief's own device knows of a fault."""
+        if not self._come_late:
+            self._is_behind, worker = True, self._pool.worker
+            if worker.comm.has_bad_loss or worker.runner.scalars.faults:
+                self.read()
+
+    def catch_up(self) -> None:
+        """Fetch the scalars that unanswered steps have left on CPUs. A GPU is not waited for."""
+        if self._is_behind:
+            self.read()
+
     def read(self) -> None:
         """Fetch the scalars that are still on the devices, and end the run if a loss among them is not finite."""
-        if self._come_late and self._pool.is_live:
+        if (self._come_late or self._is_behind) and self._pool.is_live:
+            self._is_behind = False
             readings = self._pool.run(self._pool.worker.runner.scalars.read)
             self._pass_on([row for rows, _ in readings for row in rows], [f for _, faults in readings for f in faults])
 

@@ -58,17 +58,22 @@ class ShardFeed(Feed):
             return [method(*arguments, *(each or ()))]
         return self._pool.run(method, *arguments, each=each)
 
+    def _read_next(self, new_pass: bool) -> bool:
+        if self._chiefs_reader:
+            return self._reader.look_ahead(new_pass, self.steps)
+        return self._pool.run(self._reader.look_ahead, new_pass, self.steps, is_answered=False)[0]
+
     def _look_ahead(self) -> bool:
         if not self._chiefs_reader and (epochs := self._reader.new_epochs()):
             self._ask(self._reader.repeat_set_epoch, epochs)
         if self._has_more is None:
-            self._has_more = any(self._ask(self._reader.look_ahead, False, self.steps))
+            self._has_more = self._read_next(new_pass=False)
         return self._has_more
 
     def _before_reading(self) -> None:
         if not self._look_ahead() and (self._may_begin or not self.ends_epochs):
             self._may_begin = False
-            if not any(self._ask(self._reader.look_ahead, True, self.steps)):
+            if not self._read_next(new_pass=True):
                 raise ValueError(NO_SHARD_HAS_DATA)
         self._has_more = None
 

@@ -8,7 +8,7 @@ from towerflow.channels_last import layout
 from towerflow.cluster.supervisor import Supervisor
 from towerflow.comm.base import CommPlan
 from towerflow.device.changes import Changes, pack_model
-from towerflow.device.service import Handle, Service
+from towerflow.device.service import GO_ON, Call, Handle, Service
 from towerflow.device.settings import Settings, using_device
 from towerflow.device.worker import DeviceWorker
 from towerflow.errors import TowerError
@@ -32,6 +32,7 @@ class WorkerPool:
         self.is_live = self.is_calling = False
         self._handles: dict[int, int] = {}  # of the chief's objects, by id
         self._wait_for_devices: Callable[[], None] | None = None
+        self._standing: Call | None = None  # what the workers take `GO_ON` to mean
 
     @contextlib.contextmanager
     def running(self, model: ModelDesc, strategy: Any, settings: Settings) -> Iterator[None]:
@@ -74,12 +75,15 @@ class WorkerPool:
         if self.count > 1 and self.worker.runner.settings.trains:
             logger.info("The devices exchange gradients through %s.", self.worker.comm.description)
 
-    def run(self, method: Callable[..., T], *arguments: Any, each: Sequence[Any] | None = None) -> list[T]:
+    def run(
+        self, method: Callable[..., T], *arguments: Any, each: Sequence[Any] | None = None, is_answered: bool = True
+    ) -> list[T]:
         """Call a method on every device, and return the results in rank order.
 
         `method` is bound to one of the chief's objects: the strategy, `worker` or one of its parts, or what `create`
         returned. Each device uses its own in its place, also among the `arguments`. `each` adds one more argument,
         which differs by rank. What the chief's `ChangeLog` has collected goes along, and is applied first.
+        A call that is not `is_answered` returns only the chief's result, and does not wait for the workers' ends.
         """
         if not self.is_live:
             raise RuntimeError("The trainer is not running. Use it from a callback, during the launch.")
@@ -89,7 +93,8 @@ class WorkerPool:
         self.is_calling = True
         try:
             self.wait_for_devices()
-            return self._call(self.worker.changes.collect(for_workers=self.count > 1), method, arguments, each)
+            changes = self.worker.changes.collect(for_workers=self.count > 1)
+            return self._call(changes, method, arguments, each, is_answered)
         finally:
             self.is_calling = False
 
@@ -113,7 +118,7 @@ class WorkerPool:
 
     def start_on(self, rank: int, method: Callable[..., Any], *arguments: Any) -> None:
         """Start a call on one worker process. The caller reads the result from that worker's channel."""
-        self.worker.control.channels[rank - 1].send((None, *self._message(method, arguments)))
+        self.worker.control.channels[rank - 1].send(Call(None, *self._message(method, arguments)))
 
     def before_each_run(self, wait: Callable[[], None]) -> None:
         """Name the function that waits for the calls that `start_on` began."""
@@ -124,23 +129,35 @@ class WorkerPool:
         if self._wait_for_devices:
             self._wait_for_devices()
 
-    def _message(self, method: Any, arguments: Sequence[Any]) -> tuple[int, str, list[Any]]:
+    def _message(self, method: Any, arguments: Sequence[Any]) -> tuple[int, str, tuple[Any, ...]]:
         """A bound method travels as its object's handle and its name."""
         handles = self._handles
         sent = [Handle(handles[id(each)]) if id(each) in handles else each for each in arguments]
-        return handles[id(method.__self__)], method.__name__, sent
+        return handles[id(method.__self__)], method.__name__, tuple(sent)
 
     def _call(
-        self, changes: Changes | None, method: Callable[..., T], arguments: Sequence[Any] = (), each: Any = None
+        self,
+        changes: Changes | None,
+        method: Callable[..., T],
+        arguments: Sequence[Any] = (),
+        each: Any = None,
+        is_answered: bool = True,
     ) -> list[T]:
         worker = self.worker
         with self.supervisor:  # turns a failure on any device into one TowerError
             own = arguments if each is None else (*arguments, each[0])
             if self.count == 1 and not changes:  # a small model's step would notice the rest
                 return [method(*own)]
-            handle, name, sent = self._message(method, arguments)
-            for rank, channel in enumerate(worker.control.channels, 1):
-                channel.send((changes, handle, name, sent if each is None else [*sent, each[rank]]))
+            differs = each is not None and not (type(each[0]) is int and len(set(each)) == 1)
+            self._send(Call(changes, *self._message(method, arguments if differs else own), differs, is_answered))
+            for channel, argument in zip(worker.control.channels, each[1:], strict=True) if differs else ():
+                channel.send(argument)
             if changes:
                 worker.apply(changes)
-            return [method(*own), *worker.control.receive_all()]
+            return [method(*own), *(worker.control.receive_all() if is_answered else ())]
+
+    def _send(self, call: Call) -> None:
+        """One request stands for all the steps that follow it unchanged, each of which then takes an empty message."""
+        following = call.following()
+        self.worker.control.broadcast(GO_ON if following and call == self._standing else call)
+        self._standing = following or self._standing

@@ -1,13 +1,16 @@
-"""Small host-side messages among the devices, passed through the chief."""
+"""Small host-side messages among the devices."""
 
+import contextlib
+import marshal
 from typing import Any, NamedTuple
 
 from towerflow.meter import Meter
-from towerflow.processes.channel import Channel
+from towerflow.processes import process
+from towerflow.processes.channel import Channel, Parcel, open_parcel, pack_parcel, size_of
 from towerflow.processes.error_context import error_context
-from towerflow.processes.serialization import Serialized
 
 SPIN_SECONDS = 0.005
+_FITS_SOCKET_BYTES = 32768
 
 
 class _InTower(NamedTuple):
@@ -17,24 +20,68 @@ class _InTower(NamedTuple):
 
 
 class ControlChannel:
-    """One device's end. The chief has a channel to each worker, and a worker has one, to the chief."""
+    """One device's end. The chief has one of the `channels` to each worker, and a worker has one, to the chief.
+
+    Gathers and broadcasts follow a tree with the chief at its root. Until `use_tree`, all workers are its children.
+    """
 
     def __init__(self, rank: int, size: int, channels: list[Channel], meter: Meter) -> None:
         self.rank, self.size, self.channels, self.meter = rank, size, channels, meter
+        self._parent = channels[0] if rank else None
+        self._children = [] if rank else channels
+
+    def use_tree(self, parent: Channel | None, children: list[Channel]) -> None:
+        """From now on, talk to these neighbours. The `children` are in rank order."""
+        self._parent, self._children = parent, children
+
+    def close(self) -> None:
+        """Close the channels to other workers, whose ends thus learn that the run is over."""
+        for channel in (self._parent, *self._children):
+            if channel is not None and channel not in self.channels:
+                channel.close()
 
     def receive_all(self) -> list[Any]:
-        """Wait for a message on each channel, and return them in rank order."""
-        if not self.channels:
-            return []
-        with error_context(""), self.meter.during("waiting"):
-            return [channel.receive(SPIN_SECONDS) for channel in self.channels]
+        """Wait for a message on each of the `channels`, and return them in rank order."""
+        with error_context(""):
+            return list(map(open_parcel, self._receive(self.channels)))
 
     def send_all(self, value: Any) -> None:
-        """Send a value on each channel."""
-        parcel = Serialized.pack(value)
+        """Send a value on each of the `channels`."""
         with error_context(""):
-            for channel in self.channels:
+            self._send(self.channels, pack_parcel(value))
+
+    def _receive(self, channels: list[Channel]) -> list[Parcel]:
+        if not channels:
+            return []
+        activity, phase = process.set_activity(""), self.meter.switch("waiting")
+        try:
+            return [channel.receive_parcel(SPIN_SECONDS) for channel in channels]
+        finally:
+            self.meter.switch(phase)
+            process.set_activity(activity)
+
+    def _send(self, channels: list[Channel], parcel: Parcel) -> None:
+        may_block = size_of(parcel) >= _FITS_SOCKET_BYTES  # and a device that waits must not seem to be stuck
+        with error_context("") if may_block else contextlib.nullcontext():
+            for channel in channels:
                 channel.send_parcel(parcel)
+
+    def _down(self, parcel: Parcel = b"") -> Parcel:
+        """Return the chief's `parcel` on every device."""
+        if self._parent is not None:
+            (parcel,) = self._receive([self._parent])
+        if self._children:
+            self._send(self._children, parcel)
+        return parcel
+
+    def _up(self, value: Any) -> list[Any]:
+        """Return the values of this device's subtree, which its parent gets too."""
+        values = [value]
+        for parcel in self._receive(self._children):
+            values += _open_list(parcel)
+        if self._parent is not None:
+            self._send([self._parent], _pack_list(values))
+        return values
 
     def gather(self, value: Any) -> list[Any]:
         """Return every device's value, in rank order, on every device."""
@@ -44,6 +91,19 @@ class ControlChannel:
             pass
         return values
 
+    def gather_plain(self, value: Any) -> list[Any]:
+        """Do as `gather` does for flags and numbers in built-in containers, which travel as a few bytes.
+
+        A value may hold tensors too, and is then pickled. It must not hold NumPy's arrays or numbers.
+        """
+        if self.size == 1:
+            return [value]
+        try:
+            own: Any = marshal.dumps(value)
+        except ValueError:
+            own = (value,)
+        return [marshal.loads(each) if type(each) is bytes else each[0] for each in self.gather(own)]
+
     def gather_in_tower(self, value: Any) -> list[Any]:
         """Return what `gather` would, but with None for a device that is past its towers and waits in a `gather`."""
         if self.size == 1:
@@ -51,30 +111,40 @@ class ControlChannel:
         return [each.value if type(each) is _InTower else None for each in self._round(_InTower(value))]
 
     def _round(self, value: Any) -> list[Any]:
-        if self.size == 2 and self.rank == 0:  # nothing to pass on, so there is no need to wait first
-            parcel = Serialized.pack([value, None])
-            if parcel.size < 32768:  # fits the socket's buffer, so both sides can send at once
-                self.channels[0].send_parcel(parcel)
-                return [value, *self.receive_all()]
+        is_one_of_two = self.size == 2 and self.rank == 0  # with nothing to pass on, there is no need to wait first
+        if is_one_of_two and size_of(parcel := _pack_list([value, b""])) < _FITS_SOCKET_BYTES:
+            self._children[0].send_parcel(parcel)
+            return self._up(value)
+        values = self._up(value)
         if self.rank == 0:
-            values = [value, *self.receive_all()]
-            self.send_all(values)
+            self._down(_pack_list(values))
         else:
-            self.send_all(value)
-            values = self.receive_all()[0]
+            values = _open_list(self._down())
             values[self.rank] = value
         return values
 
     def barrier(self) -> None:
         """Return once every device has got here."""
-        self.gather(None)
+        self.gather(b"")
+
+    def report_to_chief(self) -> None:
+        """Return in the chief once every device has got here. Workers wait for their subtrees at most."""
+        self._up(b"")
 
     def broadcast(self, value: Any, source: int = 0) -> Any:
         """Return the value of device `source` on every device."""
         if source != 0:
             return self.gather(value if self.rank == source else None)[source]
         if self.rank != 0:
-            return self.receive_all()[0]
+            return open_parcel(self._down())
         if self.size > 1:
-            self.send_all(value)
+            self._down(pack_parcel(value))
         return value
+
+
+def _pack_list(values: list[Any]) -> Parcel:
+    return marshal.dumps(values) if set(map(type, values)) == {bytes} else pack_parcel(values)
+
+
+def _open_list(parcel: Parcel) -> list[Any]:
+    return marshal.loads(parcel) if isinstance(parcel, bytes) else parcel.open()

@@ -225,7 +225,7 @@ class Distributed(Communicator):
         # Report only missing or sparse gradients, to keep the all-gather small.
         own = ((number, self._announce(number, self.parameters[number].grad)) for number in numbers)
         exceptions = {number: told for number, told in own if told is not True}
-        reports = self.control.gather((self._early, exceptions, self.has_bad_loss))
+        reports = self.control.gather_plain((self._early, exceptions, self.has_bad_loss))
         self.has_bad_loss = any(report[2] for report in reports)
         unusual = {number for report in reports for number in report[1]}
         self._wait(works)

@@ -181,7 +181,8 @@ class SharedMemory(Communicator):
             if span not in sums:  # its last tower sat out
                 self._send_to_owners(span)
         new_data = self._given_new_data(self._reducing) if self._runs_towers else None
-        reports, replaced, bad_losses = zip(*self.control.gather((announced, new_data, self.has_bad_loss)), strict=True)
+        own = announced, new_data, self.has_bad_loss
+        reports, replaced, bad_losses = zip(*self.control.gather_plain(own), strict=True)
         self.has_bad_loss = any(bad_losses)
         if any(replaced):
             self._take_new_data(replaced)

@@ -63,6 +63,12 @@ class StepRequest(NamedTuple):
     steps_left: int  # in the epoch, with this one
     average: bool  # the chief's `Strategy.average`, which a callback may change
     logs_norm: bool = False  # whether the gradient's norm joins the scalars
+    is_answered: bool = True  # if not, the devices keep their scalars and send no result
+
+    def following(self) -> "StepRequest":
+        """Return the request for the next step of the epoch, if nothing else changes."""
+        number, step, epoch, loss, optimizer, fetches, known, left, *rest = self
+        return StepRequest(number + 1, step + 1, epoch, loss, optimizer, fetches, known, left - 1, *rest)  # type: ignore[arg-type]
 
     @property
     def step(self) -> int:
@@ -87,3 +93,6 @@ class StepResult(NamedTuple):
     scalars: list[Scalars]
     records: list[Record]
     faults: Sequence[Fault] = ()
+
+
+NO_RESULT = StepResult([], [], [])

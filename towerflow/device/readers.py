@@ -138,7 +138,7 @@ class ShardReader:
             epochs.give(numbers)
 
     def look_ahead(self, new_pass: bool, step: int) -> bool:
-        """Read each tower's next datapoint, and return whether any has one."""
+        """Read each tower's next datapoint, and return whether any tower of any device has one."""
         self._ahead = []
         with self._worker.meter.during("data"):
             for tower, shard in self._shards.items():
@@ -146,7 +146,9 @@ class ShardReader:
                     self._ahead.append(shard.look_ahead(new_pass))
         self._heard = self._users_epochs()
         seeding.seed_globals(seeding.derive(self._seed, "ahead", step))  # whichever towers the chief has
-        return any(datapoint is not None for datapoint in self._ahead)
+        has_more = any(datapoint is not None for datapoint in self._ahead)
+        reads_all = len(self._shards) == self._worker.placement.towers
+        return has_more if reads_all else any(self._worker.control.gather_plain(has_more))
 
     def take(self, step: int) -> list[Any]:
         """Return what `look_ahead` has read."""

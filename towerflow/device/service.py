@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from towerflow.comm.base import CommPlan
 from towerflow.device.changes import Changes
+from towerflow.device.messages import StepRequest
 from towerflow.device.settings import using_device
 from towerflow.device.worker import DeviceWorker
 from towerflow.processes import debugger, process
@@ -19,19 +20,48 @@ class Handle(NamedTuple):
     handle: int
 
 
+class Call(NamedTuple):
+    """What the chief asks of every worker."""
+
+    changes: Changes | None
+    handle: int
+    method: str
+    arguments: Sequence[Any]
+    has_own_argument: bool = False  # whether a last one comes on each worker's own channel
+    is_answered: bool = True
+
+    def following(self) -> "Call | None":
+        """If this is the call for a step whose data the devices find by its number, return that for the next step."""
+        if tuple(map(type, self.arguments)) != (StepRequest, int) or self.has_own_argument:
+            return None
+        request, step = self.arguments
+        return Call(None, self.handle, self.method, (request.following(), step + 1), False, self.is_answered)
+
+
+GO_ON = b""  # stands for the call that is `following` the last step's
+
+
 class Service:
     """One device's objects. An object's *handle* is its index, which is the same on every device."""
 
     def __init__(self, worker: DeviceWorker, strategy: object) -> None:
         self._worker = worker
         self.objects: list[object] = [self, strategy, *worker.parts()]
+        self._standing: Any = None  # what `GO_ON` now means
 
-    def call(self, changes: Changes | None, handle: int, method: str, arguments: Sequence[Any]) -> Any:
-        """Apply the changes that came with a call, then make the call and return its result."""
-        if changes:
-            self._worker.apply(changes)
-        own = [self.objects[each.handle] if type(each) is Handle else each for each in arguments]
-        return getattr(self.objects[handle], method)(*own)
+    def answer_next_call(self) -> None:
+        """Wait for a call, apply the changes that come with it, make it, and send its result if that is wanted."""
+        control = self._worker.control
+        message = control.broadcast(None)
+        call: Call = self._standing if message == GO_ON else message
+        self._standing = call.following() or self._standing
+        own = [self.objects[each.handle] if type(each) is Handle else each for each in call.arguments]
+        own += control.receive_all() if call.has_own_argument else ()
+        if call.changes:
+            self._worker.apply(call.changes)
+        result = getattr(self.objects[call.handle], call.method)(*own)
+        if call.is_answered:
+            control.send_all(result)
 
     def create(self, factory: Callable[..., object], *arguments: Any) -> None:
         """Add `factory(*arguments)` to the objects."""
@@ -64,4 +94,4 @@ def serve(channel: Channel) -> None:
         with worker.running():
             while True:
                 worker.meter.switch("callbacks")  # unless it is a step, which says so
-                worker.control.send_all(service.call(*worker.control.receive_all()[0]))
+                service.answer_next_call()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from towerflow.device import outputs
-from towerflow.device.messages import Batches, Fetched, StepRequest, StepResult
+from towerflow.device.messages import NO_RESULT, Batches, Fetched, StepRequest, StepResult
 from towerflow.device.skipping import SkippableStep
 from towerflow.device.switching import ModelSwitcher
 from towerflow.device.worker import DeviceWorker
@@ -45,7 +45,8 @@ class DeviceStep:
         """Return every tower's batch weight. All devices must make this call, or none."""
         if self._all_batch_weights is None:
             # The same message brings every device the buffers that one has gained since the last step.
-            reports = self._worker.control.gather(([*self.batch_weights.values()], self._runner.buffers.added()))
+            own = [*self.batch_weights.values()], self._runner.buffers.added()
+            reports = self._worker.control.gather_plain(own)
             if added := next((theirs for _, theirs in reports if theirs), None):
                 self._runner.buffers.set_added(added)
                 self._runner.take_stock()
@@ -125,7 +126,7 @@ class DeviceStep:
     def _share_moved(self, source: int) -> None:
         worker, watch = self._worker, self._runner.parameter_watch
         watch.put(self._first_moved)
-        if worker.control.size > 1 and (numbers := worker.control.broadcast(list(self._first_moved), source)):
+        if worker.control.size > 1 and (numbers := worker.control.gather_plain(list(self._first_moved))[source]):
             worker.comm.broadcast_buffers(as_buffers([self._runner.parameters[n].data for n in numbers]), source)
 
     def reseed(self) -> None:
@@ -144,7 +145,7 @@ class DeviceStep:
         self._runner.parameter_watch.accept()
         if (norms := self._worker.store.norms) is not None:
             self._report_norms(norms)
-        return self._runner.result(self._fetched)
+        return self._runner.result(self._fetched) if self.request.is_answered else NO_RESULT
 
     def _report_norms(self, norms: list[Any]) -> None:
         """There is one for the step or, where each tower takes its own optimizer step, one for each tower."""

@@ -8,6 +8,7 @@ from towerflow.comm.base import CommPlan, Communicator
 from towerflow.comm.control_channel import ControlChannel
 from towerflow.comm.distributed import Distributed
 from towerflow.comm.shared_memory import NoSharedMemory
+from towerflow.comm.tree import grow_tree
 from towerflow.device.changes import ChangeLog, Changes
 from towerflow.device.hooks import Hooks
 from towerflow.device.messages import Batches
@@ -63,6 +64,7 @@ class DeviceWorker:
         """Within the block, towers may act as ranks, and what they and the callbacks change is followed."""
         runner = self.runner
         with contextlib.ExitStack() as stack:
+            stack.callback(self.control.close)
             stack.callback(runner.tower_state.close)
             stack.callback(runner.recent_inputs.clear)
             if self.undoes_writes:
@@ -89,6 +91,8 @@ class DeviceWorker:
     def connect(self, plan: CommPlan) -> None:
         """Connect to the other devices, which must all be making this call."""
         arguments = (self.control, self.placement, self.runner.parameters, plan.owners)
+        if not self.runner.settings.is_asynchronous:  # whose chief talks to one worker at a time
+            grow_tree(self.control, self.placement.address)
         try:
             if self.control.size > 1 or plan.kind.matters_on_one_device:
                 self.comm = plan.kind(*arguments)

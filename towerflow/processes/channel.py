@@ -1,4 +1,4 @@
-"""Sending pickled messages between two processes over a socket."""
+"""Sending messages between two processes over a socket."""
 
 import array
 import contextlib
@@ -16,13 +16,29 @@ from typing import Any, NoReturn
 from towerflow.processes.serialization import Allocate, Serialized
 from towerflow.utils.linux import SharedBlock
 
-_HEADER = struct.Struct("<Q")
+Parcel = Serialized | bytes  # bytes travel as they are, which takes a fraction of the time
+_HEADER = struct.Struct("<Q?")  # the size, and whether it is plain bytes
 _MOST_BLOCKS = 64
 _GONE = (errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EHOSTDOWN, errno.ENETDOWN, errno.EBADF)
 
 
 class PeerLost(ConnectionError):
     """The process at the other end is gone. This is a symptom; its watcher knows the cause."""
+
+
+def pack_parcel(value: Any) -> Parcel:
+    """Return `value` in the form in which channels send it."""
+    return value if type(value) is bytes else Serialized.pack(value)
+
+
+def open_parcel(parcel: Parcel, allocate: Allocate | None = None) -> Any:
+    """Return the value that `pack_parcel` was given."""
+    return parcel if isinstance(parcel, bytes) else parcel.open(allocate=allocate)
+
+
+def size_of(parcel: Parcel) -> int:
+    """Return the number of bytes in a parcel."""
+    return len(parcel) if isinstance(parcel, bytes) else parcel.size
 
 
 def _raise_as_loss(error: OSError) -> NoReturn:
@@ -46,21 +62,23 @@ class Channel:
         self._poller.register(end, select.POLLIN)
 
     def send(self, value: Any) -> None:
-        """Pickle `value` and send it."""
-        self.send_parcel(Serialized.pack(value))
+        """Send any `value` that can be pickled."""
+        self.send_parcel(pack_parcel(value))
 
     def post(self, kind: str, detail: Any) -> None:
         """Send the event (`kind`, `detail`) from any thread. A lost peer is left for the reader to notice."""
         with self._posting, contextlib.suppress(PeerLost):
             self.send((kind, detail))
 
-    def send_parcel(self, parcel: Serialized) -> None:
-        """Send a `parcel` that is pickled already, so that several channels can share the work."""
-        body = pickle.dumps((parcel.payload, parcel.spans, [block.size for block in parcel.blocks]))
-        frame = _HEADER.pack(len(body)) + body
-        descriptors = array.array("i", [block.fd for block in parcel.blocks if self._is_local])
-        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, descriptors)] if descriptors else []
+    def send_parcel(self, parcel: Parcel) -> None:
+        """Send a value that is packed already, so that several channels can share the work."""
         try:
+            if isinstance(parcel, bytes):
+                return self._socket.sendall(_HEADER.pack(len(parcel), True) + parcel, socket.MSG_NOSIGNAL)
+            body = pickle.dumps((parcel.payload, parcel.spans, [block.size for block in parcel.blocks]))
+            frame = _HEADER.pack(len(body), False) + body
+            descriptors = array.array("i", [block.fd for block in parcel.blocks if self._is_local])
+            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, descriptors)] if descriptors else []
             if (sent := self._socket.sendmsg([frame], rights, socket.MSG_NOSIGNAL)) < len(frame):
                 self._socket.sendall(memoryview(frame)[sent:], socket.MSG_NOSIGNAL)
             for block in () if self._is_local else parcel.blocks:
@@ -78,20 +96,28 @@ class Channel:
 
     def receive(self, spin_seconds: float = 0) -> Any:
         """Return the next message. Spin for it for `spin_seconds` before sleeping, as a core is slow to wake."""
+        return open_parcel(self.receive_parcel(spin_seconds), self._allocate)
+
+    def receive_parcel(self, spin_seconds: float = 0) -> Parcel:
+        """Do as `receive` does, but leave the message packed, so that it can be passed on."""
         deadline = time.perf_counter() + spin_seconds
         while time.perf_counter() < deadline and not self._poller.poll(0):
             os.sched_yield()
         try:
             header, descriptors, _, _ = socket.recv_fds(self._socket, _HEADER.size, _MOST_BLOCKS)
             blocks = [SharedBlock(fd) for fd in descriptors]
-            (size,) = _HEADER.unpack(header + self._fill(bytearray(_HEADER.size - len(header))))
+            if len(header) < _HEADER.size:
+                header += self._fill(bytearray(_HEADER.size - len(header)))
+            size, is_plain = _HEADER.unpack(header)
+            if is_plain:
+                return bytes(self._fill(bytearray(size)))
             payload, spans, sizes = pickle.loads(self._fill(bytearray(size)))
             for size in () if self._is_local else sizes:
                 blocks.append(SharedBlock.allocate(size))
                 self._fill(blocks[-1].map())
         except OSError as error:
             _raise_as_loss(error)
-        return Serialized(payload, blocks, spans).open(allocate=self._allocate)
+        return Serialized(payload, blocks, spans)
 
     def _fill(self, buffer: bytearray | mmap.mmap) -> memoryview:
         whole = rest = memoryview(buffer)

@@ -158,10 +158,15 @@ def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
 
 
-def interface_towards(address: str) -> str | None:
-    """Return the name of the interface by which this machine reaches `address`. Nothing is sent."""
-    if is_loopback(address):
-        return "lo"
+def address_towards(address: str) -> str:
+    """Return this machine's own address on the way to `address`. Nothing is sent."""
     with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((address, 9))
-        return linux.interface_addresses().get(ipaddress.ip_address(probe.getsockname()[0]).packed)
+        return probe.getsockname()[0]
+
+
+def interface_towards(address: str) -> str | None:
+    """Return the name of the interface by which this machine reaches `address`."""
+    if is_loopback(address):
+        return "lo"
+    return linux.interface_addresses().get(ipaddress.ip_address(address_towards(address)).packed)

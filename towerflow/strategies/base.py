@@ -28,6 +28,7 @@ class Strategy:
     has_common_gradient = True  # whether there is one gradient that a user's own loop can ask for
     runs_in_lockstep = False  # whether `step` runs its towers as ranks, and leaves CUDA graphs' gradients alone
     can_skip_steps = False  # whether `step` makes its update with `DeviceStep.update`, as on_nonfinite="skip" needs
+    can_run_on = False  # whether `step` may be left unanswered, as it tells all devices of a loss that is not finite
     is_asynchronous = False  # if so, the chief reads all the data, and scalars come with each gradient
     is_sharded = False  # whether the devices divide the weights among them
     shard_saver: ShardSaver | None = None  # which then has them write their shares of a checkpoint
@@ -75,7 +76,7 @@ class Strategy:
 
     def run_step(self, request: StepRequest) -> list[StepResult]:
         """Deal out the data, have every device run `step`, and return their results."""
-        return self.chief.pool.run(self.step, request, each=self.chief.deal(request))
+        return self.chief.pool.run(self.step, request, each=self.chief.deal(request), is_answered=request.is_answered)
 
     def after_step(self, global_step: int, ends_epoch: bool) -> None:
         """Act after a step of the loop, which may have made several requests, and before its callbacks."""

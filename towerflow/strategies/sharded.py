@@ -118,7 +118,7 @@ class FullySharded(Strategy):
                     step.run_as_rank(tower, 1 / sum(batch_weights)) if len(batch_weights) > 1 else step.run_tower(tower)
             runner.gatherer.collect_gradients()
             if worker.placement.on_cpus:
-                worker.comm.has_bad_loss = any(worker.control.gather(worker.comm.has_bad_loss))
+                worker.comm.has_bad_loss = any(worker.control.gather_plain(worker.comm.has_bad_loss))
             step.update(sparse=False)
             return step.finish()
 

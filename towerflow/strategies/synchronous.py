@@ -15,7 +15,7 @@ class Synchronous(Strategy):
     """Gradients are all-reduced, and every device updates its own copy of the weights, as in DDP."""
 
     name = "synchronous"
-    runs_in_lockstep = can_skip_steps = True
+    runs_in_lockstep = can_skip_steps = can_run_on = True
 
     def __init__(self, average: bool = True, in_bf16: bool = False) -> None:
         self.average, self._in_bf16 = average, in_bf16
@@ -51,7 +51,10 @@ class Synchronous(Strategy):
             step.update(sparse=comm.finish_reduce())
             if has_peers and comm.owners:
                 self._broadcast_updates(trained)
-            return step.finish()
+            result = step.finish()
+        if has_peers and comm.owners and not request.is_answered:
+            worker.control.report_to_chief()  # whose callbacks may read the weights that other owners write
+        return result
 
     def _broadcast_updates(self, changed: list[int]) -> None:
         """Each owner has updated only its own parameters, which the other devices now need."""

@@ -32,6 +32,9 @@ class Engine:
     def wake(self) -> None:
         """Make the training thread notice a request to stop, if it is waiting for data."""
 
+    def catch_up(self) -> None:
+        """Bring in the results of the steps that the workers have not answered, as a callback is due."""
+
     def after_step(self) -> None:
         """Act after `run_step`, and before any callback."""
 
@@ -156,6 +159,10 @@ class Loop:
                 position.called.pop()
                 raise
         position.stage, position.called = then, []
+
+    def catch_up(self) -> None:
+        """Bring the epoch's means up to date, for a trigger between two steps."""
+        self._engine.catch_up()
 
     def check_in(self) -> None:
         """Raise if the run must end. It is called wherever the run could be resumed from."""

@@ -48,7 +48,7 @@ from towerflow.utils.invocation import Invocation
 if TYPE_CHECKING:
     from towerflow.train.base import TowerTrainer
 
-_READ_SCALARS_EVERY = 100  # requests, on a GPU, where each reading makes the host wait
+_READ_SCALARS_EVERY = 100  # requests, as each reading takes a message from every worker, and waits for a GPU
 
 
 class Session(Engine):
@@ -121,9 +121,9 @@ class Session(Engine):
         self.seed, threads = (saved.run["seed"], saved.run["threads"]) if saved else (config.seed, None)
         self.placement = preparation.choose_placement(self.hardware, strategy, world, threads)
         preparation.check_model(self.model, strategy)
-        own_steps = own_loop or not type(self._trainer).__module__.startswith("towerflow.")
+        self._has_own_steps = own_loop or not type(self._trainer).__module__.startswith("towerflow.")
         self.feed = preparation.make_feed(
-            config, self.placement, strategy, self.seed, self.loop.callbacks.listed, own_steps
+            config, self.placement, strategy, self.seed, self.loop.callbacks.listed, self._has_own_steps
         )
         stack.callback(self.feed.close)
         self.fixed_steps = config.steps_per_epoch
@@ -250,15 +250,26 @@ class Session(Engine):
         known |= {"grad_norm": Pending.NORM} if fetches else {}
         logs_norm = chief.scalars.norm_wanted_at == position.global_step
         when = chief.requests, position.global_step, position.epoch_num
-        request = StepRequest(*when, loss, optimizer, fetches, known, steps_left, self.strategy.average, logs_norm)
+        is_answered = bool(fetches or worker.runner.hooks.listed) or not self._may_run_on
+        if is_answered:
+            chief.scalars.catch_up()  # or the earlier steps' would be added up in another order
+        settings = self.strategy.average, logs_norm, is_answered
+        request = StepRequest(*when, loss, optimizer, fetches, known, steps_left, *settings)
         results = self.strategy.run_step(request)
         worker.meter.switch("callbacks")
         chief.after_update(request)
-        chief.scalars.add(results)
+        chief.scalars.add(results) if is_answered else chief.scalars.after_unanswered_step()
         if fetches:
             callbacks.fetched.update(outputs.merge_fetches(fetches, results))
         if chief.requests % _READ_SCALARS_EVERY == 0:
             self._trainer.read_scalars()
+
+    @property
+    def _may_run_on(self) -> bool:
+        """Whether the workers need not answer each step, as no user's code comes between two that could tell."""
+        if self.pool.count == 1 or self._has_own_steps or not self.strategy.can_run_on:
+            return False
+        return not self.loop.callbacks.has_users_step_hooks and not self.chief.scalars.has_users_listeners
 
     def _check_devices(self) -> None:
         """End the run if a loss is not finite, or if the devices' weights differ."""
@@ -317,6 +328,9 @@ class Session(Engine):
     def wake(self) -> None:
         if self.has_devices and self.pool.is_live:
             self.pool.supervisor.nudge()
+
+    def catch_up(self) -> None:
+        self.chief.scalars.catch_up()
 
     def after_step(self) -> None:
         loop, position = self.loop, self.loop.position
