@@ -83,8 +83,8 @@ def start():
         node.kill()
 
 
-def start_two(start, hosts, mode):
-    flags = f"--nnodes 2 --nproc-per-node 1 --master-addr {hosts[0].address} --node-rank"
+def start_two(start, hosts, mode, processes=1):
+    flags = f"--nnodes 2 --nproc-per-node {processes} --master-addr {hosts[0].address} --node-rank"
     return [start(host.name, f"{flags} {rank}", mode, host.prefix) for rank, host in enumerate(hosts)]
 
 
@@ -123,7 +123,7 @@ def test_a_cut_link_ends_both_hosts_and_the_run_finishes_when_it_is_back(start):
         assert f"the chief was lost: it has not answered for {LINK_TIMEOUT} seconds" in beta.output
         assert [node.process.wait(30) for node in (alpha, beta)] == [1, 1]
         hosts[1].ip("link set cable up")
-        alpha, beta = start_two(start, hosts, "finish")
+        alpha, beta = start_two(start, hosts, "finish", processes=2)  # with four, workers also connect to each other
         alpha.assert_finishes_like_a_local_run()
         assert beta.process.wait(30) == 0, beta.output
     assert "Epoch 1 of 4" not in alpha.output
