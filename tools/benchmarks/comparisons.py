@@ -134,7 +134,7 @@ def report(results: Results, targets: Sequence[Target], *further_targets: list[s
 
 def time_steps(spec: TrainingSpec, targets: list[Target], engines: Sequence[str], rounds: int, quick: bool) -> None:
     if quick:
-        spec = replace(spec, timed_steps=max(spec.timed_steps // 4, 1))
+        spec = replace(spec, timed_steps=max(spec.timed_steps // 4, 1), warm_up_steps=spec.warm_up_steps // 4)
     report(take_turns(dict.fromkeys(engines, spec), rounds), targets)
 
 
@@ -204,25 +204,37 @@ def all_comparisons() -> Iterator[Comparison]:
 
     for optimizer, name in (("sgd", "SGD with momentum"), ("adam", "Adam")):
         # A turn is as long as an epoch, so that it pays for one epoch's logging.
-        spec = TrainingSpec("tiny", optimizer, 32, EPOCH_STEPS, EPOCH_STEPS, 32, towers=1, devices=1, shuffle=True)
+        spec = TrainingSpec("tiny", optimizer, 32, EPOCH_STEPS, EPOCH_STEPS, 128, towers=1, devices=1, shuffle=True)
         title, run = f"MLP 32-32-10, {name}, batch 32, one thread", partial(time_steps, spec, [Target("bare", 1.05)])
         yield Comparison("loop", optimizer, title, run, 15, ["bare", "towerflow", *peers])
 
     nets = [  # each with its title, its target for the speed-up over DDP, its rounds and what it lacks
-        (TrainingSpec("mlp", "adamw", 64, 64, 16, warm_up_steps=2), "MLP 784-1024-1024-10, AdamW", 2.3, 15, None),
-        (TrainingSpec("convnet", "sgd", 64, 32, 8), "convnet with BatchNorm, 28 px, SGD", 1.7, 15, None),
-        (TrainingSpec("resnet18", "sgd", 32, 16, 2), "ResNet-18, 64 px, SGD", 1.3, 9, torchvision),
+        (TrainingSpec("mlp", "adamw", 64, 64, 16, 8), "MLP 784-1024-1024-10, AdamW", 2.5, 15, None),
+        (TrainingSpec("convnet", "sgd", 64, 32, 8, 4), "convnet with BatchNorm, 28 px, SGD", 1.8, 15, None),
+        (TrainingSpec("resnet18", "sgd", 32, 16, 3), "ResNet-18, 64 px, SGD", 1.5, 9, torchvision),
+        (
+            TrainingSpec("transformer", "adamw", 8, 16, 4),
+            "transformer, 4 layers of 256, 64 tokens, AdamW",
+            1.2,
+            9,
+            None,
+        ),
     ]
     for spec, name, speed_up, rounds, missing in nets:
         targets = [Target("ddp", speed_up, speed_up=True), Target("tuned", 1), Target("no-exchange", 1.1)]
         title, run = f"{name}, 2 x {spec.batch}", partial(time_steps, spec, targets)
         engines = ["ddp", "tuned", "no-exchange", "towerflow"]
         yield Comparison("steps", spec.net, title, run, rounds, engines, peers, listening=peers, missing=missing)
-    for spec, name, _, rounds, missing in nets:
+    for spec, name, _, rounds, missing in nets[:3]:
         spec = replace(spec, towers=8, batch=spec.batch // 4, timed_steps=-(-spec.timed_steps // 2))
         title = f"{name}, 8 x {spec.batch} on two devices; DDP accumulates 4 batches"
         run = partial(time_steps, spec, [Target("ddp", 1.05)])
         yield Comparison("towers", spec.net, title, run, rounds, ["ddp", "tuned", "towerflow"], missing=missing)
+
+    spec = TrainingSpec("narrow", "sgd", 32, 64, 64, 64, trainer="SyncMultiGPUTrainerReplicated")
+    title = "eight linear layers of 64, SGD, 2 x 32; towerflow all-reduces through gloo"
+    run = partial(time_steps, spec, [Target("tuned", 1)])
+    yield Comparison("replicated", spec.net, title, run, 15, ["ddp", "tuned", "towerflow"])
 
     title = "Fashion-MNIST, 3 epochs with validation and checkpoints, two processes, from start to exit"
     missing = None if os.path.isdir("/usr/share/datasets/fashion-mnist") else "apt-get install dataset-fashion-mnist"

@@ -15,12 +15,11 @@ from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch.nn.parallel import DistributedDataParallel
 
 import towerflow as tf
 from benchmarks.specs import EPOCH_STEPS, Measurement
-from benchmarks.workloads import Workload, loss_of
+from benchmarks.workloads import Workload, criterion, loss_of
 
 PR_SET_PDEATHSIG = 1
 
@@ -31,11 +30,11 @@ class StepTimer:
     def __init__(self, work: Workload, pipe: Connection) -> None:
         self._work, self._pipe = work, pipe
         self._steps = -work.spec.warm_up_steps  # timed ones, in this turn
-        self._started = 0.0
+        self._started = time.perf_counter()
 
-    def tick(self) -> None:
-        """Count a step that has just ended."""
-        self._steps += 1
+    def tick(self, steps: int = 1) -> None:
+        """Count steps that have just ended."""
+        self._steps += steps
         if self._steps == 0:
             self._started = time.perf_counter()
         elif self._steps == self._work.spec.timed_steps:
@@ -45,7 +44,7 @@ class StepTimer:
         self._pipe.send(measurement)
         while self._pipe.recv() == "loss":
             self._pipe.send({"loss": self._work.loss_now()})
-        self._steps = -self._work.spec.warm_up_steps
+        self._steps, self._started = -self._work.spec.warm_up_steps, time.perf_counter()
 
 
 class SaveTimer:
@@ -155,23 +154,23 @@ def with_towerflow(work: Workload, timer: StepTimer) -> None:
     """Train with a plain config, the default callbacks and monitors, and a log folder."""
 
     class Tick(tf.Callback):
-        """Tells the timer of each step."""
+        """Tells the timer of each period. It has no step-level hook, as a plain config has none."""
 
-        def _trigger_step(self) -> None:
-            timer.tick()
+        def _trigger(self) -> None:
+            timer.tick(spec.period)
 
     spec = work.spec
     tf.logger.set_logger_dir("log")
     config = tf.TrainConfig(
         model=tf.ModelDesc.wrap(work.net, loss_of, work.optimizer),
         dataflow=tf.BatchData(tf.DataFromArrays(work.x, work.y, shuffle=spec.shuffle), spec.batch),
-        callbacks=saving_callbacks(timer) if spec.saves else [Tick()],
+        callbacks=saving_callbacks(timer) if spec.saves else [tf.PeriodicTrigger(Tick(), every_k_steps=spec.period)],
         steps_per_epoch=EPOCH_STEPS,
     )
     if spec.towers == 1:
         tf.launch_train_with_config(config, tf.SimpleTrainer(threads=1))
     else:
-        tf.launch_train_with_config(config, tf.SyncMultiGPUTrainer(spec.towers, devices=spec.devices, threads=1))
+        tf.launch_train_with_config(config, getattr(tf, spec.trainer)(spec.towers, devices=spec.devices, threads=1))
 
 
 def with_ignite(work: Workload, timer: StepTimer) -> None:
@@ -179,8 +178,8 @@ def with_ignite(work: Workload, timer: StepTimer) -> None:
     ignite = import_module("ignite")
     init_process_group(work)
     model = ignite.distributed.auto_model(work.net)
-    trainer = ignite.engine.create_supervised_trainer(model, work.optimizer(model.parameters()), F.cross_entropy)
-    trainer.add_event_handler(ignite.engine.Events.ITERATION_COMPLETED, timer.tick)
+    trainer = ignite.engine.create_supervised_trainer(model, work.optimizer(model.parameters()), criterion)
+    trainer.add_event_handler(ignite.engine.Events.ITERATION_COMPLETED, lambda: timer.tick())
     trainer.run(work, max_epochs=sys.maxsize)
 
 

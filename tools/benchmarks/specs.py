@@ -1,6 +1,7 @@
 """What the command tells a measured process to run, and what it gets back. This module imports no torch."""
 
 import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -20,15 +21,21 @@ class TrainingSpec:
     batch: int  # for each tower
     steps_of_data: int  # it divides EPOCH_STEPS, so that every epoch starts a pass
     timed_steps: int = 1
-    warm_up_steps: int = 1
+    warm_up_steps: int = 0  # before the timed ones, in every turn; long steps need none
     towers: int = 2
     devices: int = 2
     shuffle: bool = False
     saves: bool = False  # whether a checkpoint is timed instead of the steps
+    trainer: str = "SyncMultiGPUTrainer"  # towerflow's, for several towers
 
     @property
     def rows(self) -> int:
         return self.steps_of_data * self.towers * self.batch
+
+    @property
+    def period(self) -> int:
+        """The most steps that can pass between two looks at the clock."""
+        return math.gcd(self.warm_up_steps, self.timed_steps)
 
 
 @dataclass(frozen=True)
