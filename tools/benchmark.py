@@ -14,6 +14,7 @@ from pathlib import Path
 
 from benchmarks.comparisons import Comparison, all_comparisons, describe_machine
 from benchmarks.processes import restart_sealed
+from benchmarks.turns import keeping_templates
 
 COMPARISONS = list(all_comparisons())
 # Each row's function and summary. A module is imported only when its row runs, as imports take time and memory.
@@ -36,9 +37,9 @@ def list_rows() -> str:
     for row in dict.fromkeys(comparison.row for comparison in COMPARISONS):
         tables = [comparison for comparison in COMPARISONS if comparison.row == row]
         engines = [*tables[0].engines, *(f"[{name}]" for name in tables[0].on_request)]
-        lines.append(f"  {row:11}{' '.join(table.work for table in tables):27}{' '.join(engines)}")
+        lines.append(f"  {row:12}{' '.join(table.work for table in tables):34}{' '.join(engines)}")
     lines.append("\nrows that run alone, with flags of their own (see ROW --help):")
-    return "\n".join([*lines, *(f"  {row:11}{summary}" for row, (_, summary) in STANDALONE_ROWS.items())])
+    return "\n".join([*lines, *(f"  {row:12}{summary}" for row, (_, summary) in STANDALONE_ROWS.items())])
 
 
 def select(parser: argparse.ArgumentParser, args: argparse.Namespace) -> list[tuple[Comparison, list[str]]]:
@@ -78,7 +79,7 @@ def compare(argv: list[str]) -> None:
     parser.add_argument("rows", nargs="*", metavar="ROW", help="by default, all the comparisons")
     parser.add_argument("--work", nargs="+", default=[], metavar="NAME", help="only this work")
     parser.add_argument("--engines", nargs="+", default=[], metavar="NAME", help="only these; or `all`")
-    parser.add_argument("--rounds", type=int, metavar="N", help="by default from 3 to 15, depending on the work")
+    parser.add_argument("--rounds", type=int, metavar="N", help="by default from 2 to 15, depending on the work")
     parser.add_argument("--against", type=Path, metavar="DIR", help="also time the towerflow of this other checkout")
     parser.add_argument("--quick", action="store_true", help="one short round, which only shows that everything runs")
     args = parser.parse_args(argv)
@@ -98,8 +99,9 @@ def compare(argv: list[str]) -> None:
     if args.quick:
         print("\nWith --quick the work is cut short, so these figures and verdicts mean little.")
     try:
-        for comparison, engines in selected:
-            comparison.run(engines, args.rounds or (1 if args.quick else comparison.rounds), args.quick)
+        with keeping_templates():
+            for comparison, engines in selected:
+                comparison.run(engines, args.rounds or (1 if args.quick else comparison.rounds), args.quick)
     except KeyboardInterrupt:
         sys.exit(130)
 

@@ -1,11 +1,21 @@
 import os
+import shutil
 import subprocess
 import sys
+from dataclasses import replace
+from importlib import import_module
 
 import pytest
 
+from benchmarks import chief_time, scaling
+from benchmarks.comparisons import all_comparisons
 from benchmarks.processes import run_program
+from benchmarks.specs import FEATURES
+from benchmarks.timers import StepTimer
+from benchmarks.turns import keeping_templates, take_turns
+from benchmarks.workloads import Workload
 from tests.support.kit import ROOT
+from towerflow.utils import logger
 
 
 def benchmark(arguments, **keywords):
@@ -13,14 +23,108 @@ def benchmark(arguments, **keywords):
     return subprocess.run(command, capture_output=True, text=True, **keywords)
 
 
+def cells_of(text):
+    """Return the other cells of each table row, by its first."""
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines() if "|" in line]
+    return {cells[0]: cells[1:] for cells in rows}
+
+
+class Finished(Exception):
+    """Ends an endless loop."""
+
+
+class Command:
+    """Stands in for the pipe to the command. It asks for one more turn and the loss, and then ends the loop."""
+
+    def __init__(self):
+        self.requests, self.answers = ["turn", "loss"], []
+
+    def send(self, answer):
+        self.answers.append(answer)
+
+    def recv(self):
+        if not self.requests:
+            raise Finished
+        return self.requests.pop(0)
+
+
+def loss_after_two_turns(name, spec):
+    """Run an engine in this process, where towerflow's workers start much sooner than under the command."""
+    work, command = Workload(spec, 0), Command()
+    with pytest.raises(Finished):
+        import_module(f"benchmarks.{spec.module}").run(name, work, StepTimer(work, command))
+    logger.set_logger_dir(None)
+    shutil.rmtree("log", ignore_errors=True)
+    assert min(answer["seconds"] for answer in command.answers[:2]) > 0
+    return command.answers[2]["loss"]
+
+
+def spec_of(row, work):
+    return next(each for each in all_comparisons() if (each.row, each.work) == (row, work)).measure.args[0]
+
+
+def bare_loss(spec):
+    return loss_after_two_turns("bare", replace(spec, batch=2 * spec.batch, towers=1, devices=1, module="engines"))
+
+
 @pytest.mark.slow
 def test_towerflow_and_ddp_do_the_same_work_and_leave_nothing_behind(tmp_path):
     result = benchmark("towers --work convnet --engines ddp towerflow --quick", env={**os.environ, "TMPDIR": tmp_path})
     assert result.returncode == 0, result.stderr
-    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in result.stdout.splitlines() if "|" in line]
-    losses = {cells[0]: cells[-1] for cells in rows}
+    losses = {title: cells[-1] for title, cells in cells_of(result.stdout).items()}
     assert float(losses["towerflow"]) == pytest.approx(float(losses["default DDP"]), abs=2e-4)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("row", "work", "smaller"),
+    [
+        ("steps", "transformer", {"batch": 1, "steps_of_data": 2, "timed_steps": 1}),
+        ("replicated", "narrow", {"timed_steps": 4, "warm_up_steps": 2}),
+    ],
+    ids=["transformer", "replicated"],
+)
+def test_towerflow_takes_the_steps_of_a_bare_loop(row, work, smaller):
+    spec = replace(spec_of(row, work), **smaller)
+    assert loss_after_two_turns("towerflow", spec) == pytest.approx(bare_loss(spec), abs=2e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FEATURES)
+def test_a_feature_leaves_the_training_as_it_is(name):
+    spec = replace(spec_of("features", "mlp"), net="tiny", timed_steps=2, warm_up_steps=1, towers=1, devices=1)
+    plain = loss_after_two_turns("bare", replace(spec, module="engines"))
+    assert loss_after_two_turns(name, spec) == pytest.approx(plain, abs=2e-6)
+
+
+@pytest.mark.slow
+def test_both_validations_find_the_same_loss():
+    spec = replace(spec_of("validation", "convnet"), batch=4, steps_of_data=8)
+    with keeping_templates():
+        by_hand = take_turns({"by-hand-tuned": spec}, 1)["by-hand-tuned"][0]["loss"]
+    assert loss_after_two_turns("towerflow", spec) == pytest.approx(by_hand, abs=2e-4)
+
+
+@pytest.mark.slow
+def test_scaling_measures_the_chiefs_time_and_the_traffic(monkeypatch):
+    monkeypatch.setattr(logger, "setLevel", lambda level: None)
+    assert loss_after_two_turns("towerflow", chief_time.spec_for("shared-memory", 2, 20)) > 0
+    weights = 4 * (33 * 32 + 33 * 10)
+    assert scaling.step_cost("replicated", "tiny", 20).bytes_sent == pytest.approx(weights, rel=0.1)
+
+
+@pytest.mark.parametrize(("slope", "verdict"), [(0.02, "met (held in 2 of 3)"), (0.04, "missed (held in 0 of 3)")])
+def test_the_chiefs_time_for_a_worker_is_the_median_slope(slope, verdict, capsys):
+    chief_time.report({"replicated": {n: [1 + slope * n, 2 + slope * n, 1 + n] for n in chief_time.DEVICES}})
+    (*_, measured, found) = list(cells_of(capsys.readouterr().out).values())[-1]
+    assert measured.startswith(f"{slope:.3f} ") and found == verdict
+
+
+def test_the_estimate_adds_the_traffic_and_the_chiefs_time(capsys):
+    times = {n: [0.1 * n] for n in chief_time.DEVICES}
+    scaling.estimate({"replicated": scaling.StepCost(1e7, 0.1)}, {"replicated": times}, [1])
+    assert cells_of(capsys.readouterr().out)["replicated"][0] == "82%"  # 100 ms, beside 15.75 and 6.3
 
 
 @pytest.mark.parametrize("arguments", ["nothing", "loop --work mlp", "save --engines towerflow ddp"])

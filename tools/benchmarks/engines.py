@@ -1,15 +1,10 @@
-"""An endless training loop for each engine. `python -m benchmarks.engines PIPE PARENT_PID` runs one rank of one."""
+"""An endless training loop for each engine."""
 
 import contextlib
-import ctypes
 import itertools
 import os
-import signal
 import sys
-import time
-from collections.abc import Callable
 from importlib import import_module
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -18,55 +13,9 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import towerflow as tf
-from benchmarks.specs import EPOCH_STEPS, Measurement
+from benchmarks.specs import EPOCH_STEPS
+from benchmarks.timers import SaveTimer, StepTimer
 from benchmarks.workloads import Workload, criterion, loss_of
-
-PR_SET_PDEATHSIG = 1
-
-
-class StepTimer:
-    """Times the steps of a turn, sends the result to the command, and blocks until the next turn."""
-
-    def __init__(self, work: Workload, pipe: Connection) -> None:
-        self._work, self._pipe = work, pipe
-        self._steps = -work.spec.warm_up_steps  # timed ones, in this turn
-        self._started = time.perf_counter()
-
-    def tick(self, steps: int = 1) -> None:
-        """Count steps that have just ended."""
-        self._steps += steps
-        if self._steps == 0:
-            self._started = time.perf_counter()
-        elif self._steps == self._work.spec.timed_steps:
-            self.end_turn({"seconds": (time.perf_counter() - self._started) / self._steps})
-
-    def end_turn(self, measurement: Measurement) -> None:
-        self._pipe.send(measurement)
-        while self._pipe.recv() == "loss":
-            self._pipe.send({"loss": self._work.loss_now()})
-        self._steps, self._started = -self._work.spec.warm_up_steps, time.perf_counter()
-
-
-class SaveTimer:
-    """Times the pause for a save, and how much longer the step after the save takes than the one before it."""
-
-    STEPS = 3  # in a turn: one that warms up, one to compare with, and one after the save
-
-    def __init__(self, timer: StepTimer, wait_for_file: Callable[[], Path]) -> None:
-        self._timer, self._wait_for_file = timer, wait_for_file
-        self._marks: list[float] = []
-
-    def is_due(self, steps_done: int) -> bool:
-        return steps_done % self.STEPS == self.STEPS - 1
-
-    def mark(self) -> None:
-        """Note the start or the end of a step."""
-        self._marks.append(time.perf_counter())
-        if len(self._marks) == 2 * self.STEPS:
-            before, pause, after = (end - start for start, end in itertools.pairwise(self._marks[-4:]))
-            size = self._wait_for_file().stat().st_size
-            self._timer.end_turn({"seconds": pause, "lost_seconds": pause + after - before, "file_bytes": size})
-            self._marks = []
 
 
 def init_process_group(work: Workload) -> None:
@@ -75,12 +24,17 @@ def init_process_group(work: Workload) -> None:
         dist.init_process_group("gloo", init_method=Path("store").absolute().as_uri(), rank=work.rank, world_size=size)
 
 
+def to_channels_last(work: Workload) -> None:
+    if work.x.ndim == 4:
+        work.net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        work.x = work.x.to(memory_format=torch.channels_last)  # and so are the batches that indexing takes from it
+
+
 def plain_loop(work: Workload, timer: StepTimer, *, ddp: bool, tuned: bool) -> None:
     """Train in plain torch. `tuned` adds channels_last, a fused optimizer and DDP's bucket views."""
     model: Any = work.net
-    if tuned and work.x.ndim == 4:
-        model.to(memory_format=torch.channels_last)
-        work.x = work.x.to(memory_format=torch.channels_last)  # and so are the batches that indexing takes from it
+    if tuned:
+        to_channels_last(work)
     optimizer = work.optimizer(model.parameters(), fused=True) if tuned else work.optimizer(model.parameters())
     if ddp:
         init_process_group(work)
@@ -150,27 +104,36 @@ def saving_callbacks(timer: StepTimer) -> "list[tf.Callback]":  # quoted, so tha
     return [MarkSteps(), saver]
 
 
-def with_towerflow(work: Workload, timer: StepTimer) -> None:
-    """Train with a plain config, the default callbacks and monitors, and a log folder."""
+def ticker(work: Workload, timer: StepTimer) -> "tf.Callback":
+    """Return a callback that tells the timer of the steps. It has no step-level hook, as a plain config has none."""
 
     class Tick(tf.Callback):
-        """Tells the timer of each period. It has no step-level hook, as a plain config has none."""
+        """Tells the timer of each period."""
 
         def _trigger(self) -> None:
-            timer.tick(spec.period)
+            timer.tick(work.spec.period)
 
-    spec = work.spec
+    return tf.PeriodicTrigger(Tick(), every_k_steps=work.spec.period)
+
+
+def launch(work: Workload, callbacks: "list[tf.Callback]", **keywords: Any) -> None:
+    """Train with a plain config, the default callbacks and monitors, and a log folder. `keywords` join the config."""
+    spec, keywords = work.spec, {"steps_per_epoch": EPOCH_STEPS, **keywords}
     tf.logger.set_logger_dir("log")
     config = tf.TrainConfig(
         model=tf.ModelDesc.wrap(work.net, loss_of, work.optimizer),
         dataflow=tf.BatchData(tf.DataFromArrays(work.x, work.y, shuffle=spec.shuffle), spec.batch),
-        callbacks=saving_callbacks(timer) if spec.saves else [tf.PeriodicTrigger(Tick(), every_k_steps=spec.period)],
-        steps_per_epoch=EPOCH_STEPS,
+        callbacks=callbacks,
+        **keywords,
     )
     if spec.towers == 1:
         tf.launch_train_with_config(config, tf.SimpleTrainer(threads=1))
     else:
         tf.launch_train_with_config(config, getattr(tf, spec.trainer)(spec.towers, devices=spec.devices, threads=1))
+
+
+def with_towerflow(work: Workload, timer: StepTimer) -> None:
+    launch(work, saving_callbacks(timer) if work.spec.saves else [ticker(work, timer)])
 
 
 def with_ignite(work: Workload, timer: StepTimer) -> None:
@@ -224,21 +187,10 @@ def with_lightning(work: Workload, timer: StepTimer) -> None:
     trainer.fit(Module(), work)
 
 
-def main() -> None:
-    fd, parent = map(int, sys.argv[1:])
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # a stopped process would outlive a killed command
-    if os.getppid() != parent:
-        return
-    pipe = Connection(fd)
-    name, spec, rank = pipe.recv()
-    work = Workload(spec, rank)
-    timer = StepTimer(work, pipe)
+def run(name: str, work: Workload, timer: StepTimer) -> None:
+    """Run one rank of the named engine."""
     if name in ("bare", "ddp", "tuned", "no-exchange"):
         plain_loop(work, timer, ddp=name in ("ddp", "tuned"), tuned=name in ("tuned", "no-exchange"))
     else:
         peers = {"ignite": with_ignite, "accelerate": with_accelerate, "lightning": with_lightning}
         {"towerflow": with_towerflow, "torch-save": with_torch_save, **peers}[name](work, timer)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,9 +1,8 @@
-"""Starting the measured processes, letting them take turns, and leaving nothing of them behind."""
+"""Starting the measured processes, and leaving nothing of them behind."""
 
 import contextlib
 import fcntl
 import json
-import multiprocessing.connection
 import os
 import signal
 import struct
@@ -13,17 +12,13 @@ import tempfile
 import termios
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-from benchmarks.specs import RESULT_FILE, Measurement, TrainingSpec
-from benchmarks.timing import interleave
+from benchmarks.specs import RESULT_FILE, Measurement
 
 TOOLS = Path(__file__).resolve().parents[1]
 _OUTPUT_KEPT = 4000
-
-Results = dict[str, list[Measurement]]  # for each engine, a measurement from every round
 
 
 def engine_of(name: str) -> str:
@@ -52,37 +47,23 @@ def restart_sealed() -> None:
 
 
 class Process:
-    """The Python interpreter of the named engine, which runs in `folder`, in a process group of its own.
+    """A process of the named engine, in a process group of its own. A subclass starts it, and sets `pid`.
 
     It writes to a terminal, as otherwise some engines would draw their progress bars and others would not.
     """
 
-    def __init__(
-        self,
-        name: str,
-        arguments: Sequence[str],
-        folder: str,
-        variables: Mapping[str, str] = {},
-        fds: Sequence[int] = (),
-    ) -> None:
-        self._name = name
-        common = {"PYTHONPATH": python_path(name), "TMPDIR": folder, "TERM": "xterm"}
-        on_loopback_cpus = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
+    pid: int
+
+    def __init__(self, name: str) -> None:
+        self._name, self._output = name, b""
+
+    @contextlib.contextmanager
+    def _terminal(self) -> Iterator[int]:
+        """Yield a terminal to start the process on, and keep the end of what is written to it."""
         screen, terminal = os.openpty()
         fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 40, 120, 0, 0))
-        self.started = time.monotonic()
-        self.popen = subprocess.Popen(
-            [sys.executable, *arguments],
-            cwd=folder,
-            env={**os.environ, **common, **on_loopback_cpus, **variables},
-            stdin=subprocess.DEVNULL,
-            stdout=terminal,
-            stderr=terminal,
-            pass_fds=fds,
-            preexec_fn=os.setpgrp,  # not a new session, which the scheduler may give its own share of the cores
-        )
+        yield terminal
         os.close(terminal)
-        self._output = b""
         self._reader = threading.Thread(target=self._read, args=(screen,), daemon=True)
         self._reader.start()
 
@@ -94,11 +75,10 @@ class Process:
 
     def signal(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.popen.pid, number)
+            os.killpg(self.pid, number)
 
     def kill(self) -> None:
         self.signal(signal.SIGKILL)
-        self.popen.wait()
         self._reader.join(10)  # it ends when the whole group is gone
 
     def failure(self) -> SystemExit:
@@ -106,10 +86,43 @@ class Process:
         return SystemExit(f"{self._name} failed. Its last output:\n{self._output.decode(errors='replace')}")
 
 
+class Interpreter(Process):
+    """A new Python interpreter, which runs in `folder`."""
+
+    def __init__(
+        self,
+        name: str,
+        arguments: Sequence[str],
+        folder: str,
+        variables: Mapping[str, str] = {},
+        fds: Sequence[int] = (),
+    ) -> None:
+        super().__init__(name)
+        common = {"PYTHONPATH": python_path(name), "TMPDIR": folder, "TERM": "xterm"}
+        on_loopback_cpus = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
+        with self._terminal() as terminal:
+            self.started = time.monotonic()
+            self.popen = subprocess.Popen(
+                [sys.executable, *arguments],
+                cwd=folder,
+                env={**os.environ, **common, **on_loopback_cpus, **variables},
+                stdin=subprocess.DEVNULL,
+                stdout=terminal,
+                stderr=terminal,
+                pass_fds=fds,
+                preexec_fn=os.setpgrp,  # not a new session, which the scheduler may give its own share of the cores
+            )
+        self.pid = self.popen.pid
+
+    def kill(self) -> None:
+        super().kill()
+        self.popen.wait()
+
+
 def run_program(name: str, *arguments: str) -> Measurement:
     """Run Python once, and return what it measured with `seconds` from its start to its `done_at` or its exit."""
     with tempfile.TemporaryDirectory(prefix="benchmark-") as folder:
-        process = Process(name, arguments, folder)
+        process = Interpreter(name, arguments, folder)
         try:
             if process.popen.wait():
                 raise process.failure()
@@ -118,62 +131,3 @@ def run_program(name: str, *arguments: str) -> Measurement:
             process.kill()
         result = json.loads(file.read_text()) if (file := Path(folder, RESULT_FILE)).exists() else {}
     return {"seconds": result.pop("done_at", exited) - process.started, **result}
-
-
-class RunningEngine:
-    """The ranks of one engine's training loop. Between turns they are stopped, so that not even a thread runs."""
-
-    def __init__(self, name: str, spec: TrainingSpec, cleanup: contextlib.ExitStack) -> None:
-        self._ranks: dict[Any, Process] = {}  # by the pipe to each
-        folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="benchmark-"))
-        ranks = 1 if engine_of(name) == "towerflow" else spec.devices  # it starts its own workers
-        for rank in range(ranks):
-            variables = {"OMP_NUM_THREADS": 1}
-            if ranks > 1:  # as torchrun sets them
-                variables |= {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
-            ours, theirs = multiprocessing.connection.Pipe()
-            with theirs:
-                cleanup.callback(ours.close)
-                arguments = ["-m", "benchmarks.engines", str(theirs.fileno()), str(os.getpid())]
-                texts = {key: str(value) for key, value in variables.items()}
-                self._ranks[ours] = Process(name, arguments, folder, texts, [theirs.fileno()])
-                cleanup.callback(self._ranks[ours].kill)
-                ours.send((engine_of(name), spec, rank))
-
-    def receive(self) -> list[Measurement]:
-        """Wait for a measurement from every rank, stop the ranks, and return the measurements in rank order."""
-        answers: dict[Any, Measurement] = {}
-        while awaited := self._ranks.keys() - answers.keys():
-            ready: list[Any] = multiprocessing.connection.wait(awaited)
-            for pipe in ready:
-                try:
-                    answers[pipe] = pipe.recv()
-                except (EOFError, OSError):
-                    raise self._ranks[pipe].failure() from None
-        for process in self._ranks.values():
-            process.signal(signal.SIGSTOP)
-        return [answers[pipe] for pipe in self._ranks]
-
-    def request(self, what: str) -> list[Measurement]:
-        for pipe, process in self._ranks.items():
-            process.signal(signal.SIGCONT)
-            with contextlib.suppress(OSError):  # `receive` says why it has gone
-                pipe.send(what)
-        return self.receive()
-
-
-def take_turns(specs: Mapping[str, TrainingSpec], rounds: int) -> Results:
-    """Keep the named engines alive, and time a short turn of each in every round. The last also gives the loss."""
-
-    def slowest_rank(name: str) -> Measurement:
-        return max(engines[name].request("turn"), key=lambda measurement: measurement["seconds"])
-
-    with contextlib.ExitStack() as cleanup:
-        engines = {name: RunningEngine(name, spec, cleanup) for name, spec in specs.items()}
-        for engine in engines.values():
-            engine.receive()  # the first turn needs no request, and only warms up
-        results = interleave(list(engines), slowest_rank, rounds, progress=True)
-        for name, engine in engines.items():
-            if not specs[name].saves:  # there the files' sizes show that the work is equal
-                results[name][-1] |= engine.request("loss")[0]
-    return results

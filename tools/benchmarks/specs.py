@@ -9,7 +9,17 @@ from typing import ClassVar
 EPOCH_STEPS = 1024
 RESULT_FILE = "result.json"  # in the working directory of a program
 
+# The engines of the row `features`, with their titles. Each is towerflow with one option.
+FEATURES = {
+    "skip": 'with `on_nonfinite="skip"`',
+    "grad-norm": "with `GradientNormTracker`",
+    "scheduler": "with a step-based `LRSchedulerCallback`",
+    "ema": "with `WeightEMA`",
+    "step-hook": "with an empty `_trigger_step`",
+}
+
 Measurement = dict[str, float]
+Results = dict[str, list[Measurement]]  # for each engine, a measurement from every round
 
 
 @dataclass(frozen=True)
@@ -27,6 +37,7 @@ class TrainingSpec:
     shuffle: bool = False
     saves: bool = False  # whether a checkpoint is timed instead of the steps
     trainer: str = "SyncMultiGPUTrainer"  # towerflow's, for several towers
+    module: str = "engines"  # of this package; its function `run` is the endless loop of a rank
 
     @property
     def rows(self) -> int:
