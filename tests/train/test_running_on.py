@@ -18,7 +18,6 @@ from tests.support.kit import (
     assert_same_bits,
     checkpoints_in,
     line_data,
-    line_flow,
     on,
     seeded,
     sync,

@@ -44,16 +44,17 @@ class _Bucket:
     views: list[torch.Tensor]
 
 
-@contextlib.contextmanager
-def collective() -> Iterator[None]:
-    """Treat a failure of torch.distributed within the block as the loss of a peer."""
-    with error_context(""):
-        try:
-            yield
-        except RuntimeError as error:
-            if isinstance(error, torch.OutOfMemoryError):
-                raise
-            raise PeerLost(f"torch.distributed failed: {error}") from error
+class collective(error_context):
+    """Treats a failure of torch.distributed within the block as the loss of a peer."""
+
+    def __init__(self) -> None:
+        super().__init__("")
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: Any) -> None:
+        if not isinstance(error, RuntimeError) or isinstance(error, torch.OutOfMemoryError):
+            return super().__exit__(kind, error, trace)
+        super().__exit__(None, None, None)
+        raise PeerLost(f"torch.distributed failed: {error}") from error
 
 
 @contextlib.contextmanager
@@ -71,9 +72,10 @@ def _environment(variables: dict[str, str]) -> Iterator[None]:
 
 def _ends_soon(work: Any) -> bool:
     """gloo would wait for ever on a link that is cut, and hear no signal meanwhile."""
-    with contextlib.suppress(RuntimeError):  # a time-out leaves the work running; an error is raised again later
-        work.wait(_WAIT_SLICE)
-    return work.is_completed()
+    try:
+        return work.wait(_WAIT_SLICE)
+    except RuntimeError:  # a time-out leaves the work running; an error is raised again later
+        return work.is_completed()
 
 
 class Distributed(Communicator):
@@ -164,13 +166,12 @@ class Distributed(Communicator):
         return _Bucket(numbers, self.owners[numbers[0]] if self.owners else None, flat, views)
 
     def _launch(self, bucket: _Bucket) -> Any:
-        pairs = zip(bucket.views, (self.parameters[number].grad for number in bucket.numbers), strict=True)
-        dense = [
-            (view, gradient) for view, gradient in pairs if gradient is not None and gradient.layout is torch.strided
-        ]
-        if len(dense) < len(bucket.views):
+        views, gradients = bucket.views, [self.parameters[number].grad for number in bucket.numbers]
+        dense = [index for index, each in enumerate(gradients) if each is not None and each.layout is torch.strided]
+        if len(dense) < len(views):
             bucket.flat.zero_()
-        private_torch.copy_each([view for view, _ in dense], [gradient for _, gradient in dense])
+            views, gradients = [views[index] for index in dense], [gradients[index] for index in dense]
+        private_torch.copy_alike(views, gradients)
         if bucket.owner is None or (bucket.flat.is_cuda and not self._nccl):  # gloo cannot `reduce` on GPUs
             return self._start_all_reduce(bucket.flat)
         self.control.meter.count_sent(0 if bucket.owner == self.rank else bucket.flat.nbytes)
@@ -190,13 +191,13 @@ class Distributed(Communicator):
 
     def start_reduce(self, numbers: list[int], towers: Sequence[int]) -> None:
         super().start_reduce(numbers, towers)
-        for number in numbers:
-            if number not in self._hooks:
-                hook = private_torch.EngineHook(self._on_gradient, number)
-                self._hooks[number] = self.parameters[number].register_post_accumulate_grad_hook(hook)
         self._towers, self._plan = towers, self._buckets(numbers)
-        self._bucket_of = {number: index for index, bucket in enumerate(self._plan) for number in bucket.numbers}
-        self._awaited = [set(bucket.numbers) for bucket in self._plan]
+        ahead = self._plan[:-1]  # the last has nothing to overlap with, and so is spared the hooks
+        self._bucket_of = {number: index for index, bucket in enumerate(ahead) for number in bucket.numbers}
+        self._awaited = [set(bucket.numbers) for bucket in ahead]
+        for number in self._bucket_of.keys() - self._hooks.keys():
+            hook = private_torch.EngineHook(self._on_gradient, number)
+            self._hooks[number] = self.parameters[number].register_post_accumulate_grad_hook(hook)
         self._works = []
         self._early: set[int] = set()  # sent before their last contribution, as re-entrant checkpointing can cause
 
@@ -214,7 +215,7 @@ class Distributed(Communicator):
         if index < len(works):
             self._early.add(index)
         self._awaited[index].discard(number)
-        while len(works) < len(buckets) and not self._awaited[len(works)]:
+        while len(works) < len(self._awaited) and not self._awaited[len(works)]:
             self._complete(buckets[len(works)].numbers)
             works.append(self._launch(buckets[len(works)]))
 
@@ -223,29 +224,31 @@ class Distributed(Communicator):
         self._complete(numbers)
         works.extend([self._launch(bucket) for bucket in buckets[len(works) :]])
         # Report only missing or sparse gradients, to keep the all-gather small.
-        own = ((number, self._announce(number, self.parameters[number].grad)) for number in numbers)
-        exceptions = {number: told for number, told in own if told is not True}
+        parameters = self.parameters
+        exceptions = {n: told for n in numbers if (told := self._announce(n, parameters[n].grad)) is not True}
         reports = self.control.gather_plain((self._early, exceptions, self.has_bad_loss))
         self.has_bad_loss = any(report[2] for report in reports)
         unusual = {number for report in reports for number in report[1]}
         self._wait(works)
-        self._wait([self._launch(buckets[index]) for index in sorted(set().union(*(r[0] for r in reports)))])
+        if early := {index for report in reports for index in report[0]}:
+            self._wait([self._launch(buckets[index]) for index in sorted(early)])
+        for bucket in buckets:
+            for number, view in zip(bucket.numbers, self._received(bucket), strict=True):
+                parameters[number].grad = view if bucket.owner in (None, self.rank) else None
         sparse = False
-        views = {n: view for bucket in buckets for n, view in zip(bucket.numbers, self._received(bucket), strict=True)}
-        for number in numbers:
-            parameter = self.parameters[number]
-            marks = [report[1].get(number, True) for report in reports] if number in unusual else [True]
+        for number in sorted(unusual):
+            parameter, marks = parameters[number], [report[1].get(number, True) for report in reports]
             parts = [told.to(parameter.device) for told in marks if isinstance(told, torch.Tensor)]
             sparse = sparse or bool(parts)
-            dense = views[number] if any(told is True for told in marks) else None
+            dense = parameter.grad if any(told is True for told in marks) else None
             parameter.grad = functools.reduce(tensors.add, parts, dense) if self.owns(number) else None
         return sparse
 
     def _received(self, bucket: _Bucket) -> list[torch.Tensor]:
         """Return the bucket's gradients, in their parameters' type."""
-        flat = bucket.flat.to(self.parameters[bucket.numbers[0]].dtype)
-        if flat is bucket.flat:
+        if bucket.flat.dtype is (dtype := self.parameters[bucket.numbers[0]].dtype):
             return bucket.views
+        flat = bucket.flat.to(dtype)
         return [flat.as_strided(view.shape, view.stride(), view.storage_offset()) for view in bucket.views]
 
     def _wait(self, works: list[Any]) -> None:

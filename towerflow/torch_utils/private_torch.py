@@ -32,6 +32,13 @@ def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) 
     _for_each("copy_", targets, sources)
 
 
+def copy_alike(targets: list[torch.Tensor], sources: list[Any]) -> None:
+    """Do as `copy_each` does, for targets that are known to have one dtype and one device."""
+    torch._foreach_copy_(targets, sources) if targets and hasattr(torch, "_foreach_copy_") else copy_each(
+        targets, sources
+    )
+
+
 def clone_each(sources: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Return a clone of each source, made in few kernels."""
     if hasattr(torch, "_foreach_clone"):
