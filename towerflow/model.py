@@ -35,6 +35,8 @@ class ModelDesc(torch.nn.Module):
 
     def batch_weight(self, *args: Any, **kwargs: Any) -> float:
         """Return a batch's weight in the mean over towers. It takes `forward`'s arguments, still on the CPU."""
+        if args and type(first := args[0]) is torch.Tensor and not first.is_nested and first.ndim and first.shape[0]:
+            return first.shape[0]  # as `count_rows` would find, in a fifth of the time
         return count_rows([*args, *kwargs.values()])
 
     def before_update(self) -> None:

@@ -45,7 +45,7 @@ class PeriodicTrigger(ProxyCallback):
     def _trigger_step(self) -> None:
         super()._trigger_step()
         if self._steps and self.global_step % self._steps == 0:
-            self.trainer.train_loop.catch_up()
+            self.trainer.train_loop.engine.catch_up()
             self.trigger()
 
     def _is_due(self) -> bool:

@@ -31,8 +31,21 @@ class ScalarLog:
         self._records: list[Record] = []
         self._is_behind = False  # whether CPUs have the scalars of unanswered steps
 
+    def expect_step(self, needs_answer: bool) -> bool:
+        """Return whether the workers must answer the next step, as they do for tower hooks and users' listeners too."""
+        if self._pool.count == 1:
+            return True
+        are_own = all(str(getattr(each, "__module__", "")).startswith(_OWN_LISTENERS) for each in self.listeners)
+        if needs_answer or not are_own or self._pool.worker.runner.hooks.listed:
+            self.catch_up()  # or the earlier steps' scalars would be added up in another order
+            return True
+        self._is_behind = not self._come_late
+        return False
+
     def add(self, results: list[StepResult]) -> None:
-        """Take in the devices' answers to a step."""
+        """Take in the devices' answers to a step. If it had none, they are asked only if one has found a fault."""
+        if self._is_behind and (self._pool.worker.comm.has_bad_loss or self._pool.worker.runner.scalars.faults):
+            self.read()
         rows: list[Scalars] = []
         faults: list[Fault] = []
         for result in results:
@@ -40,18 +53,6 @@ class ScalarLog:
             faults += result.faults
             self._records += result.records
         self._pass_on(rows, faults)
-
-    @property
-    def has_users_listeners(self) -> bool:
-        """Whether a listener is not a built-in callback's, and so may expect to be called in every step."""
-        return not all(str(getattr(each, "__module__", "")).startswith(_OWN_LISTENERS) for each in self.listeners)
-
-    def after_unanswered_step(self) -> None:
-        """Leave the step's scalars on the devices, unless the chief's own device knows of a fault."""
-        if not self._come_late:
-            self._is_behind, worker = True, self._pool.worker
-            if worker.comm.has_bad_loss or worker.runner.scalars.faults:
-                self.read()
 
     def catch_up(self) -> None:
         """Fetch the scalars that unanswered steps have left on CPUs. A GPU is not waited for."""

@@ -21,6 +21,7 @@ from towerflow.utils.nested import is_opaque, map_leaves
 
 Casts = dict[torch.dtype, torch.dtype]
 _STEPS_STAGED = 2
+_NEVER_CAST = tuple(map(np.dtype, (np.float32, np.int64, np.uint8)))
 _received: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()  # pinned storages, by address
 
 
@@ -54,6 +55,8 @@ class Inputs:
 
     def is_empty(self) -> bool:
         """Return whether no component has a row. An empty one among others, such as no boxes, is still data."""
+        if self.is_flat and self.args[0].numel():  # the common case
+            return False
         for value in (*self.args, *self.kwargs.values()):  # noqa: SIM110  (faster than a generator)
             if not rows.has_no_rows(value):
                 return False
@@ -160,6 +163,7 @@ class Stager:
         self._device, self._casts = device, casts_for(model, cast_inputs)
         self._names: dict[Any, list[str]] = {}
         self._copy_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._only_cloned = () if self._copy_stream else _NEVER_CAST
 
     def to_host(self, datapoint: Any) -> Inputs:
         """Return copies of the datapoint's components as tensors, or raise a TypeError if they do not fit `forward`."""
@@ -190,6 +194,8 @@ class Stager:
 
     def _own(self, component: Any) -> Any:
         if type(component) is np.ndarray:  # the common case, which needs no walking
+            if component.dtype in self._only_cloned and component.flags.carray:
+                return torch.from_numpy(component).clone(memory_format=torch.contiguous_format)
             return _fresh_tensor(component, self._copy_stream is not None, self._casts)
         return map_leaves(self._own_tensor, component, is_opaque)
 

@@ -63,7 +63,7 @@ class Loop:
         starting_epoch: int,
     ) -> None:
         self._trainer = trainer  # for the three methods that a subclass may override: run_step, check_in and broadcast
-        self.callbacks, self._engine = callbacks, engine
+        self.callbacks, self.engine = callbacks, engine
         self.starting_epoch, self.max_epoch, self.steps_per_epoch = starting_epoch, 0, 0
         self.max_steps: int | None = None
         self.position = Position(starting_epoch - 1)
@@ -113,7 +113,7 @@ class Loop:
             self._trainer.run_step()
             position.global_step, position.steps_done = position.global_step + 1, position.steps_done + 1
             position.stage = "trigger_step"
-            self._engine.after_step()
+            self.engine.after_step()
             self.callbacks.after_step()
         self._run_due_triggers()
 
@@ -133,7 +133,7 @@ class Loop:
         self._trigger("trigger_step", then="steps")
         if position.stage == "steps" and position.steps_done >= self.epoch_length:
             position.is_cut = position.steps_done < self.steps_per_epoch
-            self._engine.end_epoch()
+            self.engine.end_epoch()
             position.stage = "after_epoch"
         if position.stage in ("after_epoch", "trigger_epoch"):
             self._trigger("after_epoch", then="trigger_epoch")
@@ -160,22 +160,18 @@ class Loop:
                 raise
         position.stage, position.called = then, []
 
-    def catch_up(self) -> None:
-        """Bring the epoch's means up to date, for a trigger between two steps."""
-        self._engine.catch_up()
-
     def check_in(self) -> None:
         """Raise if the run must end. It is called wherever the run could be resumed from."""
-        self._engine.check()
+        self.engine.check()
         self.signals.check()
 
     def _recover_lost_folders(self) -> None:
         """If a folder was deleted, so were its checkpoints, and a new one is written at once."""
         if self.folders.recover_lost(self.callbacks.listed):
-            self._engine.save_now(always=True)
+            self.engine.save_now(always=True)
             self.folders.refuse_if_taken()
         if failure := self.folders.store_failure():
-            self._engine.save_now(always=True)
+            self.engine.save_now(always=True)
             raise failure
 
     @contextlib.contextmanager
@@ -217,7 +213,7 @@ class Loop:
                 yield
                 self._finish()
             except StopTraining as reason:
-                self._engine.finish()
+                self.engine.finish()
                 logger.info("Training was stopped at step %d. %s", self.position.global_step, reason)
             except Interrupted:
                 self.callbacks.catch_up(drop=True)
@@ -228,18 +224,18 @@ class Loop:
             finally:
                 self.callbacks.catch_up(drop=True)
                 self.has_ended = True
-                self._engine.wait_for_saves()
+                self.engine.wait_for_saves()
         except BaseException as error:
             self._failure = type(error)
             raise
         finally:
             self.callbacks.after_train()
-            self._engine.wait_for_saves()  # again, as that hook may save
+            self.engine.wait_for_saves()  # again, as that hook may save
 
     def _finish(self) -> None:
         self._recover_lost_folders()
-        self._engine.save_now(always=self.position.is_in_epoch or self.position.global_step == self.max_steps != 0)
-        self._engine.finish()  # after the save, from which the run goes on as if it had not stopped
+        self.engine.save_now(always=self.position.is_in_epoch or self.position.global_step == self.max_steps != 0)
+        self.engine.finish()  # after the save, from which the run goes on as if it had not stopped
         why = f" {self.signals.reason}" if self.signals.reason else ""
         if self.announces:
             logger.info("Training has finished at step %d.%s", self.position.global_step, why)
@@ -247,18 +243,18 @@ class Loop:
     def _finish_on_signal(self) -> None:
         logger.warning("Stopping at step %d on %s.", self.position.global_step, self.signals.name)
         self.folders.recover_lost(self.callbacks.listed)
-        self._engine.save_now(always=True)
+        self.engine.save_now(always=True)
         if self.announces and not savers_among(self.callbacks.listed):
             logger.warning("Nothing was saved, as the run has no ModelSaver.")
 
     def stop(self, reason: str) -> None:
         """End the run normally, after the triggers that are under way. Any thread may call it."""
         self.signals.stop(reason)
-        self._engine.wake()
+        self.engine.wake()
 
     def fail(self, message: str) -> bool:
         """End the run with a TowerError, from any thread. Return False if it is too late for that."""
-        return not self.has_ended and self._engine.fail(message)
+        return not self.has_ended and self.engine.fail(message)
 
     def warn_once(self, message: str) -> None:
         """Log a warning, unless this launch has logged the same already."""

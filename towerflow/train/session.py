@@ -250,26 +250,21 @@ class Session(Engine):
         known |= {"grad_norm": Pending.NORM} if fetches else {}
         logs_norm = chief.scalars.norm_wanted_at == position.global_step
         when = chief.requests, position.global_step, position.epoch_num
-        is_answered = bool(fetches or worker.runner.hooks.listed) or not self._may_run_on
-        if is_answered:
-            chief.scalars.catch_up()  # or the earlier steps' would be added up in another order
-        settings = self.strategy.average, logs_norm, is_answered
+        is_watched = bool(fetches) or self._has_own_steps or callbacks.has_users_step_hooks
+        settings = (
+            self.strategy.average,
+            logs_norm,
+            chief.scalars.expect_step(is_watched or not self.strategy.can_run_on),
+        )
         request = StepRequest(*when, loss, optimizer, fetches, known, steps_left, *settings)
         results = self.strategy.run_step(request)
         worker.meter.switch("callbacks")
         chief.after_update(request)
-        chief.scalars.add(results) if is_answered else chief.scalars.after_unanswered_step()
+        chief.scalars.add(results)
         if fetches:
             callbacks.fetched.update(outputs.merge_fetches(fetches, results))
         if chief.requests % _READ_SCALARS_EVERY == 0:
             self._trainer.read_scalars()
-
-    @property
-    def _may_run_on(self) -> bool:
-        """Whether the workers need not answer each step, as no user's code comes between two that could tell."""
-        if self.pool.count == 1 or self._has_own_steps or not self.strategy.can_run_on:
-            return False
-        return not self.loop.callbacks.has_users_step_hooks and not self.chief.scalars.has_users_listeners
 
     def _check_devices(self) -> None:
         """End the run if a loss is not finite, or if the devices' weights differ."""
