@@ -39,13 +39,14 @@ class ScalarLog:
         if needs_answer or not are_own or self._pool.worker.runner.hooks.listed:
             self.catch_up()  # or the earlier steps' scalars would be added up in another order
             return True
-        self._is_behind = not self._come_late
         return False
 
-    def add(self, results: list[StepResult]) -> None:
+    def add(self, results: list[StepResult], is_answered: bool = True) -> None:
         """Take in the devices' answers to a step. If it had none, they are asked only if one has found a fault."""
-        if self._is_behind and (self._pool.worker.comm.has_bad_loss or self._pool.worker.runner.scalars.faults):
-            self.read()
+        if not is_answered and not self._come_late:
+            self._is_behind, worker = True, self._pool.worker
+            if worker.comm.has_bad_loss or worker.runner.scalars.faults:
+                self.read()
         rows: list[Scalars] = []
         faults: list[Fault] = []
         for result in results:

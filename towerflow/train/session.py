@@ -260,7 +260,7 @@ class Session(Engine):
         results = self.strategy.run_step(request)
         worker.meter.switch("callbacks")
         chief.after_update(request)
-        chief.scalars.add(results)
+        chief.scalars.add(results, request.is_answered)
         if fetches:
             callbacks.fetched.update(outputs.merge_fetches(fetches, results))
         if chief.requests % _READ_SCALARS_EVERY == 0:
