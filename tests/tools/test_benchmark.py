@@ -109,7 +109,10 @@ def test_both_validations_find_the_same_loss():
 @pytest.mark.slow
 def test_scaling_measures_the_chiefs_time_and_the_traffic(monkeypatch):
     monkeypatch.setattr(logger, "setLevel", lambda level: None)
-    assert loss_after_two_turns("towerflow", chief_time.spec_for("shared-memory", 2, 20)) > 0
+    monkeypatch.setattr(chief_time, "DEVICES", (2, 3))
+    with keeping_templates():
+        times = chief_time.measure("replicated", steps=20, rounds=1)
+    assert list(times) == [2, 3] and all(0 < each < 100 for (each,) in times.values())
     weights = 4 * (33 * 32 + 33 * 10)
     assert scaling.step_cost("replicated", "tiny", 20).bytes_sent == pytest.approx(weights, rel=0.1)
 

@@ -9,6 +9,7 @@ from unittest import mock
 
 import towerflow as tf
 from benchmarks.reports import NOT_MEASURED, column, verdict
+from benchmarks.spares import spare_workers
 from benchmarks.specs import TrainingSpec
 from benchmarks.timers import StepTimer
 from benchmarks.timing import median_and_range, print_table
@@ -52,7 +53,8 @@ def run(name: str, work: Workload, timer: StepTimer) -> None:
         steps_per_epoch=spec.timed_steps,
     )
     trainer = TRAINERS[spec.trainer](spec.devices, devices=["cpu"] * spec.devices, threads=1)
-    with mock.patch.object(control_channel, "SPIN_SECONDS", 0):  # or waiting would count as work
+    # With spinning, the chief's waiting would count as work.
+    with mock.patch.object(control_channel, "SPIN_SECONDS", 0), spare_workers(spec.devices - 1):
         tf.launch_train_with_config(config, trainer)
 
 

@@ -70,7 +70,7 @@ def scaling(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     """Estimate how each trainer scales, from the chief's time on 2, 4 and 8 devices and the bytes of a step on two."""
     only = f"measure only the chief's time, and only under these of: {', '.join(TRAINERS)}"
     parser.add_argument("--chief-only", nargs="+", choices=TRAINERS, metavar="TRAINER", help=only)
-    parser.add_argument("--rounds", type=int, default=5, help="for the chief's time")
+    parser.add_argument("--rounds", type=int, help="for the chief's time; by default 5 if it has a target, else 3")
     parser.add_argument("--chief-steps", type=int, default=200, help="in a round; a multiple of 20")
     parser.add_argument("--net", choices=NETS, default="resnet18", help="for the bytes and the compute")
     parser.add_argument("--steps", type=int, default=40, help="for the bytes and the compute; a multiple of 20")
@@ -79,10 +79,11 @@ def scaling(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     for flag, steps in (("--steps", args.steps), ("--chief-steps", args.chief_steps)):
         if steps < 20 or steps % 20:
             parser.error(f"{flag} must be a multiple of 20, so that every epoch holds whole rounds of averaging")
-    if args.rounds < 1:
+    if args.rounds is not None and args.rounds < 1:
         parser.error("--rounds must be at least 1")
+    rounds = {name: args.rounds or (5 if name == "replicated" else 3) for name in args.chief_only or TRAINERS}
     with keeping_templates():
-        times = {name: chief_time.measure(name, args.chief_steps, args.rounds) for name in args.chief_only or TRAINERS}
+        times = {name: chief_time.measure(name, args.chief_steps, count) for name, count in rounds.items()}
     chief_time.report(times)
     if not args.chief_only:
         tf.logger.setLevel("ERROR")
