@@ -99,20 +99,20 @@ def test_a_feature_leaves_the_training_as_it_is(name):
 
 
 @pytest.mark.slow
-def test_both_validations_find_the_same_loss():
+def test_validations_agree_and_the_chief_is_timed(monkeypatch):
+    """The two rows share a test, as starting a template takes longer than either."""
+    monkeypatch.setattr(chief_time, "DEVICES", (2, 3))
     spec = replace(spec_of("validation", "convnet"), batch=4, steps_of_data=8)
     with keeping_templates():
         by_hand = take_turns({"by-hand-tuned": spec}, 1)["by-hand-tuned"][0]["loss"]
+        times = chief_time.measure("replicated", steps=20, rounds=1)
     assert loss_after_two_turns("towerflow", spec) == pytest.approx(by_hand, abs=2e-4)
+    assert list(times) == [2, 3] and all(0 < each < 100 for (each,) in times.values())
 
 
 @pytest.mark.slow
-def test_scaling_measures_the_chiefs_time_and_the_traffic(monkeypatch):
+def test_a_replica_sends_the_size_of_its_weights_in_a_step(monkeypatch):
     monkeypatch.setattr(logger, "setLevel", lambda level: None)
-    monkeypatch.setattr(chief_time, "DEVICES", (2, 3))
-    with keeping_templates():
-        times = chief_time.measure("replicated", steps=20, rounds=1)
-    assert list(times) == [2, 3] and all(0 < each < 100 for (each,) in times.values())
     weights = 4 * (33 * 32 + 33 * 10)
     assert scaling.step_cost("replicated", "tiny", 20).bytes_sent == pytest.approx(weights, rel=0.1)
 
