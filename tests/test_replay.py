@@ -20,6 +20,7 @@ import towerflow as tf
 from tests.support.kit import assert_same_bits
 from tests.support.plain_loop import plain_loop
 from towerflow import cli
+from towerflow.device.convolutions import MatrixProducts
 from towerflow.utils import invocation
 
 SCRIPT = """
@@ -326,3 +327,21 @@ def test_pdb_stops_in_each_towers_forward(replay, monkeypatch):
 def test_mistakes_are_named(arguments, message, replay):
     original("bad_step = 99")
     assert message in replay(*arguments, status=1)
+
+
+@pytest.mark.parametrize("has_products", [True, False], ids=["with matrix products", "from before them"])
+def test_it_takes_the_convolution_kernels_that_the_run_took(has_products, replay, monkeypatch):
+    changes = """
+        def start(self):
+            ModelDesc.__init__(self)
+            images = nn.Linear(3, 512), nn.Unflatten(1, (128, 2, 2))
+            self.body = nn.Sequential(*images, nn.Conv2d(128, 256, 3, padding=1), nn.Flatten(), nn.Linear(1024, 1))
+        Model.__init__, steps, spoil, more = start, 6, lambda: None, {"steps_per_epoch": 2}
+    """
+    with monkeypatch.context() as patch:
+        if not has_products:
+            patch.setattr(MatrixProducts, "why_not", lambda self: "they did not exist")
+        assert original(changes) is None
+    for step in (2, 6):  # from the start, and from a checkpoint
+        shown = replay(step, "train.py")
+        assert "The replay is exact." in shown and f"matrix products is {'on' if has_products else 'off'}" in shown

@@ -1,6 +1,7 @@
 """Trying the first step in row order (torch's contiguous format) and in channels_last, to see whether they agree.
 
-Each trial runs on the live model and is rolled back, so hooks and closures over the model take part in it.
+Each trial runs on the live model and is rolled back, so hooks and closures over the model take part in it. Other
+shortcuts that build on the format join the trials in channels_last.
 """
 
 import collections
@@ -28,6 +29,8 @@ from towerflow.torch_utils import tensors
 from towerflow.utils import bytecode
 
 Results = dict[str, torch.Tensor]  # by a description of each
+Shortcut = Callable[[], contextlib.AbstractContextManager[Any]]  # it is on within the context
+_Runs = Callable[[Callable[[], Any]], Any]  # runs a trial with the shortcuts, and returns its result
 
 _ROUNDING = 1e-4  # of a result's norm
 _NEGLIGIBLE = 1e-6  # of all results' norm: a gradient that should be zero is nothing but rounding
@@ -40,28 +43,38 @@ _MOST_ITEMS = 200  # a longer container is data
 
 
 class Doubt(Exception):
-    """A reason not to use channels_last."""
+    """A reason not to use a shortcut."""
 
 
-def audit(store: ParameterStore, datapoint: Any) -> None:
+def audit(store: ParameterStore, datapoint: Any, also: Shortcut = contextlib.nullcontext) -> None:
     """Raise a Doubt unless the model trains alike on `datapoint` in both formats. It is left in row order."""
     runner, views = store.runner, ViewCalls()
-    with views:
-        plain = _in_row_order(lambda: _tower(runner, datapoint))
-    _compare_towers(runner, datapoint, plain, _MOST_GAP[runner.settings.precision])
-    if not store.is_elementwise():
-        _compare_updates(store, plain)
-    del plain
-    # Other calls that the run may make. One that fails in row order too is not this audit's concern.
-    if (row := _first_row(datapoint)) is not None and (plain := _attempt(lambda: _tower(runner, row))):
-        _compare_towers(runner, row, plain, math.inf)
-    with views:
-        plain = _attempt(lambda: _forward(runner, datapoint, training=False))
-    if plain is not None:
-        _compare_in_eval_mode(runner, datapoint, plain)
+    _compare(store, datapoint, functools.partial(_in_channels_last, runner, also), views)
     _check_code(runner)
     if place := views.first_unreached(runner.model):
         raise Doubt(f"a view() that the first step does not reach could fail in it ({place})")
+
+
+def audit_alone(store: ParameterStore, datapoint: Any, shortcut: Shortcut) -> None:
+    """Raise a Doubt unless the model, in the format that it has, trains alike with and without the `shortcut`."""
+    _compare(store, datapoint, functools.partial(_with, shortcut), contextlib.nullcontext())
+
+
+def _compare(store: ParameterStore, datapoint: Any, with_shortcuts: _Runs, views: Any) -> None:
+    runner = store.runner
+    with views:
+        plain = _in_row_order(lambda: _tower(runner, datapoint))
+    _compare_towers(runner, datapoint, plain, with_shortcuts, _MOST_GAP[runner.settings.precision])
+    if not store.is_elementwise():
+        _compare_updates(store, plain, with_shortcuts)
+    del plain
+    # Other calls that the run may make. One that fails in row order too is not this audit's concern.
+    if (row := _first_row(datapoint)) is not None and (plain := _attempt(lambda: _tower(runner, row))):
+        _compare_towers(runner, row, plain, with_shortcuts, math.inf)
+    with views:
+        plain = _attempt(lambda: _forward(runner, datapoint, training=False))
+    if plain is not None:
+        _compare_in_eval_mode(runner, datapoint, plain, with_shortcuts)
 
 
 def _check_code(runner: TowerRunner) -> None:
@@ -102,12 +115,17 @@ def _in_row_order(trial: Callable[[], Any]) -> Any:
     return _attempt(trial, "a trial step to compare it with fails")
 
 
-def _in_channels_last(runner: TowerRunner, trial: Callable[[], Any]) -> Any:
+def _with(shortcut: Shortcut, trial: Callable[[], Any]) -> Any:
+    with shortcut():
+        return _attempt(trial, "a trial step fails in it")
+
+
+def _in_channels_last(runner: TowerRunner, also: Shortcut, trial: Callable[[], Any]) -> Any:
     moved, viewed = layout.to_channels_last(runner.model)
     try:
         if viewed:
             raise Doubt(f"another tensor is a view of {viewed[0]}")
-        return _attempt(trial, "a trial step fails in it")
+        return _with(also, trial)
     finally:
         layout.restore(moved)
 
@@ -190,9 +208,11 @@ def _stir(runner: TowerRunner, nudge: float) -> None:
                 parameter.mul_(noise.mul_(nudge).add_(1).to(parameter.device))
 
 
-def _compare_towers(runner: TowerRunner, datapoint: Any, plain: Results, most_gap: float) -> None:
+def _compare_towers(
+    runner: TowerRunner, datapoint: Any, plain: Results, with_shortcuts: _Runs, most_gap: float
+) -> None:
     """Compare the two formats. Rounding can flip a ReLU, so nudged weights show how large a gap is only noise."""
-    gaps = _gaps(_in_channels_last(runner, lambda: _tower(runner, datapoint)), plain)
+    gaps = _gaps(with_shortcuts(lambda: _tower(runner, datapoint)), plain)
     sizes = {name: _norm(value) for name, value in plain.items()}
     whole = math.hypot(*(size for name, size in sizes.items() if "gradient" in name))
     allowed = {name: _ROUNDING * size + _NEGLIGIBLE * whole for name, size in sizes.items()}
@@ -208,19 +228,18 @@ def _compare_towers(runner: TowerRunner, datapoint: Any, plain: Results, most_ga
         raise Doubt(f"rounding alone changes the gradient by {gap / whole:.2g} of its norm, too much to check it")
 
 
-def _compare_in_eval_mode(runner: TowerRunner, datapoint: Any, plain: Results) -> None:
+def _compare_in_eval_mode(runner: TowerRunner, datapoint: Any, plain: Results, with_shortcuts: _Runs) -> None:
     """Compare the outputs, but for those that change shape, as detections do when rounding moves a threshold."""
-    got = _in_channels_last(runner, lambda: _forward(runner, datapoint, training=False))
+    got = with_shortcuts(lambda: _forward(runner, datapoint, training=False))
     for name in (name for name in plain if name in got and got[name].shape == plain[name].shape):
         if _norm(got[name] - plain[name]) > _MOST_GAP[runner.settings.precision] * _norm(plain[name]):
             raise Doubt(f"the output {name!r} differs in it, in eval mode")
 
 
-def _compare_updates(store: ParameterStore, gradients: Results) -> None:
+def _compare_updates(store: ParameterStore, gradients: Results, with_shortcuts: _Runs) -> None:
     """Compare the updates from the same gradients, as Adam and its kind would turn rounding into whole steps."""
-    runner = store.runner
     plain = _in_row_order(lambda: _updates(store, gradients))
-    gaps = _gaps(_in_channels_last(runner, lambda: _updates(store, gradients)), plain)
+    gaps = _gaps(with_shortcuts(lambda: _updates(store, gradients)), plain)
     for (name, change), parameter in zip(plain.items(), _changing(store).values(), strict=True):
         if not gaps[name] <= 10 * _ROUNDING * _norm(change) + _NEGLIGIBLE * _norm(parameter):
             raise Doubt(f"{name} differs in it")

@@ -10,6 +10,7 @@ from towerflow.comm.distributed import Distributed
 from towerflow.comm.shared_memory import NoSharedMemory
 from towerflow.comm.tree import grow_tree
 from towerflow.device.changes import ChangeLog, Changes
+from towerflow.device.convolutions import MatrixProducts
 from towerflow.device.hooks import Hooks
 from towerflow.device.messages import Batches
 from towerflow.device.parameters import ParameterStore
@@ -45,6 +46,7 @@ class DeviceWorker:
         self.meter = Meter(placement.devices[rank])
         self.control = ControlChannel(rank, len(placement.devices), channels, self.meter)
         self._build(model, settings)
+        self.products = MatrixProducts(self.runner.parameters)
         self.changes = ChangeLog(self.store, sends=rank == 0 and self.control.size > 1)
         self.comm = Communicator(self.control, placement, self.runner.parameters)
         self.tower_threads: list[TowerThread] = []  # for towers that meet at collectives
@@ -57,7 +59,15 @@ class DeviceWorker:
 
     def parts(self) -> list[object]:
         """Return the objects whose methods the chief may call on every device."""
-        return [self, self.runner, self.runner.scalars, self.runner.recent_inputs, self.store, self.meter]
+        return [
+            self,
+            self.runner,
+            self.runner.scalars,
+            self.runner.recent_inputs,
+            self.store,
+            self.meter,
+            self.products,
+        ]
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -67,6 +77,7 @@ class DeviceWorker:
             stack.callback(self.control.close)
             stack.callback(runner.tower_state.close)
             stack.callback(runner.recent_inputs.clear)
+            stack.callback(self.products.switch, False)
             if self.undoes_writes:
                 stack.enter_context(data_uses.heard())
                 stack.callback(runner.parameter_watch.close)

@@ -102,6 +102,7 @@ class ReplaySession(Session):
         wishes, log_dir = replay.wishes, logger.get_logger_dir()
         self._replay, self._first = replay, 0
         self._saved_path: Path | None = None
+        self._folders: list[Path] = []  # those that may have the run's checkpoints
         self._is_wanted = config.trains and len(replay.last_steps) + 1 >= wishes.launch
         self._step = wishes.step if self._is_wanted else math.inf
         self._log_dir = Path(log_dir) if log_dir else None
@@ -119,17 +120,25 @@ class ReplaySession(Session):
         super().__init__(trainer, config, strategy, hardware, *more)
 
     def find_checkpoint(self, folders: list[Path], resumes: bool, own_loop: bool) -> SavedRun | None:
+        self._folders = list(map(self._original_of, folders))
+        if self._original.folder and not self._log_dir:
+            self._folders.append(self._original.folder)
         if not resumes and (own_loop or not self._is_wanted):  # such a loop gives its data from the start
             return None
-        originals = list(map(self._original_of, folders))
-        if self._original.folder and not self._log_dir:
-            originals.append(self._original.folder)
-        if saved := self._original.checkpoint_before(self._step, originals):
+        if saved := self._original.checkpoint_before(self._step, self._folders):
             self._saved_path, self._first = saved.path, saved.state["global_step"]
             if saved.is_finished(self.loop.max_epoch, self.loop.max_steps):  # a later stage may start from its result
                 self._replay.scratch.copy_checkpoint(saved.path, folders[0])
         self._skips_own_data = bool(saved) and own_loop and self.config.source is None
         return saved
+
+    def earlier_choices(self, saved: SavedRun | None) -> dict[str, Any] | None:
+        """From the start, the same audit makes the same choices, unless the run is older than the matrix products."""
+        if not saved and self._is_wanted and not self.pool.worker.products.why_not():
+            later = self._original.checkpoint_before(math.inf, self._folders)
+            if later and later.run["channels_last"] and not later.run.get("matrix_products"):
+                return {"channels_last": None, "matrix_products": False}
+        return super().earlier_choices(saved)
 
     def _original_of(self, folder: Path) -> Path:
         """With --logdir, the log folder's original is another than the one that the script has named."""

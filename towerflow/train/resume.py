@@ -62,7 +62,7 @@ class RunDescription:
             "starting_settings": self.starting_settings,
             "seed": worker.runner.settings.seed,
             "threads": worker.placement.threads if worker.placement.on_cpus else None,
-            "channels_last": self._chief.shortcuts.channels_last,
+            **self._chief.shortcuts.choices(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -116,6 +116,10 @@ class Session(Engine):
         """Return the checkpoint to continue from, if any."""
         return SavedRun.find(folders, self._savers) if resumes else None
 
+    def earlier_choices(self, saved: SavedRun | None) -> dict[str, Any] | None:
+        """Return the choices of shortcuts that the run has made already, if any."""
+        return saved.run if saved else None
+
     def _plan(self, world: World | None, saved: SavedRun | None, own_loop: bool, stack: ExitStack) -> None:
         config, strategy = self.config, self.strategy
         self.seed, threads = (saved.run["seed"], saved.run["threads"]) if saved else (config.seed, None)
@@ -149,7 +153,7 @@ class Session(Engine):
         put_scalar = loop.monitors.put_scalar
         bad_steps = BadSteps(pool, self.invocation, self.feed.reuses_arrays or own_loop)
         scalars = ScalarLog(pool, bad_steps, put_scalar, not placement.on_cpus and not strategy.is_asynchronous)
-        shortcuts = Shortcuts(pool, config.channels_last, saved.run["channels_last"] if saved else None)
+        shortcuts = Shortcuts(pool, config.channels_last, self.earlier_choices(saved))
         changing = pool.worker.runner.tower_state.changing
         predictors = LivePredictors(self.model, placement.devices_here, config.precision, config.cast_inputs, changing)
         states = stack.enter_context(closing(TowerStates(pool, strategy.is_asynchronous, self.feed.describe)))
@@ -163,7 +167,7 @@ class Session(Engine):
         self.feed.install(pool)
         if self.fixed_steps is None:
             loop.plan(preparation.steps_in_epoch(self.feed, config))
-        stack.enter_context(shortcuts.explaining_errors())
+        stack.enter_context(shortcuts.running())
         pool.run(strategy.open_on_device, pool.worker)
         stack.callback(strategy.close)
         strategy.open_in_chief(self.chief)
