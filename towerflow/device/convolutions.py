@@ -168,7 +168,8 @@ class _Kernels:
                 self._library = torch.library.Library("aten", "IMPL")
                 for name, kernel in (("convolution", self._forward), ("convolution_backward", self._backward)):
                     self._plain[name] = torch.library.get_kernel(f"aten::{name}", "CPU")
-                    self._library.impl(name, kernel, "CPU", with_keyset=True)
+                    # The uncompiled parts of a compiled model would otherwise have dynamo trace the kernel.
+                    self._library.impl(name, torch.compiler.disable(kernel), "CPU", with_keyset=True)
                     # Another thread may be entering the kernel when it is taken out, so it is never freed.
                     self._kept.append(torch.library.get_kernel(f"aten::{name}", "CPU"))
 
