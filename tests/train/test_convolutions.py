@@ -231,7 +231,8 @@ def test_other_peoples_models_agree_with_the_plain_loop(library):
 def test_the_bits_are_equal_on_two_devices_and_after_a_resume(norm, logdir):
     def run(devices, *callbacks, **fields):
         validation = tf.InferenceRunner(images(2, 3), [tf.ScalarStats("loss")])
-        fields |= {"model": wide(norm), "dataflow": images(3, 2, 1, 2), "trainer": sync(2, devices), "max_epoch": 2}
+        (model := wide(norm)).module[-1].requires_grad_(False)
+        fields |= {"model": model, "dataflow": images(3, 2, 1, 2), "trainer": sync(2, devices), "max_epoch": 2}
         return train(*callbacks, validation, **fields)
 
     straight = run(1)

@@ -394,6 +394,16 @@ def test_the_choice_is_the_same_when_the_chiefs_tower_sits_out():
     assert_same_bits(one.model, two.model)
 
 
+@slow
+def test_a_frozen_weight_has_the_format_on_every_device():
+    def run(devices):
+        model = net_with(nn.BatchNorm2d(6), nn.Dropout(0.3))  # its mask is drawn in memory order
+        model.module[0].requires_grad_(False)
+        return train(model=model, dataflow=images(2, 2), trainer=sync(2, devices), channels_last=True).model
+
+    assert_same_bits(run(1), run(2))
+
+
 @pytest.mark.parametrize(("kind", "is_kept"), [("dropout", True), ("instance norm", False)])
 def test_a_checkpoint_keeps_the_choice_unless_it_is_known_to_be_wrong(kind, is_kept, logdir):
     fields = {"dataflow": images(2, 2), "kind": tf.AutoResumeTrainConfig, "max_epoch": 3}

@@ -274,6 +274,9 @@ class SharedMemory(Communicator):
             self._apart.discard(number)
         else:
             self._apart.add(number)
+            # Kernels follow a weight's memory format, so a copy of its own must have the chief's too.
+            if tensors.is_dense(parameter) and parameter.stride() != shared.stride():
+                tensors.relocate(parameter, tensors.restrided(parameter, shared.stride()))
 
     def _own_view(self, number: int) -> torch.Tensor:
         """The view has its own storage, so `relocate` can tell whether anything else has a view of the parameter."""
