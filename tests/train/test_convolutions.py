@@ -25,6 +25,13 @@ def is_torchs_own():
     return not torch._C._dispatch_has_kernel_for_dispatch_key("aten::convolution", "CPU")
 
 
+@pytest.fixture(autouse=True)
+def one_thread(request):
+    """On a busy machine, these many small calls would spend their time waiting for a second thread."""
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)
+
+
 @pytest.fixture
 def any_width(monkeypatch):
     monkeypatch.setattr(convolutions, "_SMALLEST_MATRIX", 1)
