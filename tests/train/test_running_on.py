@@ -3,6 +3,7 @@
 import collections
 import os
 import signal
+import threading
 import time
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 import towerflow as tf
 from tests.support.kit import (
     OWNERS_ON_GLOO,
+    Fetch,
     Line,
     Noisy,
     assert_close,
@@ -112,27 +114,43 @@ def test_schedules_averages_and_triggers_give_what_they_give_when_every_step_is_
         trainer = train(*callbacks, ema, *more, model=seeded(Noisy), trainer=sync(3, 2, kind), steps_per_epoch=STEPS)
         return trainer.state_dict()["model"], ema.average, means, logged(trainer)
 
-    ahead, answered = run(), run(on(trigger_step=lambda self: None))
+    ahead, answered = run(), run(Fetch("loss"))
     assert_same_bits(ahead[:2], answered[:2])
     assert ahead[2:] == answered[2:] and len(ahead[2]) == 2
 
 
 @slow
-@pytest.mark.parametrize("way", ["hook", "listener", "predicate", "op"])
+@pytest.mark.parametrize("way", ["hook", "listener", "scheduler"])
 def test_a_users_code_between_steps_sees_every_steps_scalars(way):
-    trainer, rows = sync(2, 2), []
+    trainer, held, rows = sync(2, 2), [], []
 
     def look(*_):
-        rows.append(trainer.means.sums.get("loss", [0, 0])[1])
+        rows.append(held[0].sums.get("loss", [0, 0])[1])
+        return 1
 
     callback = {
-        "hook": on(after_run=look),
+        "hook": on(after_run=lambda *_: look()),
         "listener": on(setup_graph=lambda self: trainer.scalar_listeners.append(look)),
-        "predicate": tf.EnableCallbackIf(tf.ProgressBar(), look),
-        "op": tf.RunOp(look, run_before=False, run_as_trigger=False, run_step=True),
+        "scheduler": tf.LRSchedulerCallback(lambda own: torch.optim.lr_scheduler.LambdaLR(own, look), step_based=True),
     }[way]
-    train(callback, trainer=trainer)
-    assert set(rows) - {0} == {8, 16, 24, 32, 40}
+    train(on(setup_graph=lambda self: held.append(trainer.means)), callback, trainer=trainer)
+    assert [count for count in rows if count] == [8, 16, 24, 32, 40]
+
+
+@slow
+def test_a_thread_that_watches_the_scalars_does_not_disturb_the_run():
+    trainer, over, looks = sync(2, 2), threading.Event(), []
+
+    def watch():
+        while not over.wait(0.001):
+            trainer.read_scalars()
+            looks.append(len(trainer.means.sums))
+
+    thread = threading.Thread(target=watch)
+    watching = on(before_train=lambda self: thread.start(), after_train=lambda self: over.set())
+    train(watching, trainer=trainer, steps_per_epoch=STEPS)
+    thread.join()
+    assert looks and logged(trainer) == logged(train(steps_per_epoch=STEPS))
 
 
 class Strikes(Line):

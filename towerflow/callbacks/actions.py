@@ -75,7 +75,7 @@ class RunOp(Callback):
         self.verbose = verbose
 
     def _setup_graph(self) -> None:
-        self._op, self._calls_user_in_steps = self._given, self.run_step
+        self._op = self._given
 
     @torch.no_grad()
     def _run(self) -> None:

@@ -88,7 +88,6 @@ class Callback(InRun):
     _chief_only = True
     _needs_towers = False
     _changes_model_at_start = False
-    _calls_user_in_steps = False  # whether a built-in step-level hook calls a function that the user gave
     _wants_last_step = False  # whether a PeriodicTrigger also triggers it at `max_steps`
     _trigger_is_quick = False  # see `works_on_trigger`
     # Keys of `state_dict()` whose lists, or lines of text, grow with the run. Training must not depend on their start.
@@ -385,14 +384,6 @@ def step_hooks(keys: Sequence[str], callbacks: Sequence[Callback]) -> dict[str, 
             if own := next((each for each in (name, f"_{name}") if _overrides(callback, each)), None):
                 defined.append((key, getattr(callback, own)))
     return hooks
-
-
-def has_users_step_hook(callback: Callback) -> bool:
-    """Return whether a hook around each step runs any code but that of the built-in callbacks."""
-    names = [prefix + name for name in ("before_run", "after_run", "trigger_step") for prefix in ("", "_")]
-    homes = (str(getattr(getattr(layer, name), "__module__", "")) for layer in layers(callback) for name in names)
-    is_built_in = all(home.startswith("towerflow.callbacks.") for home in homes)
-    return not is_built_in or any(layer._calls_user_in_steps for layer in layers(callback))
 
 
 def _overrides(callback: Callback, name: str) -> bool:

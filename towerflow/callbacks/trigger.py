@@ -45,7 +45,6 @@ class PeriodicTrigger(ProxyCallback):
     def _trigger_step(self) -> None:
         super()._trigger_step()
         if self._steps and self.global_step % self._steps == 0:
-            self.trainer.train_loop.engine.catch_up()
             self.trigger()
 
     def _is_due(self) -> bool:
@@ -73,7 +72,6 @@ class EnableCallbackIf(ProxyCallback):
     def __init__(self, callback: Callback, pred: Callable[[Any], bool]) -> None:
         super().__init__(callback)
         self._pred = checks.function("pred", pred)
-        self._calls_user_in_steps = pred is not PeriodicCallback._is_due
 
     def _before_epoch(self) -> None:
         if self._pred(self):

@@ -9,20 +9,42 @@ from towerflow.cluster.pool import WorkerPool
 from towerflow.device.messages import Fault, Record, Scalars, StepResult
 from towerflow.utils.means import Means
 
-_OWN_LISTENERS = ("towerflow.utils.means", "towerflow.callbacks.")
+
+class _CurrentMeans(Means):
+    """Means that call `catch_up` whenever they are looked at, so that nobody sees them lag."""
+
+    def __init__(self, catch_up: Callable[[], None]) -> None:
+        self._catch_up = catch_up
+        super().__init__()
+
+    @property
+    def sums(self) -> dict[str, list[float]]:
+        self._catch_up()
+        return self._sums
+
+    @sums.setter
+    def sums(self, value: dict[str, list[float]]) -> None:
+        self._sums = value
 
 
 class ScalarLog:
     """Keeps the epoch's `means`, and passes each tower's scalars to the `listeners`.
 
-    If they `come_late`, as on a GPU, they stay on the devices until `read`, and so do those of unanswered steps.
+    If they `come_late`, as on a GPU, they stay on the devices until `read`. If the workers `may_run_on` without
+    answering each step, they stay on CPUs too, until `read` or a look at the `means`.
     A skipped step's scalars go only to the `listeners_to_skipped`.
     """
 
     def __init__(
-        self, pool: WorkerPool, bad_steps: BadSteps, put_scalar: Callable[[str, Any], None], come_late: bool
+        self,
+        pool: WorkerPool,
+        bad_steps: BadSteps,
+        put_scalar: Callable[[str, Any], None],
+        come_late: bool,
+        may_run_on: bool = False,
     ) -> None:
-        self.means = Means()
+        self._may_run_on = may_run_on and pool.count > 1
+        self.means = _CurrentMeans(self._catch_up) if self._may_run_on else Means()
         self.listeners: list[Callable[[list[Scalars]], None]] = [self.means.add]
         self.listeners_to_skipped: list[Callable[[list[Scalars]], None]] = []
         self.names: set[str] = set()  # of the scalars whose means have been logged
@@ -31,15 +53,16 @@ class ScalarLog:
         self._records: list[Record] = []
         self._is_behind = False  # whether CPUs have the scalars of unanswered steps
 
-    def expect_step(self, needs_answer: bool) -> bool:
+    def expect_step(self, has_fetches: bool) -> bool:
         """Return whether the workers must answer the next step, as they do for tower hooks and users' listeners too."""
-        if self._pool.count == 1:
+        if not self._may_run_on:
             return True
-        are_own = all(str(getattr(each, "__module__", "")).startswith(_OWN_LISTENERS) for each in self.listeners)
-        if needs_answer or not are_own or self._pool.worker.runner.hooks.listed:
-            self.catch_up()  # or the earlier steps' scalars would be added up in another order
-            return True
-        return False
+        are_own = all(
+            str(getattr(each, "__module__", "")).startswith("towerflow.callbacks.") for each in self.listeners[1:]
+        )
+        if is_answered := has_fetches or not are_own or bool(self._pool.worker.runner.hooks.listed):
+            self._catch_up()  # or the earlier steps' scalars would be added up in another order
+        return is_answered
 
     def add(self, results: list[StepResult], is_answered: bool = True) -> None:
         """Take in the devices' answers to a step. If it had none, they are asked only if one has found a fault."""
@@ -55,14 +78,16 @@ class ScalarLog:
             self._records += result.records
         self._pass_on(rows, faults)
 
-    def catch_up(self) -> None:
-        """Fetch the scalars that unanswered steps have left on CPUs. A GPU is not waited for."""
-        if self._is_behind:
-            self.read()
+    def _catch_up(self) -> None:
+        if self._is_behind and self._pool.supervisor.failure is None:
+            self._fetch()
 
     def read(self) -> None:
         """Fetch the scalars that are still on the devices, and end the run if a loss among them is not finite."""
-        if (self._come_late or self._is_behind) and self._pool.is_live:
+        self._fetch() if self._come_late else self._catch_up()
+
+    def _fetch(self) -> None:
+        if self._pool.is_free:  # a thread that watches the run has to do with what there is
             self._is_behind = False
             readings = self._pool.run(self._pool.worker.runner.scalars.read)
             self._pass_on([row for rows, _ in readings for row in rows], [f for _, faults in readings for f in faults])

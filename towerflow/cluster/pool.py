@@ -98,6 +98,11 @@ class WorkerPool:
         finally:
             self.is_calling = False
 
+    @property
+    def is_free(self) -> bool:
+        """Whether this thread may call the devices now. Its messages must not get among those of another call."""
+        return self.is_live and (self.count == 1 or (self.supervisor.is_chiefs_thread and not self.is_calling))
+
     def create(self, factory: Callable[..., T], *arguments: Any) -> T:
         """Make `factory(*arguments)` on every device, as `run` would call it, and return the chief's."""
         self.run(self._service.create, factory, *arguments)

@@ -93,6 +93,11 @@ class Supervisor:
         return self._working_since is not None
 
     @property
+    def is_chiefs_thread(self) -> bool:
+        """Whether this is the thread that has launched the run."""
+        return threading.current_thread() is self._chief
+
+    @property
     def is_over(self) -> bool:
         """Whether the workers have been stopped."""
         return self._over.is_set()
@@ -142,7 +147,7 @@ class Supervisor:
 
     def nudge(self) -> None:
         """From another thread, interrupt a chief that waits in a tower or for data. A callback is left to finish."""
-        if self._nudge_signal and threading.current_thread() is not self._chief:
+        if self._nudge_signal and not self.is_chiefs_thread:
             signal.pthread_kill(self._chief.ident or 0, self._nudge_signal)
 
     def _handle_nudge(self, number: int, frame: object) -> None:

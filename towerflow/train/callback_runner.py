@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from towerflow.callbacks.base import Callback, RunContext, RunValues, has_users_step_hook, keys_for, step_hooks
+from towerflow.callbacks.base import Callback, RunContext, RunValues, keys_for, step_hooks
 from towerflow.train.clock import CallbackClock
 from towerflow.utils import logger
 
@@ -22,7 +22,6 @@ class CallbackRunner:
         self.fetched: dict[str, Any] = {}
         self._asked: dict[str, str | Sequence[str]] = {}
         self._step_hooks: dict[str, list[Hook]] = {}
-        self.has_users_step_hooks = True
         self._deferred: list[Callable[[], None]] | None = None  # None where the run could be resumed from
 
     def set_up(self, callbacks: Sequence[Callback]) -> None:
@@ -44,7 +43,6 @@ class CallbackRunner:
             self.clock.call(key, hook)
         mark_model_changed()
         self._step_hooks = step_hooks(self.keys, self.listed)
-        self.has_users_step_hooks = any(map(has_users_step_hook, self.listed))
         self.catch_up(drop=drop_saves)
 
     def before_step(self) -> None:

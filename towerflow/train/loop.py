@@ -32,9 +32,6 @@ class Engine:
     def wake(self) -> None:
         """Make the training thread notice a request to stop, if it is waiting for data."""
 
-    def catch_up(self) -> None:
-        """Bring in the results of the steps that the workers have not answered, as a callback is due."""
-
     def after_step(self) -> None:
         """Act after `run_step`, and before any callback."""
 
@@ -63,7 +60,7 @@ class Loop:
         starting_epoch: int,
     ) -> None:
         self._trainer = trainer  # for the three methods that a subclass may override: run_step, check_in and broadcast
-        self.callbacks, self.engine = callbacks, engine
+        self.callbacks, self._engine = callbacks, engine
         self.starting_epoch, self.max_epoch, self.steps_per_epoch = starting_epoch, 0, 0
         self.max_steps: int | None = None
         self.position = Position(starting_epoch - 1)
@@ -113,7 +110,7 @@ class Loop:
             self._trainer.run_step()
             position.global_step, position.steps_done = position.global_step + 1, position.steps_done + 1
             position.stage = "trigger_step"
-            self.engine.after_step()
+            self._engine.after_step()
             self.callbacks.after_step()
         self._run_due_triggers()
 
@@ -133,7 +130,7 @@ class Loop:
         self._trigger("trigger_step", then="steps")
         if position.stage == "steps" and position.steps_done >= self.epoch_length:
             position.is_cut = position.steps_done < self.steps_per_epoch
-            self.engine.end_epoch()
+            self._engine.end_epoch()
             position.stage = "after_epoch"
         if position.stage in ("after_epoch", "trigger_epoch"):
             self._trigger("after_epoch", then="trigger_epoch")
@@ -162,16 +159,16 @@ class Loop:
 
     def check_in(self) -> None:
         """Raise if the run must end. It is called wherever the run could be resumed from."""
-        self.engine.check()
+        self._engine.check()
         self.signals.check()
 
     def _recover_lost_folders(self) -> None:
         """If a folder was deleted, so were its checkpoints, and a new one is written at once."""
         if self.folders.recover_lost(self.callbacks.listed):
-            self.engine.save_now(always=True)
+            self._engine.save_now(always=True)
             self.folders.refuse_if_taken()
         if failure := self.folders.store_failure():
-            self.engine.save_now(always=True)
+            self._engine.save_now(always=True)
             raise failure
 
     @contextlib.contextmanager
@@ -213,7 +210,7 @@ class Loop:
                 yield
                 self._finish()
             except StopTraining as reason:
-                self.engine.finish()
+                self._engine.finish()
                 logger.info("Training was stopped at step %d. %s", self.position.global_step, reason)
             except Interrupted:
                 self.callbacks.catch_up(drop=True)
@@ -224,18 +221,18 @@ class Loop:
             finally:
                 self.callbacks.catch_up(drop=True)
                 self.has_ended = True
-                self.engine.wait_for_saves()
+                self._engine.wait_for_saves()
         except BaseException as error:
             self._failure = type(error)
             raise
         finally:
             self.callbacks.after_train()
-            self.engine.wait_for_saves()  # again, as that hook may save
+            self._engine.wait_for_saves()  # again, as that hook may save
 
     def _finish(self) -> None:
         self._recover_lost_folders()
-        self.engine.save_now(always=self.position.is_in_epoch or self.position.global_step == self.max_steps != 0)
-        self.engine.finish()  # after the save, from which the run goes on as if it had not stopped
+        self._engine.save_now(always=self.position.is_in_epoch or self.position.global_step == self.max_steps != 0)
+        self._engine.finish()  # after the save, from which the run goes on as if it had not stopped
         why = f" {self.signals.reason}" if self.signals.reason else ""
         if self.announces:
             logger.info("Training has finished at step %d.%s", self.position.global_step, why)
@@ -243,18 +240,18 @@ class Loop:
     def _finish_on_signal(self) -> None:
         logger.warning("Stopping at step %d on %s.", self.position.global_step, self.signals.name)
         self.folders.recover_lost(self.callbacks.listed)
-        self.engine.save_now(always=True)
+        self._engine.save_now(always=True)
         if self.announces and not savers_among(self.callbacks.listed):
             logger.warning("Nothing was saved, as the run has no ModelSaver.")
 
     def stop(self, reason: str) -> None:
         """End the run normally, after the triggers that are under way. Any thread may call it."""
         self.signals.stop(reason)
-        self.engine.wake()
+        self._engine.wake()
 
     def fail(self, message: str) -> bool:
         """End the run with a TowerError, from any thread. Return False if it is too late for that."""
-        return not self.has_ended and self.engine.fail(message)
+        return not self.has_ended and self._engine.fail(message)
 
     def warn_once(self, message: str) -> None:
         """Log a warning, unless this launch has logged the same already."""

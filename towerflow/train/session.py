@@ -125,9 +125,9 @@ class Session(Engine):
         self.seed, threads = (saved.run["seed"], saved.run["threads"]) if saved else (config.seed, None)
         self.placement = preparation.choose_placement(self.hardware, strategy, world, threads)
         preparation.check_model(self.model, strategy)
-        self._has_own_steps = own_loop or not type(self._trainer).__module__.startswith("towerflow.")
+        own_steps = own_loop or not type(self._trainer).__module__.startswith("towerflow.")
         self.feed = preparation.make_feed(
-            config, self.placement, strategy, self.seed, self.loop.callbacks.listed, self._has_own_steps
+            config, self.placement, strategy, self.seed, self.loop.callbacks.listed, own_steps
         )
         stack.callback(self.feed.close)
         self.fixed_steps = config.steps_per_epoch
@@ -152,7 +152,8 @@ class Session(Engine):
         stack.enter_context(pool.running(self.model, strategy, settings))
         put_scalar = loop.monitors.put_scalar
         bad_steps = BadSteps(pool, self.invocation, self.feed.reuses_arrays or own_loop)
-        scalars = ScalarLog(pool, bad_steps, put_scalar, not placement.on_cpus and not strategy.is_asynchronous)
+        come_late = not placement.on_cpus and not strategy.is_asynchronous
+        scalars = ScalarLog(pool, bad_steps, put_scalar, come_late, may_run_on=strategy.can_run_on and not own_loop)
         shortcuts = Shortcuts(pool, config.channels_last, self.earlier_choices(saved))
         changing = pool.worker.runner.tower_state.changing
         predictors = LivePredictors(self.model, placement.devices_here, config.precision, config.cast_inputs, changing)
@@ -254,11 +255,10 @@ class Session(Engine):
         known |= {"grad_norm": Pending.NORM} if fetches else {}
         logs_norm = chief.scalars.norm_wanted_at == position.global_step
         when = chief.requests, position.global_step, position.epoch_num
-        is_watched = bool(fetches) or self._has_own_steps or callbacks.has_users_step_hooks
         settings = (
             self.strategy.average,
             logs_norm,
-            chief.scalars.expect_step(is_watched or not self.strategy.can_run_on),
+            chief.scalars.expect_step(bool(fetches)),
         )
         request = StepRequest(*when, loss, optimizer, fetches, known, steps_left, *settings)
         results = self.strategy.run_step(request)
@@ -327,9 +327,6 @@ class Session(Engine):
     def wake(self) -> None:
         if self.has_devices and self.pool.is_live:
             self.pool.supervisor.nudge()
-
-    def catch_up(self) -> None:
-        self.chief.scalars.catch_up()
 
     def after_step(self) -> None:
         loop, position = self.loop, self.loop.position

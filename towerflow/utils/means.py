@@ -1,6 +1,7 @@
 """Weighted running means of named scalars."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 
 class Means:
@@ -11,9 +12,10 @@ class Means:
 
     def add(self, rows: Iterable[tuple[int, int, float, Mapping[str, float]]]) -> None:
         """Add `rows`, each from one tower's step: the step's number, the tower, its batch weight, its scalars."""
+        by_name = self.sums
         for _, _, weight, values in rows:
             for name, value in values.items():
-                sums = self.sums.setdefault(name, [0.0, 0.0])
+                sums = by_name.setdefault(name, [0.0, 0.0])
                 sums[0] += value * weight
                 sums[1] += weight
 
@@ -26,6 +28,9 @@ class Means:
         means = self.current()
         self.sums = {}
         return means
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Means, (), {"sums": self.sums}  # without what a subclass refers to
 
     def restore(self, sums: dict[str, list[float]]) -> None:
         """Go on from the `sums` of a saved run."""
