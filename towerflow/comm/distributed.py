@@ -14,9 +14,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from towerflow.comm import control_channel
 from towerflow.comm.base import Communicator, TowerMessages
 from towerflow.comm.rendezvous import Rendezvous
-from towerflow.processes.channel import PeerLost
+from towerflow.processes.channel import PeerLost, spin
 from towerflow.processes.error_context import error_context
 from towerflow.torch_utils import private_torch, tensors
 from towerflow.torch_utils.buffers import Buffers
@@ -72,6 +73,7 @@ def _environment(variables: dict[str, str]) -> Iterator[None]:
 
 def _ends_soon(work: Any) -> bool:
     """gloo would wait for ever on a link that is cut, and hear no signal meanwhile."""
+    spin(work.is_completed, control_channel.SPIN_SECONDS)
     try:
         return work.wait(_WAIT_SLICE)
     except RuntimeError:  # a time-out leaves the work running; an error is raised again later

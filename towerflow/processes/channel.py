@@ -3,6 +3,7 @@
 import array
 import contextlib
 import errno
+import functools
 import mmap
 import os
 import pickle
@@ -11,6 +12,7 @@ import socket
 import struct
 import threading
 import time
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from towerflow.processes.serialization import Allocate, Serialized
@@ -41,6 +43,13 @@ def size_of(parcel: Parcel) -> int:
     return len(parcel) if isinstance(parcel, bytes) else parcel.size
 
 
+def spin(is_done: Callable[[], Any], seconds: float) -> None:
+    """Stay awake for up to `seconds`, as a core is slow to wake. Other threads that want the core get it."""
+    deadline = time.perf_counter() + seconds
+    while time.perf_counter() < deadline and not is_done():
+        os.sched_yield()
+
+
 def _raise_as_loss(error: OSError) -> NoReturn:
     if isinstance(error, (ConnectionError, TimeoutError)) or error.errno in _GONE:
         raise PeerLost from error
@@ -60,6 +69,7 @@ class Channel:
         self._posting = threading.Lock()
         self._poller = select.poll()
         self._poller.register(end, select.POLLIN)
+        self._has_message = functools.partial(self._poller.poll, 0)
 
     def send(self, value: Any) -> None:
         """Send any `value` that can be pickled."""
@@ -95,14 +105,12 @@ class Channel:
         return bool(self._poller.poll(seconds * 1000))
 
     def receive(self, spin_seconds: float = 0) -> Any:
-        """Return the next message. Spin for it for `spin_seconds` before sleeping, as a core is slow to wake."""
+        """Return the next message. `spin` for it for `spin_seconds` before sleeping."""
         return open_parcel(self.receive_parcel(spin_seconds), self._allocate)
 
     def receive_parcel(self, spin_seconds: float = 0) -> Parcel:
         """Do as `receive` does, but leave the message packed, so that it can be passed on."""
-        deadline = time.perf_counter() + spin_seconds
-        while time.perf_counter() < deadline and not self._poller.poll(0):
-            os.sched_yield()
+        spin(self._has_message, spin_seconds)
         try:
             header, descriptors, _, _ = socket.recv_fds(self._socket, _HEADER.size, _MOST_BLOCKS)
             blocks = [SharedBlock(fd) for fd in descriptors]
