@@ -107,7 +107,7 @@ def test_validations_agree_and_the_chief_is_timed(monkeypatch):
         by_hand = take_turns({"by-hand-tuned": spec}, 1)["by-hand-tuned"][0]["loss"]
         times = chief_time.measure("replicated", steps=20, rounds=1)
     assert loss_after_two_turns("towerflow", spec) == pytest.approx(by_hand, abs=2e-4)
-    assert list(times) == [2, 3] and all(0 < each < 100 for (each,) in times.values())
+    assert all(list(own) == [2, 3] and all(0 < each < 100 for (each,) in own.values()) for own in times)
 
 
 @pytest.mark.slow
@@ -119,7 +119,9 @@ def test_a_replica_sends_the_size_of_its_weights_in_a_step(monkeypatch):
 
 @pytest.mark.parametrize(("slope", "verdict"), [(0.02, "met (held in 2 of 3)"), (0.04, "missed (held in 0 of 3)")])
 def test_the_chiefs_time_for_a_worker_is_the_median_slope(slope, verdict, capsys):
-    chief_time.report({"replicated": {n: [1 + slope * n, 2 + slope * n, 1 + n] for n in chief_time.DEVICES}})
+    worker = {n: [n, n, n] for n in chief_time.DEVICES}
+    chief = {n: [n + 1 + slope * n, n + 2 + slope * n, 2 * n] for n in worker}
+    chief_time.report({"replicated": chief_time.Measured(chief, worker)})
     (*_, measured, found) = list(cells_of(capsys.readouterr().out).values())[-1]
     assert measured.startswith(f"{slope:.3f} ") and found == verdict
 

@@ -56,7 +56,7 @@ def estimate(costs: Mapping[str, StepCost], times: Mapping[str, chief_time.Times
     # The towers do the same arithmetic under every trainer, so the rest is noise, or exchange that shares their cores.
     compute, rows = min(cost.compute_seconds for cost in costs.values()), []
     for name, cost in costs.items():
-        each_worker = max(statistics.median(chief_time.slopes(times[name])), 0) / 1000
+        each_worker = max(statistics.median(chief_time.late_slopes(times[name])), 0) / 1000
         rows.append([name])
         for devices, gigabits in CLUSTERS:
             sent = link_bytes(cost.bytes_sent, devices, to_everyone=name == "shared-gradients")
@@ -87,5 +87,6 @@ def scaling(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     chief_time.report(times)
     if not args.chief_only:
         tf.logger.setLevel("ERROR")
+        beyond_a_worker = {name: both.difference() for name, both in times.items()}
         on_clusters = [name for name in TRAINERS if name != "shared-memory"]
-        estimate({name: step_cost(name, args.net, args.steps) for name in on_clusters}, times, args.speed_ups)
+        estimate({name: step_cost(name, args.net, args.steps) for name in on_clusters}, beyond_a_worker, args.speed_ups)

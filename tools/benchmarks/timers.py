@@ -17,24 +17,21 @@ class StepTimer:
         self._work, self._pipe = work, pipe
         self.loss: float | None = None  # if the loop computes the one to report
         self._steps = -work.spec.warm_up_steps  # timed ones, in this turn
-        self.use_clock(time.perf_counter)
-
-    def use_clock(self, clock: Callable[[], float]) -> None:
-        self._clock, self._started = clock, clock()
+        self._started = time.perf_counter()
 
     def tick(self, steps: int = 1) -> None:
         """Count steps that have just ended."""
         self._steps += steps
         if self._steps == 0:
-            self._started = self._clock()
+            self._started = time.perf_counter()
         elif self._steps == self._work.spec.timed_steps:
-            self.end_turn({"seconds": (self._clock() - self._started) / self._steps})
+            self.end_turn({"seconds": (time.perf_counter() - self._started) / self._steps})
 
     def end_turn(self, measurement: Measurement) -> None:
         self._pipe.send(measurement)
         while self._pipe.recv() == "loss":
             self._pipe.send({"loss": self._work.loss_now() if self.loss is None else self.loss})
-        self._steps, self._started = -self._work.spec.warm_up_steps, self._clock()
+        self._steps, self._started = -self._work.spec.warm_up_steps, time.perf_counter()
 
 
 class SaveTimer:
