@@ -63,10 +63,10 @@ class Wanderer(tf.Callback):
 
     def _before_run(self, ctx: Any) -> list[str]:
         announce("step")
-        return ["loss"]
+        return ["loss"] if self.global_step % 5 == 0 else []  # in the other steps, the workers run on
 
     def _after_run(self, ctx: Any, values: Any) -> None:
-        self.total += np.float32(values.results[0])
+        self.total += np.float32(sum(values.results))
         if self.global_step % 3 == 0:
             self.trainer.monitors.put_scalar("total", self.total + random.random())
 
