@@ -251,6 +251,20 @@ def test_the_bits_are_equal_on_two_devices_and_after_a_resume(norm, logdir):
     assert straight.monitors.get_history("validation_loss") == resumed.monitors.get_history("validation_loss")
 
 
+def test_the_bits_do_not_depend_on_the_order_in_which_a_callback_has_left_the_weights(logdir):
+    def rebind(self):
+        for weight in self.trainer.model.parameters():
+            weight.data = (weight.data.reshape(-1) * 0.9).reshape(weight.shape)
+
+    def run(*callbacks, **fields):
+        return train(on(trigger_epoch=rebind), *callbacks, model=wide(), dataflow=images(3, 2), max_epoch=3, **fields)
+
+    straight = run()
+    with pytest.raises(Crash):
+        run(tf.ModelSaver(), crash_at(2), kind=tf.AutoResumeTrainConfig)
+    assert_same_bits(straight.model, run(tf.ModelSaver(), kind=tf.AutoResumeTrainConfig).model)
+
+
 def test_a_checkpoint_that_records_no_choice_resumes_with_torchs_kernels(logdir, monkeypatch):
     fields = {"dataflow": images(2, 2), "max_epoch": 3}
     with monkeypatch.context() as patch:

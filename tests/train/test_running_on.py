@@ -138,6 +138,17 @@ def test_a_users_code_between_steps_sees_every_steps_scalars(way):
 
 
 @slow
+def test_looking_at_the_means_does_not_use_up_a_broadcast():
+    def shrink(self):
+        self.trainer.broadcast()
+        self.trainer.means.current()
+        self.trainer.model.linear.weight.data.mul_(0.9)
+
+    one, two = (train(on(trigger_step=shrink), trainer=sync(2, count, KINDS[1])).model for count in (1, 2))
+    assert_close(one, two)
+
+
+@slow
 def test_a_thread_that_watches_the_scalars_does_not_disturb_the_run():
     trainer, over, looks = sync(2, 2), threading.Event(), []
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.kit import run_script
+from tests.support.kit import Line, assert_same_bits, on, run_script, sync, train
 
 SCRIPT = """
 from tests.support import warm_start
@@ -47,3 +47,18 @@ LINES = [
 @pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="this torch has no per-operator precision")
 def test_precisions_and_kernel_choices_reach_the_workers():
     assert run_script(SCRIPT, *LINES).count("Training has finished") == len(LINES)
+
+
+@pytest.mark.slow
+def test_a_setting_that_a_callback_changes_reaches_the_workers(request):
+    class Depends(Line):
+        def forward(self, x, y):
+            return super().forward(x, y + torch.backends.mha.get_fastpath_enabled())
+
+    request.addfinalizer(lambda: torch.backends.mha.set_fastpath_enabled(True))
+    switch = on(before_epoch=lambda self: torch.backends.mha.set_fastpath_enabled(self.epoch_num != 2))
+    models = [Depends(), Depends()]
+    models[1].load_state_dict(models[0].state_dict())
+    for devices, model in enumerate(models, 1):
+        train(switch, model=model, trainer=sync(2, devices), max_epoch=3)
+    assert_same_bits(*models)

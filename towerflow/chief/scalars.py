@@ -11,7 +11,7 @@ from towerflow.utils.means import Means
 
 
 class _CurrentMeans(Means):
-    """Means that call `catch_up` whenever they are looked at, so that nobody sees them lag."""
+    """Means that call `catch_up` whenever they are looked at, so that no callback sees them lag."""
 
     def __init__(self, catch_up: Callable[[], None]) -> None:
         self._catch_up = catch_up
@@ -56,6 +56,7 @@ class ScalarLog:
     def expect_step(self, has_fetches: bool) -> bool:
         """Return whether the workers must answer the next step, as they do for tower hooks and users' listeners too."""
         if not self._may_run_on:
+            self._catch_up()
             return True
         are_own = all(
             str(getattr(each, "__module__", "")).startswith("towerflow.callbacks.") for each in self.listeners[1:]
@@ -87,9 +88,11 @@ class ScalarLog:
         self._fetch() if self._come_late else self._catch_up()
 
     def _fetch(self) -> None:
-        if self._pool.is_free:  # a thread that watches the run has to do with what there is
+        if not self._pool.supervisor.is_chiefs_thread:  # it watches the run, so keep the means up to date from now on
+            self._may_run_on = False
+        if self._pool.is_free:
             self._is_behind = False
-            readings = self._pool.run(self._pool.worker.runner.scalars.read)
+            readings = self._pool.ask(self._pool.worker.runner.scalars.read)
             self._pass_on([row for rows, _ in readings for row in rows], [f for _, faults in readings for f in faults])
 
     def _pass_on(self, rows: list[Scalars], faults: list[Fault]) -> None:

@@ -13,6 +13,7 @@ from towerflow.forward_state.watch import is_metric
 from towerflow.model import all_modules
 from towerflow.processes.serialization import Serialized, is_copied_with, module_state
 from towerflow.torch_utils import private_torch, tensors
+from towerflow.torch_utils.process_settings import adopt_process_settings, torch_settings
 from towerflow.utils import logger
 
 
@@ -26,6 +27,7 @@ class Changes(NamedTuple):
     variables: dict[Path, Serialized] | None  # and in the globals that the model's code names
     is_broadcast: bool  # whether anything at all may have changed, so that the chief's weights follow
     modules: Serialized | None  # in a broadcast, every module's attributes
+    torch_settings: dict[str, Any] | None = None  # in a broadcast, the process's, if they have changed
 
 
 class ChangeLog:
@@ -39,6 +41,7 @@ class ChangeLog:
         self._store, self._runner, self._is_only_tower = store, store.runner, store.runner.settings.towers == 1
         self._kinds = [(p.shape, p.dtype) for p in self._runner.parameters]
         self._sent_settings = b""
+        self._sent_torch_settings = torch_settings() if sends else None
         self._optimizer_hooks = store.count_hooks()
         self._globals = Globals(self._runner.model, self._runner.tower_state.follows) if sends else None
         self.after_step()  # which takes the first look
@@ -126,7 +129,13 @@ class ChangeLog:
             attributes = (assigned := state.take_assigned(is_broadcast)) and self.pack(assigned)
             modules = self._pack_modules() if is_broadcast else None
         news = self._changed_settings(), [] if is_broadcast else assignments, attributes, self._changed_globals()
-        return Changes(self.version, *news, is_broadcast, modules) if is_broadcast or any(news) else None
+        if is_broadcast:
+            return Changes(self.version, *news, True, modules, self._changed_torch_settings())
+        return Changes(self.version, *news, False, None) if any(news) else None
+
+    def _changed_torch_settings(self) -> dict[str, Any] | None:
+        sent, self._sent_torch_settings = self._sent_torch_settings, torch_settings()
+        return None if sent == self._sent_torch_settings else self._sent_torch_settings
 
     def _pack_modules(self) -> Serialized:
         if self._store.count_hooks() > self._optimizer_hooks:
@@ -178,6 +187,8 @@ class ChangeLog:
     def apply(self, changes: Changes, is_chief: bool) -> None:
         """Make the changes on this device, but for the weights' values, which the communicator brings."""
         if not is_chief:
+            if changes.torch_settings:
+                adopt_process_settings(changes.torch_settings)
             if changes.settings:
                 groups, trainable = changes.settings
                 for parameter, flag in zip(self._runner.parameters, trainable, strict=True):

@@ -88,6 +88,11 @@ def _by_pixel(maps: Tensor) -> Tensor:
     return maps.permute(0, 2, 3, 1)
 
 
+def _by_tap(weight: Tensor) -> Tensor:
+    """A callback may have left the weight in another order. That must not change the bits, as a resume undoes it."""
+    return weight.contiguous(memory_format=torch.channels_last)
+
+
 def _sum_of_products(maps: Tensor, shape: Sequence[int], terms: list[tuple[Region, Tensor, Region]]) -> Tensor:
     """Return new maps of `shape`. Each term multiplies a region of `maps` by a matrix, and adds to a region of them."""
     result = torch.empty(shape, dtype=maps.dtype, device=maps.device, memory_format=torch.channels_last)
@@ -106,6 +111,7 @@ def _sum_of_products(maps: Tensor, shape: Sequence[int], terms: list[tuple[Regio
 
 def output_of(plan: Plan, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Return the convolution, in channels_last."""
+    weight = _by_tap(weight)
     terms = [(tap.inputs, weight[:, :, tap.row, tap.column].T, tap.outputs) for tap in plan.taps]
     output = _sum_of_products(inputs, (len(inputs), len(weight), *plan.output_size), terms)
     return output if bias is None else output.add_(bias[:, None, None])
@@ -113,13 +119,15 @@ def output_of(plan: Plan, inputs: Tensor, weight: Tensor, bias: Tensor | None) -
 
 def input_gradient(plan: Plan, gradient: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
     """Return the gradient of the inputs, given that of the output."""
+    weight = _by_tap(weight)
     terms = [(tap.outputs, weight[:, :, tap.row, tap.column], tap.inputs) for tap in plan.taps]
     return _sum_of_products(gradient, inputs.shape, terms)
 
 
 def weight_gradient(plan: Plan, gradient: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
-    """Return the gradient of the weight, with the weight's own strides."""
-    result, gradient, inputs = torch.empty_like(weight), _by_pixel(gradient), _by_pixel(inputs)
+    """Return the gradient of the weight, in channels_last."""
+    result = torch.empty_like(weight, memory_format=torch.channels_last)
+    gradient, inputs = _by_pixel(gradient), _by_pixel(inputs)
     if len(plan.taps) < weight.shape[2] * weight.shape[3]:
         result.zero_()
     for tap in plan.taps:
@@ -132,10 +140,8 @@ def _is_ordinary(inputs: Tensor, weight: Tensor) -> bool:
     """Return whether the tensors are what the products were written for. torch reports any that are at fault."""
     if type(inputs) is not Tensor or type(weight) is not nn.Parameter or not inputs.ndim == weight.ndim == 4:
         return False
-    _, channels, height, width = weight.shape
     return (
-        weight.stride() == (height * width * channels, 1, width * channels, channels)
-        and inputs.shape[1] == channels
+        inputs.shape[1] == weight.shape[1]
         and inputs.numel() > 0
         and inputs.dtype == weight.dtype
         and weight.dtype in (torch.float32, torch.float64)

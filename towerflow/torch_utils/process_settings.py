@@ -27,6 +27,12 @@ _SWITCHES = {
 
 def process_settings() -> dict[str, Any]:
     """Return this process's torch settings, and a notebook's source code for tracebacks."""
+    sources = {name: entry for name, entry in linecache.cache.items() if len(entry) == 4 and not os.path.exists(name)}
+    return torch_settings() | {"sources": sources}
+
+
+def torch_settings() -> dict[str, Any]:
+    """Return only the torch settings."""
     settings: dict[str, Any] = {
         "dtype": torch.get_default_dtype(),
         "default_is_gpu": torch.get_default_device().type == "cuda",
@@ -34,9 +40,6 @@ def process_settings() -> dict[str, Any]:
         "warn_only": torch.is_deterministic_algorithms_warn_only_enabled(),
         "anomalies": torch.is_anomaly_enabled(),
         "flush_denormal": bool(torch.tensor(1e-30, dtype=torch.float32, device="cpu") * 1e-10 == 0),
-        "sources": {
-            name: entry for name, entry in linecache.cache.items() if len(entry) == 4 and not os.path.exists(name)
-        },
         "flags": {flag: value for flag in _FLAGS if (value := _read(flag)) is not None},
         "switches": {setter: is_on() for getter, setter in _SWITCHES.items() if (is_on := _read(getter))},
     }
@@ -46,12 +49,12 @@ def process_settings() -> dict[str, Any]:
 
 
 def adopt_process_settings(settings: dict[str, Any]) -> None:
-    """Make this process's settings those that `process_settings` gave in another."""
+    """Make this process's settings those that `process_settings` or `torch_settings` gave in another."""
     torch.set_default_dtype(settings["dtype"])
     if settings["default_is_gpu"] and torch.cuda.is_available():
         torch.set_default_device("cuda")  # each process's own card
-    if settings["deterministic"]:
-        torch.use_deterministic_algorithms(True, warn_only=settings["warn_only"])
+    if settings["deterministic"] or torch.are_deterministic_algorithms_enabled():  # the call imports the compiler
+        torch.use_deterministic_algorithms(settings["deterministic"], warn_only=settings["warn_only"])
     torch.set_anomaly_enabled(settings["anomalies"])
     torch.set_flush_denormal(settings["flush_denormal"])
     if "matmul" in settings:
@@ -62,7 +65,7 @@ def adopt_process_settings(settings: dict[str, Any]) -> None:
             setattr(_read(holder) if holder else torch.backends, name, value)
     for setter, value in settings["switches"].items():
         _read(setter)(value)
-    linecache.cache.update(settings["sources"])
+    linecache.cache.update(settings.get("sources", {}))
 
 
 def _read(path: str) -> Any:
