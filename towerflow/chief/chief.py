@@ -40,6 +40,8 @@ class Chief:
         batches = self.feed.deal() if is_given else self._read(between_steps=request.global_step != self._last_step)
         if not self.shortcuts.are_settled:
             self.shortcuts.settle(batches)
+        if self.pool.worker.changes.needs_broadcast:
+            self.shortcuts.keep_format()
         return batches
 
     def _read(self, between_steps: bool) -> list[Batches]:
@@ -68,6 +70,7 @@ class Chief:
     def mark_model_changed(self) -> None:
         """Have the next call to the devices carry over every change that was made to the chief's model."""
         self.tower_states.merge_metrics()
+        self.shortcuts.keep_format()
         self.pool.worker.changes.mark_all()
         self.predictors.publish()
 

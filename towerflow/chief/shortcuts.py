@@ -70,6 +70,11 @@ class Shortcuts:
         self._pool.wait_for_devices()
         self._pool.ask(self._worker.products.switch, bool(self._products))
 
+    def keep_format(self) -> None:
+        """Move back any weight that a callback has replaced with one in row order, as resuming the run would."""
+        if self.channels_last and self.are_settled and self._pool.is_live:
+            layout.to_channels_last(self._model)
+
     def hidden(self) -> contextlib.AbstractContextManager[Any]:
         """Return the context for a user's callback, which was written for weights in row order."""
         return AsInRowOrder(self._shapes) if self.channels_last else contextlib.nullcontext()

@@ -89,7 +89,7 @@ def _by_pixel(maps: Tensor) -> Tensor:
 
 
 def _by_tap(weight: Tensor) -> Tensor:
-    """A callback may have left the weight in another order. That must not change the bits, as a resume undoes it."""
+    """A weight may be in another order, as when a callback holds a view of it. That must not change the bits."""
     return weight.contiguous(memory_format=torch.channels_last)
 
 
