@@ -58,9 +58,8 @@ class ScalarLog:
         if not self._may_run_on:
             self._catch_up()
             return True
-        are_own = all(
-            str(getattr(each, "__module__", "")).startswith("towerflow.callbacks.") for each in self.listeners[1:]
-        )
+        homes = (str(getattr(listener, "__module__", "")) for listener in self.listeners)
+        are_own = all(home.startswith(("towerflow.callbacks.", Means.__module__)) for home in homes)
         if is_answered := has_fetches or not are_own or bool(self._pool.worker.runner.hooks.listed):
             self._catch_up()  # or the earlier steps' scalars would be added up in another order
         return is_answered

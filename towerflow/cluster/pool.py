@@ -83,7 +83,7 @@ class WorkerPool:
         `method` is bound to one of the chief's objects: the strategy, `worker` or one of its parts, or what `create`
         returned. Each device uses its own in its place, also among the `arguments`. `each` adds one more argument,
         which differs by rank. What the chief's `ChangeLog` has collected goes along, and is applied first.
-        A call that is not `is_answered` returns only the chief's result, and does not wait for the workers' ends.
+        A call that is not `is_answered` returns only the chief's result, without waiting for the workers to finish.
         """
         if not self.is_live:
             raise RuntimeError("The trainer is not running. Use it from a callback, during the launch.")

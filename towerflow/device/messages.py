@@ -67,8 +67,7 @@ class StepRequest(NamedTuple):
 
     def following(self) -> "StepRequest":
         """Return the request for the next step of the epoch, if nothing else changes."""
-        number, step, epoch, loss, optimizer, fetches, known, left, *rest = self
-        return StepRequest(number + 1, step + 1, epoch, loss, optimizer, fetches, known, left - 1, *rest)  # type: ignore[arg-type]
+        return self._replace(number=self.number + 1, global_step=self.global_step + 1, steps_left=self.steps_left - 1)
 
     @property
     def step(self) -> int:

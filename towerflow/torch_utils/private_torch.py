@@ -34,9 +34,8 @@ def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) 
 
 def copy_alike(targets: list[torch.Tensor], sources: list[Any]) -> None:
     """Do as `copy_each` does, for targets that are known to have one dtype and one device."""
-    torch._foreach_copy_(targets, sources) if targets and hasattr(torch, "_foreach_copy_") else copy_each(
-        targets, sources
-    )
+    if targets:
+        getattr(torch, "_foreach_copy_", copy_each)(targets, sources)
 
 
 def clone_each(sources: Sequence[torch.Tensor]) -> list[torch.Tensor]:

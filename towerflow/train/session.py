@@ -255,11 +255,7 @@ class Session(Engine):
         known |= {"grad_norm": Pending.NORM} if fetches else {}
         logs_norm = chief.scalars.norm_wanted_at == position.global_step
         when = chief.requests, position.global_step, position.epoch_num
-        settings = (
-            self.strategy.average,
-            logs_norm,
-            chief.scalars.expect_step(bool(fetches)),
-        )
+        settings = self.strategy.average, logs_norm, chief.scalars.expect_step(bool(fetches))
         request = StepRequest(*when, loss, optimizer, fetches, known, steps_left, *settings)
         results = self.strategy.run_step(request)
         worker.meter.switch("callbacks")
