@@ -38,7 +38,7 @@ def pytest_configure(config):
     paths = [str(ROOT / "tests/support/quick_start"), *filter(None, [os.environ.get("PYTHONPATH")])]
     os.environ["PYTHONPATH"] = os.pathsep.join(paths)
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # a thread that spins takes its core from another test
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # whatever spins takes its core from another test
 
 
 def pytest_ignore_collect(collection_path, config):

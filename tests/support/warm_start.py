@@ -17,7 +17,6 @@ from multiprocessing import forkserver, reduction
 from unittest import mock
 
 from tests.support.quick_start import deferred_dynamo
-from towerflow.comm import control_channel
 from towerflow.device import service
 from towerflow.processes import process
 
@@ -68,7 +67,6 @@ def _run(start, fds, environment, address, is_nested):
     os.environ.update(environment)
     sys.path[:] = start.pop("path")
     multiprocessing.current_process()._config["daemon"] = False
-    control_channel.SPIN_SECONDS = 0  # as in conftest.py
     _fork_children_from(address)
     if is_nested:
         threading.Thread(target=_die_with_starter, daemon=True).start()

@@ -26,6 +26,18 @@ def test_arrays_and_tensors_cross_a_channel_whole(rows):
     ours.close()
 
 
+@pytest.mark.parametrize("spin_seconds", [0, 0.001, 60])
+def test_plain_bytes_and_pickles_keep_their_order_whether_or_not_the_reader_spins(spin_seconds):
+    sent = [b"", ("a", 1), b"x" * 1_000_000, None, b"\0"]
+    ours, theirs = map(Channel, socket.socketpair())
+    (sender := threading.Timer(0.01, lambda: (*map(theirs.send, sent), theirs.close()))).start()
+    assert [ours.receive(spin_seconds) for _ in sent] == sent
+    with pytest.raises(PeerLost):
+        ours.receive(spin_seconds)
+    sender.join()
+    ours.close()
+
+
 def test_a_large_array_is_shared_until_it_is_written_to():
     parcel = Serialized.pack(np.zeros(1_000_000))
     first, second = parcel.open(share=True), parcel.open(share=True)

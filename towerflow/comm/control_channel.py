@@ -2,6 +2,7 @@
 
 import contextlib
 import marshal
+import os
 from typing import Any, NamedTuple
 
 from towerflow.meter import Meter
@@ -9,7 +10,8 @@ from towerflow.processes import process
 from towerflow.processes.channel import Channel, Parcel, open_parcel, pack_parcel, size_of
 from towerflow.processes.error_context import error_context
 
-SPIN_SECONDS = 0.005
+# The variable that tells torch's threads not to spin, as on a machine that is shared, goes for the devices too.
+SPIN_SECONDS = 0 if os.environ.get("OMP_WAIT_POLICY", "").upper() == "PASSIVE" else 0.005
 _FITS_SOCKET_BYTES = 32768
 
 
